@@ -1,0 +1,1 @@
+"""Presets, launch configs and the demo's prompts."""

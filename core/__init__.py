@@ -1,0 +1,1 @@
+"""Models, checkpoints, files and tracking. Internal."""

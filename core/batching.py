@@ -1,0 +1,37 @@
+"""Cutting work into batches."""
+
+from collections.abc import Sequence
+from math import ceil
+
+import torch
+from torch import Tensor
+
+
+def by_length(lengths: Sequence[int], device: torch.device, size: int | None = None) -> list[list[int]]:
+    """Indices in batches of similar length. A CPU is at full speed on few tokens, and more would only add padding."""
+    tokens = 768 if device.type == "cpu" else 16_384
+    batches: list[list[int]] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if not batches or len(batches[-1]) == size or (len(batches[-1]) + 1) * lengths[index] > tokens:
+            batches.append([])
+        batches[-1].append(index)
+    return batches
+
+
+def padded(rows: Sequence[Sequence[int]], device: torch.device, pad: int = 0) -> dict[str, Tensor]:
+    """Model inputs, padded on the right so that every token keeps its position. The mask comes from lengths."""
+    width = max(map(len, rows))
+    ids = torch.tensor([[*row, *[pad] * (width - len(row))] for row in rows], device=device)
+    lengths = torch.tensor([len(row) for row in rows], device=device)
+    return {"input_ids": ids, "attention_mask": (torch.arange(width, device=device) < lengths[:, None]).long()}
+
+
+def even_slices(count: int, most: int) -> list[slice]:
+    """As few slices as hold `count` items, of equal size so that the last is not a sliver."""
+    size = ceil(count / ceil(count / most)) if count else 1
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def logit_slices(count: int, device: torch.device) -> list[slice]:
+    """Runs of positions few enough to hold their vocabulary-wide logits."""
+    return even_slices(count, 96 if device.type == "cpu" else 1024)

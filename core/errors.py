@@ -1,0 +1,19 @@
+"""The one exception that users are meant to see."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ValuetreeError(Exception):
+    """A problem that the user can fix. The message names the cause and the fix."""
+
+
+def suggest(word: str, options: Iterable[str]) -> str:
+    """A ' (did you mean ...?)' to append to a message, or nothing when no option is close."""
+    close = get_close_matches(word.lower(), list(options), n=1)
+    return f" (did you mean {close[0]}?)" if close else ""
+
+
+def brief(error: BaseException) -> str:
+    """A library's error, short enough to quote in one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -1,0 +1,127 @@
+"""Faster stand-ins for frozen layers. They compute the same functions in the same precision."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
+from transformers.pytorch_utils import Conv1D
+
+from valuetree.core.models import twin, unwrapped
+
+
+def _packable(weight: Tensor) -> bool:
+    if weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):  # Measured on x86 only.
+        return False
+    return weight.dtype == torch.float32 or (
+        weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+def _pack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
+
+
+class PackedWeight:
+    """A weight [out, in] in oneDNN's layout. A plain product lays it out again on every call."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.forward = _pack(weight)
+        self.dtype = weight.dtype
+
+    @cached_property
+    def backward(self) -> Tensor:
+        return _pack(self.forward.to_dense().T)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
+        return self
+
+
+class _PackedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        context.weight = weight
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight.forward, bias, "none", [], "")
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        weight = context.weight.backward
+        return torch.ops.mkldnn._linear_pointwise(gradient.contiguous(), weight, None, "none", [], ""), None, None
+
+
+class FrozenLinear(nn.Module):
+    """A linear layer on packed weights. Gradients pass through it, to the adapters below."""
+
+    def __init__(self, packed: PackedWeight, bias: Tensor | None) -> None:
+        super().__init__()
+        self.packed, self.offset = packed, None if bias is None else bias.detach()
+        self.weight = torch.empty(0, dtype=packed.dtype)  # Some models ask a layer's weight for its dtype.
+        self.then_gelu = False
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        inputs = inputs.to(self.packed.dtype).contiguous()
+        if inputs.requires_grad:
+            outputs = _PackedProduct.apply(inputs, self.packed, self.offset)
+            return F.gelu(outputs, approximate="tanh") if self.then_gelu else outputs
+        after = ("gelu", [], "tanh") if self.then_gelu else ("none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(inputs, self.packed.forward, self.offset, *after)
+
+
+def _matrix(layer: Any) -> Tensor:
+    """The layer's weight as [out, in]."""
+    if isinstance(layer, FrozenLinear):
+        return layer.packed.forward.to_dense()
+    return layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data
+
+
+def _merged(layer: Any) -> nn.Module:
+    """A LoRA layer as one product, on new weights. In half precision the sum would round the adapter away."""
+    base = layer.base_layer
+    if layer.disable_adapters or layer.merged or layer.lora_variant or any(layer.lora_bias.values()):
+        return layer
+    if type(base) not in (nn.Linear, Conv1D, FrozenLinear) or base.weight.dtype != torch.float32:
+        return layer
+    weight = _matrix(base)
+    for name in set(layer.active_adapters) & set(layer.lora_A):
+        weight = torch.addmm(weight, layer.lora_B[name].weight, layer.lora_A[name].weight, alpha=layer.scaling[name])
+    bias = base.offset if isinstance(base, FrozenLinear) else base.bias
+    plain = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    plain.weight = nn.Parameter(weight, False)
+    plain.bias = None if bias is None else nn.Parameter(bias, False)  # type: ignore[assignment]
+    return plain
+
+
+def speed_up(module: nn.Module, shared: dict[int, PackedWeight] | None = None, merge: bool = False) -> None:
+    """Swap the frozen layers of a model of our own, in place. Models given one `shared` pack a weight once."""
+    for name, child in list(module.named_children()):
+        if name in ("lora_A", "lora_B"):
+            continue
+        if merge and type(child) is LoraLinear:
+            child = _merged(child)
+        layer: Any = child
+        if type(layer) in (nn.Linear, Conv1D) and not layer.weight.requires_grad and _packable(layer.weight):
+            known, key = {} if shared is None else shared, layer.weight.data_ptr()
+            if key not in known:
+                known[key] = PackedWeight(_matrix(layer))
+            child = FrozenLinear(known[key], layer.bias)
+        elif type(child) is NewGELUActivation:  # Written as eight operations; torch has it as one.
+            child = nn.GELU("tanh")
+        else:
+            speed_up(child, shared, merge)
+        setattr(module, name, child)
+    mlp: Any = module
+    if type(mlp) is GPT2MLP and isinstance(mlp.c_fc, FrozenLinear) and getattr(mlp.act, "approximate", "") == "tanh":
+        mlp.c_fc.then_gelu, mlp.act = True, nn.Identity()
+
+
+def for_inference(model: Any) -> Any:
+    """A fast copy of the model as it is now, adapters merged. The model itself is not touched."""
+    copy = unwrapped(twin(model))
+    speed_up(copy, merge=True)
+    return copy

@@ -1,0 +1,186 @@
+"""Rows of data from files as people save them: text, JSON, JSON Lines, CSV, TSV, Parquet, or a data set."""
+
+import codecs
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from valuetree.core.console import warn
+from valuetree.core.errors import ValuetreeError, brief
+
+Record = tuple[str, dict[str, Any]]
+"""Where a row stands, for messages, and its fields."""
+
+_BOMS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+# What other code pages look like when read as Windows-1252: runs of accented letters, capitals or
+# symbols inside a word, and characters that Western text hardly uses.
+_NOT_WESTERN = re.compile(r"[À-ÿ]{3}|[a-z][À-ÖØ-Þ]|[A-Za-z][¡-³µ¶¸-¿×÷][A-Za-z]|[ŽžƒˆÐðÞþ¤¦¨¯¸ÃÂ]|â€")
+_ROWS_ABOVE_HEADER = 20
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """A file's text with Unix line ends, whatever it was saved as."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ValuetreeError(f"cannot read {path}: {error.strerror}") from error
+    if data.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
+        raise ValuetreeError(f"{path} is an archive or a workbook: unpack it, or save it as CSV")
+    chosen = encoding or _unicode_encoding(data)
+    try:
+        text = data.decode(chosen)
+    except LookupError:
+        raise ValuetreeError(f"--encoding {encoding} is not an encoding: try a name such as cp1251") from None
+    except UnicodeDecodeError as error:
+        text = data.decode("cp1252", errors="replace")
+        if encoding or chosen != "utf-8" or "\ufffd" in text or _NOT_WESTERN.search(text):
+            line = len(data[: error.start + 1].splitlines())
+            raise ValuetreeError(
+                f"{path}, line {line}: the text is not {chosen}. Save it as UTF-8, or name its code page with --encoding"
+            ) from None
+        warn(f"{path} is not UTF-8, so it was read as Windows-1252; --encoding names another code page")
+    text = text.lstrip("\ufeff").rstrip("\x1a\x00")
+    if "\x00" in text:
+        raise ValuetreeError(f"{path} holds NUL bytes, so it is not text: save it as UTF-8")
+    return re.sub(r"\r*\n|\r", "\n", text).replace("\n\ufeff", "\n")
+
+
+def _unicode_encoding(data: bytes) -> str:
+    for mark, name in _BOMS:
+        if data.startswith(mark):
+            return name
+    even, odd = data[0:400:2].count(0), data[1:400:2].count(0)
+    if max(even, odd) > len(data[:400]) / 4:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
+
+
+def plain_name(name: object) -> str:
+    """`Prompt ` and `prompt` are one column."""
+    return "_".join(str(name).lower().replace("-", " ").split())
+
+
+def read_records(source: str, wanted: Sequence[str], encoding: str | None = None) -> Iterator[Record]:
+    """The rows of a file or data set. A table's header is the first row with one of the `wanted` names."""
+    path = Path(source).expanduser()
+    if source.startswith("hf:") or (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+        return _dataset(source)
+    if not path.is_file():
+        reason = "is a folder" if path.is_dir() else "does not exist"
+        raise ValuetreeError(f"{source} {reason}: give a file, or hf:NAME for a Hugging Face data set")
+    suffix = path.suffix.lower()
+    if suffix in (".parquet", ".pq"):
+        return _parquet(path)
+    text = read_text(path, encoding)
+    if suffix in (".csv", ".tsv", ".tab"):
+        return _table(path, text, wanted)
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return _json(path, text, wanted[0])
+    lines = enumerate(text.split("\n"), 1)
+    return ((f"{path}, line {number}", {wanted[0]: line.rstrip()}) for number, line in lines if line.strip())
+
+
+def _json(path: Path, text: str, name: str) -> Iterator[Record]:
+    """JSON and JSON Lines are both a run of values, so a file with the other's suffix reads too."""
+    decoder, between = json.JSONDecoder(), re.compile(r"[\s,]*")
+    at, line = 0, 1
+    while (gap := between.match(text, at)) and gap.end() < len(text):
+        try:
+            value, end = decoder.raw_decode(text, gap.end())
+        except (ValueError, RecursionError) as error:
+            line += gap.group().count("\n")
+            raise ValuetreeError(f"{path}, line {line}: not valid JSON ({error})") from None
+        where = f"{path}, line {line + gap.group().count(chr(10))}"
+        alone = at == 0 and not text[end:].strip()
+        line, at = line + text.count("\n", at, end), end
+        if alone and isinstance(value, dict) and len(value) == 1:
+            [(key, inner)] = value.items()
+            if isinstance(inner, list) and not _is_chat(inner) and plain_name(key) != "messages":
+                value = inner  # {"prompts": [...]}
+        if alone and isinstance(value, list) and not _is_chat(value):
+            rows = [(f"{path}, item {number}", item) for number, item in enumerate(value, 1)]
+        else:
+            rows = [(where, value)]
+        yield from ((place, row if isinstance(row, dict) else {name: row}) for place, row in rows)
+
+
+def _is_chat(items: list[Any]) -> bool:
+    return bool(items) and isinstance(items[0], dict) and "role" in items[0] and "content" in items[0]
+
+
+def _find_header(path: Path, lines: list[str], wanted: Sequence[str]) -> tuple[int, str]:
+    """The header's line and the delimiter. A title may itself read 'Prompt', so a wider header wins."""
+    delimiters = "\t,;|" if path.suffix.lower() != ".csv" else ",;\t|"
+    found = []
+    for number, line in enumerate(lines[:_ROWS_ABOVE_HEADER]):
+        for delimiter in delimiters:
+            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+            if any(plain_name(cell) in wanted for cell in cells):
+                found.append((sum(bool(cell.strip()) for cell in cells) == 1, number, delimiter))
+    if not found:
+        raise ValuetreeError(f"{path} has no header with a column named {' or '.join(wanted)}: add one, or use --column")
+    return min(found, key=lambda candidate: candidate[:2])[1:]
+
+
+def _table(path: Path, text: str, wanted: Sequence[str]) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    lines = text.split("\n")
+    start, delimiter = _find_header(path, lines, wanted)
+    # A space after each delimiter is padding if the header has it too; otherwise it belongs to the text.
+    padded = f"{delimiter} " in lines[start]
+    reader = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=delimiter, skipinitialspace=padded, strict=True)
+    line = start + 1
+    try:
+        header = [cell.strip() for cell in next(reader)]
+        line = start + reader.line_num + 1
+        for cells in reader:
+            where, line = f"{path}, line {line}", start + reader.line_num + 1
+            if not any(cell.strip() for cell in cells) or [cell.strip() for cell in cells] == header:
+                continue
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise ValuetreeError(
+                    f"{where}: {len(cells)} cells under a header of {len(header)}; put quotes round text with {delimiter!r}"
+                )
+            named = [(name, cell) for name, cell in zip(header, cells, strict=False) if name]
+            if len(dict(named)) < len(named):
+                raise ValuetreeError(f"{path}, line {start + 1}: two columns have the same name")
+            yield where, dict(named)
+    except csv.Error as error:
+        raise ValuetreeError(f'{path}, line {line}: unbalanced quotes ({error}); write a quote in a cell as ""') from None
+
+
+def _parquet(path: Path) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1024) for row in batch.to_pylist())
+        yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ValuetreeError(f"{path} is not a readable Parquet file ({brief(error)})") from error
+
+
+def _dataset(source: str) -> Iterator[Record]:
+    """`hf:NAME[:CONFIG][@SPLIT]`, or a folder written by `save_to_disk`."""
+    import datasets
+
+    name, _, split = source.removeprefix("hf:").partition("@")
+    try:
+        if (Path(name) / "dataset_dict.json").exists():
+            rows = datasets.load_from_disk(name)[split or "train"]
+        elif (Path(name) / "state.json").exists():
+            rows = datasets.load_from_disk(name)
+        else:
+            rows = datasets.load_dataset(*name.split(":", 1), split=split or "train")
+    except Exception as error:
+        raise ValuetreeError(f"cannot load the data set {source} ({brief(error)})") from error
+    return ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))

@@ -1,0 +1,1 @@
+"""Decoding methods and the engine under them. Internal."""

@@ -1,0 +1,198 @@
+"""A transformer that reads each tree position once and remembers it."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from valuetree.core.batching import even_slices
+from valuetree.core.errors import ValuetreeError, brief
+from valuetree.core.kernels import for_inference
+from valuetree.core.models import backbone, project, twin, unwrapped
+from valuetree.decode.attention import IMPLEMENTATION, Span, StemPass, TreePass
+from valuetree.decode.kv import Pool
+from valuetree.decode.tree import Node, Prefix, Task
+
+# Bounds a pass's temporary tensors, which grow with rows times path length.
+_ROWS_TIMES_LENGTH = 2**17
+
+
+class Network:
+    """A snapshot of `model`: a language model, or a critic's backbone with its `head`.
+
+    With `last_token_only` it reads nothing of the prompt but its last token.
+    """
+
+    def __init__(self, model: Any, head: nn.Module | None = None, last_token_only: bool = False) -> None:
+        self.head, self.last_token_only = head, last_token_only
+        self.model = for_inference(model)
+        self.body = backbone(self.model)
+        self.device: torch.device = self.body.get_input_embeddings().weight.device
+        try:
+            self._windows = _layer_windows(self.body.config)
+            self.body.config._attn_implementation = IMPLEMENTATION
+            self.open(1, 1)
+            self.run([Node.root(Task([0], 1)).prefix])
+            if ("k", len(self._windows) - 1) not in self.pool.stores:
+                raise NotImplementedError("its attention does not go through transformers' AttentionInterface")
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise _refusal(model, str(error) if isinstance(error, NotImplementedError) else brief(error)) from error
+        self.width = self.pool.stores["hidden"].shape[2]
+        self.position_bytes = sum(store.nbytes for store in self.pool.stores.values())
+
+    def open(self, capacity: int, longest_path: int) -> None:
+        """Forget everything, and make room for about `capacity` positions."""
+        self.pool = Pool(capacity, longest_path)
+        self.rows = self.prefill_rows = self.logit_rows = self.speculative_rows = 0
+
+    def close(self) -> None:
+        self.pool = Pool(0, 0)
+
+    @torch.inference_mode()
+    def logits(self, prefixes: Sequence[Prefix]) -> Tensor:
+        """[prefixes, vocabulary], in fp32."""
+        self.logit_rows += len(prefixes)
+        return project(self.model, self.hidden(prefixes))
+
+    @torch.inference_mode()
+    def values(self, prefixes: Sequence[Prefix]) -> Tensor:
+        """[prefixes]"""
+        assert self.head is not None, "only a critic has values"
+        return self.head(self.hidden(prefixes).float())[:, 0]
+
+    @torch.inference_mode()
+    def hidden(self, prefixes: Sequence[Prefix]) -> Tensor:
+        """Last-layer states [prefixes, width]."""
+        self.run(prefixes)
+        return self.pool.stores["hidden"][0, self._tensor([prefix.slots[self.pool] for prefix in prefixes])]
+
+    @torch.inference_mode()
+    def likeness(self, prefixes: Sequence[Prefix]) -> Tensor:
+        """[prefixes]: the largest cosine between a last token's state and the state of any token before it."""
+        states = F.normalize(self.hidden(prefixes), dim=1)
+        tree, hidden = self._tree_pass(prefixes), self.pool.stores["hidden"]
+        reader, _ = tree.plan(None, 1, hidden)
+        norms = self.pool.stores["norm"][0, self._tensor(tree.paths), 0]
+        earlier = self._tensor(np.arange(tree.paths.shape[1]) < tree.lengths[:, None] - 1)
+        best = (reader.dots(states[None], hidden)[0] / norms).where(earlier, -1).amax(1)
+        for stem, _, start, end in tree.spans:
+            cosines = states[start:end] @ stem["hidden"].T / stem["norm"]
+            best[start:end] = best[start:end].maximum(cosines.amax(1))
+        return best.float()
+
+    @torch.inference_mode()
+    def run(self, prefixes: Sequence[Prefix]) -> None:
+        """Read the prefixes, and those of their ancestors that have not been read, parents first."""
+        pool, unread = self.pool, []
+        for leaf in prefixes:
+            chain, prefix = [], leaf
+            while prefix is not None and pool not in prefix.slots:
+                chain.append(prefix)
+                prefix = None if self.last_token_only and prefix.depth == 0 else prefix.parent  # type: ignore[assignment]
+            parent = None if prefix is None else prefix.slots[pool]
+            for prefix in reversed(chain):
+                parent = prefix.slots[pool] = pool.take(parent, self._position(prefix) - self._stem(prefix.task))
+                unread.append(prefix)
+        if not unread:
+            return
+        longest = max(map(self._position, unread)) + 1
+        rows = min(512 if self.device.type == "cpu" else 8192, max(_ROWS_TIMES_LENGTH // longest, 16))
+        for part in even_slices(len(unread), rows):
+            self._read(sorted(unread[part], key=lambda prefix: id(prefix.task)))
+
+    def _read(self, prefixes: Sequence[Prefix]) -> None:
+        tree = self._tree_pass(prefixes)
+        tokens, positions = self._tensor([[prefix.token for prefix in prefixes], list(map(self._position, prefixes))])
+        hidden = self._forward(tokens, positions, tree)
+        self.pool.write("hidden", tree.slots, hidden)
+        self.pool.write("norm", tree.slots, hidden.norm(dim=2, keepdim=True))
+        generated = sum(prefix.depth > 0 for prefix in prefixes)
+        self.rows += generated
+        self.prefill_rows += len(prefixes) - generated
+
+    def _read_stem(self, task: Task) -> None:
+        prefill = StemPass()
+        hidden = self._forward(self._tensor(task.ids[: task.stem]), self._tensor(range(task.stem)), prefill)[0]
+        self.pool.stems[task] = {**prefill.stem, "hidden": hidden, "norm": hidden.norm(dim=1)}
+        self.prefill_rows += task.stem
+
+    def _tree_pass(self, prefixes: Sequence[Prefix]) -> TreePass:
+        spans, start = [], 0
+        for task, same in groupby(prefixes, lambda prefix: prefix.task):
+            end = start + len(list(same))
+            if self._stem(task):
+                if task not in self.pool.stems:
+                    self._read_stem(task)
+                spans.append(Span(self.pool.stems[task], task.stem, start, end))
+            start = end
+        slots = [prefix.slots[self.pool] for prefix in prefixes]
+        lengths = np.array([self._position(prefix) - self._stem(prefix.task) + 1 for prefix in prefixes])
+        paths = self.pool.paths[slots, : lengths.max()]
+        # Past its end a path repeats its own slot: masked anyway, but a stale slot could hold NaN.
+        paths = np.where(np.arange(paths.shape[1]) < lengths[:, None], paths, np.array(slots)[:, None])
+        return TreePass(self.pool, self._tensor(slots), paths, lengths, spans)
+
+    def _forward(self, tokens: Tensor, positions: Tensor, attention: TreePass | StemPass) -> Tensor:
+        return self.body(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, tree_pass=attention, tree_windows=self._windows
+        ).last_hidden_state
+
+    def _position(self, prefix: Prefix) -> int:
+        return prefix.depth if self.last_token_only else len(prefix.task.ids) - 1 + prefix.depth
+
+    def _stem(self, task: Task) -> int:
+        return 0 if self.last_token_only else task.stem
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.from_numpy(np.asarray(values)).to(self.device)
+
+
+def _layer_windows(config: Any) -> list[int | None]:
+    """How far back each layer looks."""
+    if config.is_encoder_decoder or not getattr(config, "is_causal", True) or not hasattr(config, "num_hidden_layers"):
+        raise NotImplementedError("it is not a plain causal decoder")
+    rope = getattr(config, "rope_parameters", None) or {}
+    if any(each.get("rope_type") in ("dynamic", "longrope") for each in (rope, *rope.values()) if isinstance(each, dict)):
+        raise NotImplementedError("its rotary embedding changes with the length of the text, so its KV cannot be shared")
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    if strange := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise NotImplementedError(f"it has {', '.join(sorted(strange))} layers")
+    return [window or None if kind == "sliding_attention" else None for kind in kinds]
+
+
+def _refusal(model: Any, reason: str) -> ValuetreeError:
+    model = unwrapped(model)
+    return ValuetreeError(f"the engine cannot run {type(model).__name__} ({model.config.model_type}): {reason}")
+
+
+@torch.inference_mode()
+def verified(model: Any, head: nn.Module | None = None, last_token_only: bool = False) -> Network:
+    """A network that has been seen to equal the model's own forward pass, on two branches in two passes."""
+    network = Network(model, head)
+    root = Node.root(Task([3, 1, 4], 3))
+    leaves = [root.child(1).child(5).prefix, root.child(2).child(6).prefix]
+    network.open(8, 6)
+    network.run([root.prefix])
+    stock = unwrapped(twin(model))
+    if getattr(stock.config, "attn_logit_softcapping", None):
+        stock.config._attn_implementation = "eager"  # SDPA leaves the cap out.
+    ids = torch.tensor([[3, 1, 4, 1, 5], [3, 1, 4, 2, 6]], device=network.device)
+    if head is None:
+        ours, theirs = network.logits(leaves), stock(input_ids=ids, use_cache=False).logits[:, -1]
+    else:
+        ours, theirs = network.hidden(leaves), stock.base_model(input_ids=ids, use_cache=False).last_hidden_state[:, -1]
+    tolerance = 2e-3 if stock.get_input_embeddings().weight.dtype == torch.float32 else 0.15
+    if not theirs.isfinite().all():
+        raise ValuetreeError(f"{type(stock).__name__} gives NaN or infinity: check its weights, or try --dtype float32")
+    if not (ours.float() - theirs).norm() <= tolerance * theirs.float().norm() + 1e-6:
+        raise _refusal(model, "its output on a test tree differs from its own forward pass")
+    network.close()
+    network.last_token_only = last_token_only
+    return network

@@ -1,0 +1,114 @@
+"""Rewards from sequence classifiers: a label's probability, a scalar, or a zero-shot choice."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from valuetree.core.batching import by_length, padded
+from valuetree.core.errors import ValuetreeError
+from valuetree.core.kernels import speed_up
+from valuetree.core.models import digest, load_model, load_tokenizer, window_of
+from valuetree.core.settings import MAX_TOKENS, Runtime
+from valuetree.rewards.reward import Sample, Score
+
+
+class _Classifier:
+    def __init__(self, name: str, model: str, runtime: Runtime) -> None:
+        self.name, self.rows = name, 0
+        self.tokenizer = load_tokenizer(model, runtime)
+        self.tokenizer.truncation_side = "left"  # The completion is at the end.
+        self.model = load_model(model, runtime, "AutoModelForSequenceClassification")
+        self.fingerprint = digest(self.model)
+        speed_up(self.model)
+        self.window = window_of(self.model.config, self.tokenizer) or MAX_TOKENS
+        # A decoder finds its last token by the pad id. Without one, batches hold texts of equal length.
+        self.pad = self.model.config.pad_token_id
+        if self.pad is None:
+            self.model.config.pad_token_id = -1
+
+    def label_index(self, label: str) -> int:
+        labels = {name.lower(): int(index) for index, name in self.model.config.id2label.items()}
+        if label.lower() not in labels:
+            known = ", ".join(self.model.config.id2label.values())
+            raise ValuetreeError(f"the reward {self.name} has no label {label!r}; its labels are {known}")
+        return labels[label.lower()]
+
+    @torch.inference_mode()
+    def logits(self, samples: Sequence[Sample], hypothesis: str | None = None) -> tuple[Tensor, list[bool]]:
+        """Logits [samples, labels], and which texts were cut."""
+        encoded = [self._encode(sample, hypothesis) for sample in samples]
+        lengths = [len(each.input_ids) for each in encoded]
+        batches = by_length(lengths, self.model.device)
+        if self.pad is None:
+            batches = [list(same) for batch in batches for _, same in groupby(batch, lengths.__getitem__)]
+        logits = torch.empty(len(samples), self.model.config.num_labels)
+        for batch in batches:
+            inputs = padded([encoded[i].input_ids for i in batch], self.model.device, self.pad or 0)
+            if "token_type_ids" in encoded[0]:
+                inputs["token_type_ids"] = padded([encoded[i].token_type_ids for i in batch], self.model.device)["input_ids"]
+            logits[batch] = self.model(**inputs).logits.float().cpu()
+        if not logits.isfinite().all():
+            raise ValuetreeError(f"the reward {self.name} returned NaN or infinity; try --dtype float32")
+        self.rows += sum(lengths)
+        return logits, [bool(each.encodings and each.encodings[0].overflowing) for each in encoded]
+
+    def _encode(self, sample: Sample, hypothesis: str | None) -> Any:
+        content = sample.prompt.content
+        templated = not isinstance(content, str) and bool(self.tokenizer.chat_template)
+        text = sample.prompt.text + sample.completion
+        if templated:
+            chat = [*content, {"role": "assistant", "content": sample.completion}]
+            text = self.tokenizer.apply_chat_template(chat, tokenize=False)
+        encoded = self.tokenizer(
+            text, hypothesis, truncation="only_first", max_length=self.window, add_special_tokens=not templated
+        )
+        return encoded if encoded.input_ids else self.tokenizer(self.tokenizer.eos_token or " ")
+
+
+class LabelReward(_Classifier):
+    """The probability of one label."""
+
+    def __init__(self, name: str, model: str, label: str, runtime: Runtime) -> None:
+        super().__init__(name, model, runtime)
+        self.index = self.label_index(label)
+
+    def __call__(self, samples: Sequence[Sample]) -> list[Score]:
+        logits, cut = self.logits(samples)
+        if self.model.config.problem_type == "multi_label_classification" or logits.shape[1] == 1:
+            logits = torch.stack([logits[:, self.index], torch.zeros(len(logits))], dim=1)
+            return _class_scores(logits, 0, cut)
+        return _class_scores(logits, self.index, cut)
+
+
+class ScalarReward(_Classifier):
+    """The one output of a reward model."""
+
+    def __init__(self, name: str, model: str, runtime: Runtime) -> None:
+        super().__init__(name, model, runtime)
+        if self.model.config.num_labels != 1:
+            labels = ", ".join(self.model.config.id2label.values())
+            raise ValuetreeError(f"{model} has the labels {labels}: choose one with classifier:{model}:LABEL")
+
+    def __call__(self, samples: Sequence[Sample]) -> list[Score]:
+        logits, cut = self.logits(samples)
+        return [Score(value, None, was_cut) for value, was_cut in zip(logits[:, 0].tolist(), cut, strict=True)]
+
+
+class ZeroShotReward(_Classifier):
+    """The probability of the first of some labels, by which one an entailment model finds the text to imply."""
+
+    def __init__(self, name: str, model: str, labels: Sequence[str], runtime: Runtime) -> None:
+        super().__init__(name, model, runtime)
+        self.hypotheses = [f"This example is {label}." for label in labels]
+        self.entailment = self.label_index("entailment")
+
+    def __call__(self, samples: Sequence[Sample]) -> list[Score]:
+        logits, cuts = zip(*(self.logits(samples, hypothesis) for hypothesis in self.hypotheses), strict=True)
+        return _class_scores(torch.stack([each[:, self.entailment] for each in logits], dim=1), 0, cuts[0])
+
+
+def _class_scores(logits: Tensor, index: int, cut: Sequence[bool]) -> list[Score]:
+    return list(map(Score, logits.softmax(1)[:, index].tolist(), (logits.argmax(1) == index).tolist(), cut))

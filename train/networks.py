@@ -1,0 +1,87 @@
+"""Trainable copies of a frozen model, and the critic's head."""
+
+import copy
+import warnings
+from functools import partial
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+from trl import ModelConfig, get_peft_config
+
+from valuetree.core.errors import ValuetreeError, brief
+from valuetree.core.models import twin
+from valuetree.train.settings import FitSettings
+
+
+def trainable_copy(start: Any, settings: FitSettings) -> Any:
+    """A model that equals `start` and can learn. It stays in eval mode: dropout would make the ratio noisy.
+
+    Policy and critic are separate `PeftModel`s on one storage of frozen weights. As two adapters of one
+    model, selecting either would freeze the other.
+    """
+    if not settings.lora:
+        model = copy.deepcopy(start).float()
+        model = (model.merge_and_unload() if isinstance(model, PeftModel) else model).requires_grad_(True)
+    elif isinstance(start, PeftModel):  # Go on from its adapter, so that stock peft can load the result.
+        model = twin(start)
+        for name, weight in model.named_parameters():
+            if "lora_" in name:
+                weight.data, weight.requires_grad = weight.data.float().clone(), True
+    else:
+        options = ModelConfig(
+            use_peft=True,
+            lora_r=settings.lora_r,
+            lora_alpha=settings.lora_alpha,
+            lora_dropout=0.0,
+            lora_target_modules=settings.lora_target_modules or "all-linear",
+        )
+        try:
+            with warnings.catch_warnings(action="ignore"):  # peft remarks on GPT-2's transposed weights.
+                model = get_peft_model(twin(start), get_peft_config(options))
+        except ValueError as error:
+            raise ValuetreeError(f"LoRA cannot be added; check --lora_target_modules ({brief(error)})") from error
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise ValuetreeError("the starting adapter is not LoRA: merge it into its model first, or use --lora false")
+    if settings.gradient_checkpointing:
+        # transformers' own switch works only in training mode, which would bring dropout back.
+        for layer in model.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    return model.eval()
+
+
+class ValueHead(nn.Module):
+    """A linear head that learns on standardised states, and is stored as a plain `score` layer.
+
+    Stock sequence classifiers have no bias. So the constant 1 of the bias and of the centring is itself read
+    off the state, as `unit` . h, which is near 1 for every h. The head is then exactly linear in h.
+    """
+
+    mean: Tensor
+    std: Tensor
+    start: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(width))
+        self.bias = nn.Parameter(torch.zeros(()))
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("std", torch.ones(width))
+        self.register_buffer("start", torch.zeros(width))  # An earlier critic's head, to go on from.
+
+    def standardise_by(self, mean: Tensor, variance: Tensor) -> None:
+        self.mean.copy_(mean)
+        self.std.copy_((variance + 1e-4 * variance.median() + 1e-12).sqrt())
+
+    def folded(self) -> Tensor:
+        """[width]"""
+        unit = self.mean / self.std**2 / (1 + (self.mean / self.std).square().sum())
+        scaled = self.weight / self.std
+        return self.start + scaled + (self.bias - (scaled * self.mean).sum()) * unit
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden.float() @ self.folded()

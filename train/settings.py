@@ -1,0 +1,112 @@
+"""The settings of `valuetree train` and `valuetree fit-critic`."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from valuetree.core.settings import Count, Fraction, NonNegative, Output, Positive, PromptSelection, Runtime, Tokens
+
+
+class FitSettings(Runtime, PromptSelection, Output):
+    """What PPO and critic fitting have in common."""
+
+    output_dir: str
+    """The run directory."""
+    model: str | None = None
+    """The causal language model to start from: a hub name, a folder, or a LoRA adapter."""
+    prompts: list[str]
+    """Prompt files, hf:NAME[:CONFIG][@SPLIT] for a data set, or a shipped set such as demo:train/neutral."""
+    reward: str | None = None
+    """sentiment:positive, sentiment:negative, classifier:MODEL:LABEL, model:MODEL or FILE.py:FUNCTION."""
+    steps: Count = 100
+    """Rounds of sampling and updating."""
+    episodes_per_step: Annotated[int, Field(ge=1, le=1_000_000)] = 64
+    """Completions sampled a step, over all processes."""
+    minibatches: Count | None = None
+    """Updates in one pass over a step's episodes; by default 4, or one an episode if there are fewer."""
+    epochs: Count = 1
+    """Passes over a step's episodes."""
+    batch_size: Count = 16
+    """Episodes in one forward pass on one device. It changes only speed and memory."""
+    max_new_tokens: Tokens = 20
+    """The longest completion."""
+    ban_eos: bool = False
+    """Never end a completion early."""
+    temperature: Positive = 1.0
+    """Divides the logits of rollouts, policy and reference."""
+    calibration_episodes: Annotated[int, Field(ge=2, le=1_000_000)] = 128
+    """Episodes of the initial policy that fix the reward's mean and deviation."""
+    lora: bool = True
+    """Train LoRA adapters; false trains all weights."""
+    lora_r: Count = 16
+    """LoRA's rank."""
+    lora_alpha: Count = 32
+    """LoRA's alpha."""
+    lora_target_modules: list[str] | None = None
+    """Layers to adapt; by default all attention and MLP projections."""
+    critic_learning_rate: NonNegative = 5e-4
+    """Of the critic's transformer."""
+    head_learning_rate: NonNegative = 1e-3
+    """Of the critic's head."""
+    lr_schedule: Literal["constant", "linear"] = "constant"
+    """linear lowers all learning rates towards 0 at the last step."""
+    max_grad_norm: Positive = 1.0
+    """The policy's and the critic's gradients are each clipped to this norm."""
+    gradient_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    seed: int = 0
+    """Fixes the initial weights, the order of prompts and every sample."""
+    save_steps: Count = 10
+    """Steps between checkpoints. The last step is always saved."""
+    keep_checkpoints: Count = 2
+    """How many of the latest checkpoints to keep."""
+    resume: bool = False
+    """Continue from the run's latest checkpoint, or start afresh if it has none."""
+
+    @property
+    def updates(self) -> int:
+        return self.minibatches or min(4, self.episodes_per_step)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.updates > self.episodes_per_step:
+            raise ValueError(f"--minibatches {self.minibatches} needs at least as many --episodes_per_step")
+        if self.dtype == "float16":
+            raise ValueError("training in float16 overflows: use --dtype bfloat16 or float32")
+        if self.resume and self.overwrite:
+            raise ValueError("--resume keeps a run and --overwrite discards it: choose one")
+        return self
+
+
+class PpoSettings(FitSettings):
+    """Train a policy and its critic with PPO."""
+
+    learning_rate: NonNegative = 3e-4
+    """Of the policy. Full fine-tuning wants about 1e-5, for the critic too."""
+    kl_coef: NonNegative = 0.05
+    """Beta, the fixed price of log p - log p_ref on each token."""
+    gamma: Fraction = 1.0
+    """The discount."""
+    lam: Fraction = 0.95
+    """GAE's lambda, for advantages."""
+    value_lam: Fraction = 1.0
+    """Lambda for the critic's targets; 1 gives Monte Carlo returns."""
+    clip_range: Positive = 0.2
+    """PPO's clipping of the probability ratio."""
+
+
+class CriticSettings(FitSettings):
+    """Fit a critic to a frozen policy: a run's, whose critic it goes on from, or any model."""
+
+    checkpoint: str | None = None
+    """A run directory, or one of its checkpoints."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample the likeliest tokens that together hold this probability, to fit the states that search visits."""
+
+
+# May differ when a run is resumed: they change where it ends or how fast, but not the steps so far.
+FREE_ON_RESUME = {
+    *("output_dir", "steps", "batch_size", "gradient_checkpointing", "save_steps", "keep_checkpoints", "resume"),
+    *("overwrite", "wandb_project", "device", "trust_remote_code"),
+    *("prompts", "limit", "offset", "column", "encoding"),  # The prompts themselves are compared instead.
+}

@@ -1,0 +1,20 @@
+"""Train with PPO, keep the critic, and search with it while decoding.
+
+The names in `__all__` are the public API. Every module, here and in the subpackages, is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from valuetree.api import Decoder, ValuetreeError, evaluate, fit_critic, train_ppo
+
+__version__ = "0.1.0"
+__all__ = ["Decoder", "ValuetreeError", "evaluate", "fit_critic", "train_ppo"]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch takes seconds, and `valuetree --help` must not wait for it.
+    if name in __all__:
+        return getattr(import_module("valuetree.api"), name)
+    raise AttributeError(f"module 'valuetree' has no attribute {name!r}")
