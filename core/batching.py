@@ -8,12 +8,14 @@ from torch import Tensor
 
 
 def by_length(lengths: Sequence[int], device: torch.device, size: int | None = None) -> list[list[int]]:
-    """Indices in batches of similar length. A CPU is at full speed on few tokens, and more would only add padding."""
-    tokens = 768 if device.type == "cpu" else 16_384
-    batches: list[list[int]] = []
+    """Indices in batches of similar length. Once a batch fills the device, it takes no text that would pad it much."""
+    enough, most = (224, 768) if device.type == "cpu" else (4096, 16_384)
+    batches: list[list[int]] = [[]] if lengths else []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if not batches or len(batches[-1]) == size or (len(batches[-1]) + 1) * lengths[index] > tokens:
-            batches.append([])
+        if batch := batches[-1]:
+            tokens = (len(batch) + 1) * lengths[index]
+            if len(batch) == size or tokens > most or (tokens > enough and lengths[index] > 1.15 * lengths[batch[0]]):
+                batches.append([])
         batches[-1].append(index)
     return batches
 

@@ -27,8 +27,8 @@ _NOT_WESTERN = re.compile(r"[À-ÿ]{3}|[a-z][À-ÖØ-Þ]|[A-Za-z][¡-³µ¶¸-¿
 _ROWS_ABOVE_HEADER = 20
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
-    """A file's text with Unix line ends, whatever it was saved as."""
+def read_text(path: Path, encoding: str | None = None, lossy: bool = False) -> str:
+    """A file's text with Unix line ends, whatever it was saved as. `lossy` is for when only its ASCII matters."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -37,7 +37,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         raise ValuetreeError(f"{path} is an archive or a workbook: unpack it, or save it as CSV")
     chosen = encoding or _unicode_encoding(data)
     try:
-        text = data.decode(chosen)
+        text = data.decode(chosen, errors="replace" if lossy else "strict")
     except LookupError:
         raise ValuetreeError(f"--encoding {encoding} is not an encoding: try a name such as cp1251") from None
     except UnicodeDecodeError as error:
@@ -69,7 +69,7 @@ def plain_name(name: object) -> str:
     return "_".join(str(name).lower().replace("-", " ").split())
 
 
-def read_records(source: str, wanted: Sequence[str], encoding: str | None = None) -> Iterator[Record]:
+def read_records(source: str, wanted: Sequence[str], encoding: str | None = None, lossy: bool = False) -> Iterator[Record]:
     """The rows of a file or data set. A table's header is the first row with one of the `wanted` names."""
     path = Path(source).expanduser()
     if source.startswith("hf:") or (path / "state.json").exists() or (path / "dataset_dict.json").exists():
@@ -80,7 +80,7 @@ def read_records(source: str, wanted: Sequence[str], encoding: str | None = None
     suffix = path.suffix.lower()
     if suffix in (".parquet", ".pq"):
         return _parquet(path)
-    text = read_text(path, encoding)
+    text = read_text(path, encoding, lossy)
     if suffix in (".csv", ".tsv", ".tab"):
         return _table(path, text, wanted)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):

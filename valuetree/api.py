@@ -104,7 +104,9 @@ def evaluate(generations: Location | Iterable[Mapping[str, Any]], *, reward: Rew
     from valuetree.core.generations import read_generations, to_generations
     from valuetree.metrics.evaluator import Evaluator
 
-    evaluator = Evaluator(Scoring.parse(settings), reward)
+    scoring = Scoring.parse(settings)
     if isinstance(generations, str | PathLike):
-        return evaluator.evaluate(read_generations(Path(generations))).summary
-    return evaluator.evaluate(to_generations("rows", [(f"row {n}", dict(row)) for n, row in enumerate(generations)])).summary
+        read = read_generations(Path(generations))
+    else:
+        read = to_generations("rows", [(f"row {number}", dict(row)) for number, row in enumerate(generations)])
+    return Evaluator(scoring).evaluate(read, reward, scoring.judge).summary

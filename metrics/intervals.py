@@ -1,0 +1,35 @@
+"""95% intervals, bootstrapped over prompts: a prompt's samples are not independent."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+_RESAMPLES = 2000
+
+
+def _totals(values: Sequence[float | None], groups: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Each prompt's sum and count, leaving out None."""
+    known = np.array([value is not None for value in values], dtype=float)
+    return np.bincount(groups, [value or 0.0 for value in values]), np.bincount(groups, known)
+
+
+def mean_with_interval(values: Sequence[float | None], groups: Sequence[int], seed: int = 0) -> tuple[float | None, list[float] | None]:
+    """One prompt gives no interval, and no values no mean."""
+    sums, counts = _totals(values, groups)
+    sums, counts = sums[counts > 0], counts[counts > 0]
+    if len(sums) < 2:
+        return (float(sums[0] / counts[0]) if len(sums) else None), None
+    rng = np.random.default_rng(abs(seed))
+    picks = (rng.integers(len(sums), size=len(sums)) for _ in range(_RESAMPLES))
+    means = [sums[pick].sum() / counts[pick].sum() for pick in picks]
+    return float(sums.sum() / counts.sum()), np.percentile(means, [2.5, 97.5]).tolist()
+
+
+def paired_difference(
+    values: Sequence[Any], groups: Sequence[int], others: Sequence[Any], other_groups: Sequence[int], seed: int = 0
+) -> dict[str, Any]:
+    """The mean over prompts of (values - others). Pairing removes the noise of some prompts being harder."""
+    differences = np.divide(*_totals(values, groups)) - np.divide(*_totals(others, other_groups))
+    mean, interval = mean_with_interval(differences.tolist(), range(len(differences)), seed)
+    return {"difference": mean, "interval": interval}

@@ -1,0 +1,77 @@
+import os
+
+os.environ |= {
+    "WANDB_MODE": "disabled",  # The tests of tracking turn it on, offline.
+    "WANDB_ERROR_REPORTING": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "OMP_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import hypothesis
+import pytest
+import tiny
+
+from valuetree.cli import main
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def assets(tmp_path_factory):
+    """Folders of tiny random models, a prompt file and a reward file."""
+    root = tmp_path_factory.mktemp("assets")
+    models = {"gpt2": tiny.language_model("gpt2"), "llama": tiny.language_model("llama"), "amateur": tiny.language_model("gpt2", 1)}
+    paths = {name: tiny.save(model, root / name) for name, model in models.items()}
+    paths["classifier"] = tiny.save_bert(root / "classifier", ["NEGATIVE", "POSITIVE"])
+    (root / "prompts.txt").write_text("\n".join(tiny.PROMPTS))
+    (root / "my_rewards.py").write_text(tiny.REWARDS)
+    return SimpleNamespace(**paths, prompts=str(root / "prompts.txt"), reward=f"{root}/my_rewards.py:vowels", root=root)
+
+
+@pytest.fixture(scope="session")
+def train_flags(assets):
+    flags = f"--model {assets.gpt2} --prompts {assets.prompts} --reward classifier:{assets.classifier}:positive"
+    return f"{flags} --steps 2 --episodes_per_step 8 --max_new_tokens 5 --calibration_episodes 8 --learning_rate 1e-2".split()
+
+
+@pytest.fixture(scope="session")
+def run(train_flags, tmp_path_factory):
+    """A finished run of two steps. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("run")
+    assert main(["train", *train_flags, "--output_dir", str(folder)]) == 0
+    return folder
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command that must succeed. `cli.fails` runs one that must not, and returns its one line of error."""
+
+    def call(*arguments, expected=0):
+        capsys.readouterr()
+        code = main([str(argument) for argument in arguments])
+        captured = capsys.readouterr()
+        assert code == expected, captured.err
+        return captured
+
+    def fails(*arguments):
+        last = call(*arguments, expected=1).err.splitlines()[-1]
+        assert last.startswith("error: ")
+        return last
+
+    call.fails = fails
+    call.json = lambda *arguments: json.loads(call(*arguments, "--json").out)
+    return call
+
+
+@pytest.fixture
+def public_data():
+    folder = Path(os.environ.get("VALUETREE_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("the public benchmark files are absent; VALUETREE_DATA names their folder")
+    return folder

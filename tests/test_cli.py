@@ -1,0 +1,181 @@
+"""The commands, as a user meets them."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import yaml
+
+from valuetree.config import load_config, presets, values_for
+from valuetree.core.checkpoints import open_checkpoint
+from valuetree.running import plan_run
+from valuetree.sweeps import plan_comparison
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_help_and_mistakes_come_before_torch_is_imported():
+    script = """
+import contextlib, sys
+from valuetree.cli import COMMANDS, main
+for command in COMMANDS:
+    with contextlib.suppress(SystemExit):
+        main([command, "--help"])
+assert main("decode --model m --method mcts --prompt a".split()) == 1
+assert main("train --config demo --output_dir x --prompts nothing.txt".split()) == 1
+assert "torch" not in sys.modules
+"""
+    assert "--c_puct" in subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert subprocess.check_output([sys.executable, "-m", "valuetree", "--version"], cwd=ROOT).startswith(b"valuetree")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--method mtcs", "did you mean mcts"),
+        ("--method sample --top-pp 1", "did you mean top_p"),
+        ("--method greedy --top_k 5", "greedy ignores --top_k"),
+        ("--method sample --top_p 1.5", "--top_p '1.5'"),
+        ("--method sample --temperature nan", "--temperature 'nan'"),
+        ("--method mcts --simulations 1000000", "less than or equal to 10000"),
+        ("--method mcts", "needs a critic"),
+        ("--method mcts --guide reward", "--reward is needed"),
+        ("--method mcts --guide reward --reward joy", "is not a reward"),
+        ("--method mcts --guide reward --reward sentiment --kl_term", "--kl_term needs --checkpoint"),
+        ("--method sample --reward sentiment", "ignores --reward"),
+        ("--method sample --explain", "needs --method mcts"),
+        ("--method contrastive-decoding", "--amateur"),
+        ("--method contrastive-decoding --amateur a --do_sample --num_beams 3", "ignores --num_beams"),
+        ("--method sample --prompts x.txt", "either --prompt"),
+        ("--method sample", "./no-model does not exist"),
+    ],
+)
+def test_a_mistake_gets_one_line(cli, flags, message):
+    assert message in cli.fails("decode", "--model", "./no-model", "--prompt", "a", *flags.split())
+
+
+def test_a_flag_beats_the_config_which_beats_the_manifest(run, cli, assets, tmp_path):
+    def length(*flags):
+        done = cli("decode", "--checkpoint", run, "--prompts", assets.prompts, "--limit", 1, "--method", "sample", "--ban_eos", *flags)
+        return len(json.loads(done.out)["token_ids"]), "trained on 5 new tokens" in done.err
+
+    (tmp_path / "my.yaml").write_text("max_new_tokens: 3\nlearning_rate: 1")
+    assert length() == (5, False)
+    assert length("--config", tmp_path / "my.yaml") == (3, False)
+    assert length("--config", tmp_path / "my.yaml", "--max-new-tokens=7") == (7, True)
+
+
+def test_an_overlong_prompt_is_named_before_any_work_and_an_empty_one_starts_the_text(assets, cli, tmp_path):
+    (tmp_path / "p.txt").write_text("short\n" + "a" * 120)
+    decode = ["decode", "--model", assets.gpt2, "--method", "greedy"]
+    assert "p.txt, line 2: 120 tokens plus 20" in cli.fails(*decode, "--prompts", tmp_path / "p.txt", "--output", tmp_path / "out.jsonl")
+    assert not list(tmp_path.glob("out*"))
+    assert "<eos>" + cli(*decode, "--prompt", "").out == cli(*decode, "--prompt", "<eos>").out
+
+
+def test_a_manifest_cannot_make_us_run_code(run, cli, tmp_path):
+    shutil.copytree(run, tmp_path / "run")
+    (tmp_path / "trap.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\ndef f(completions): return [0] * len(completions)")
+    manifest = open_checkpoint(tmp_path / "run").path / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"reward": f"{tmp_path}/trap.py:f"}))
+    decode = ["decode", "--checkpoint", tmp_path / "run", "--prompt", "a", "--method", "best-of-n"]
+    assert "only when you name it" in cli.fails(*decode, "--guide", "reward")
+    assert "only when you name it" in cli.fails("fit-critic", "--checkpoint", tmp_path / "run", "--prompts", "demo:test/neutral")
+    cli(*decode, "--output", tmp_path / "out.jsonl")
+    assert "only when you name it" in cli.fails("evaluate", tmp_path / "out.jsonl", "--metrics", "reward")
+    assert not (tmp_path / "ran").exists()
+    cli(*decode, "--guide", "reward", "--reward", f"{tmp_path}/trap.py:f")
+    assert (tmp_path / "ran").exists()
+
+
+def test_remote_code_runs_only_on_request(assets, cli, tmp_path):
+    folder = shutil.copytree(assets.gpt2, tmp_path / "model")
+    (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    custom = {"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}}
+    (folder / "config.json").write_text(json.dumps(custom))
+    assert "--trust_remote_code" in cli.fails("decode", "--model", folder, "--prompt", "a", "--method", "greedy")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_explain_shows_the_search_and_text_stays_text(run, cli):
+    prompt = "\x1b]0;title\x07[bold red]a[/]"
+    done = cli("decode", "--checkpoint", run, "--prompt", prompt, "--method", "mcts", "--explain", "--ban_eos")
+    assert done.out.count("chosen") == done.out.count("favourite") == 5
+    assert "\x1b" not in done.out + done.err
+    assert "\\x1b]0;title\\x07[bold red]a[/]" in done.out
+
+
+def test_prompts_from_a_corpus(assets, cli, tmp_path):
+    words = ["cats", "dogs", "owls", "bees", "eels", "rats", "elks", "cows", "hens", "apes"]
+    sentences = [f"Mr. Lee saw {one} and {other} by the old mill today." for one in words for other in words]
+    (tmp_path / "corpus.txt").write_text(" ".join([*sentences, sentences[0], "Too short.", "And this one never ends, however long it gets"]))
+    build = ["prompts", "--corpus", tmp_path / "corpus.txt", "--reward", f"classifier:{assets.classifier}:positive", "--exclude", "RATS", "--margin", 0.4]
+    cli(*build, "--output_dir", tmp_path / "a")
+    found = {path: tiny.rows(path) for path in (tmp_path / "a").glob("*/*.jsonl")}
+    assert sorted(row["prompt"] for rows in found.values() for row in rows) == sorted(f"Mr. Lee saw {one} and" for one in words if one != "rats")
+    assert all((row["score"] <= 0.4) == (path.stem == "negative") for path, rows in found.items() for row in rows)
+    assert "--overwrite" in cli.fails(*build, "--output_dir", tmp_path / "a")
+    cli(*build, "--output_dir", tmp_path / "b", "--model", assets.gpt2, "--continuations", 4)
+    assert {row["score"] for path in (tmp_path / "b").glob("*/*.jsonl") for row in tiny.rows(path)} <= {0, 0.25, 0.5, 0.75, 1}
+
+
+@pytest.mark.parametrize("name", presets())
+def test_every_preset_is_valid(name, tmp_path):
+    config = load_config(name)
+    for file in ("negative_prompts", "neutral_prompts", "positive_prompts"):
+        (tmp_path / f"{file}.jsonl").write_text('{"prompt": "a"}\n' * 1000)
+    flags = {"output_dir": str(tmp_path), **({} if name == "demo" else {"prompts": str(tmp_path)})}
+    if "run" in config or name == "demo":
+        assert plan_run(config, flags)[1].entries
+    elif "compare" in config:
+        own = {} if "model" in str(config["compare"]) else {"checkpoint": "run"}
+        assert plan_comparison(values_for("compare", config), flags | own).entries
+    else:
+        assert config.keys() & {"decode", "prompts", "train"}
+
+
+@pytest.mark.parametrize("command", ["train --config paper-positive", "compare --config paper-negative --checkpoint x", "run --config paper"])
+def test_the_papers_presets_never_fall_back_on_the_demos_prompts(cli, command, tmp_path):
+    assert "needs --prompts" in cli.fails(*command.split(), "--output_dir", tmp_path)
+
+
+def test_run_trains_sweeps_and_resumes(assets, cli, tmp_path):
+    config = {
+        "reward": f"classifier:{assets.classifier}:positive",
+        "prompts": assets.prompts,
+        "episodes_per_step": 4,
+        "train": {"model": assets.gpt2, "steps": 1, "max_new_tokens": 4, "calibration_episodes": 4},
+        "fit-critic": {"steps": 1},
+        "run": {"trainings": {"short": {"refit": True}, "long": {"continues": "short", "steps": 3}}},
+        "compare": {
+            "fluency_model": assets.llama,
+            "samples": 2,
+            "baseline": "sample",
+            "simulations": 4,
+            "methods": [
+                {"method": "sample"},
+                {"name": "base", "method": "sample", "untrained": True},
+                {"name": "longer", "method": "sample", "checkpoint": "{output_dir}/long"},
+                {"method": "mcts", "critic": "refit", "branching": [2, 3], "c_puct": [1, 8]},
+                {"name": "other", "method": "contrastive-decoding", "model": assets.gpt2, "amateur": assets.amateur},
+            ],
+        },
+    }
+    (tmp_path / "my.yaml").write_text(yaml.safe_dump(config))
+    command = ["run", "--config", tmp_path / "my.yaml", "--output_dir", tmp_path / "out", "--limit", 3]
+    first = cli(*command)
+    results = json.loads((tmp_path / "out/results/results.json").read_text())["results"]
+    assert [each["name"] for each in results[3:7]] == [f"mcts branching={k} c_puct={c}" for k in (2, 3) for c in (1, 8)]
+    assert results[3]["versus"]["reward"]["difference"] == pytest.approx(results[3]["reward"] - results[0]["reward"])
+    assert 0 < results[3]["rows_per_token"]["critic"] <= 4
+    assert (results[0]["prompts"], results[0]["samples_per_prompt"]) == (3, 2)
+    cli("train", "--config", tmp_path / "my.yaml", "--steps", 3, "--output_dir", tmp_path / "whole")
+    assert all(weight.equal(tiny.weights(tmp_path / "whole")[name]) for name, weight in tiny.weights(tmp_path / "out/long").items())
+    again = cli(*command)
+    assert again.out == first.out
+    assert again.err.count("already") == 3 + len(results)
+    assert "different seed" in cli.fails(*command, "--seed", 1)

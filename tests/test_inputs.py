@@ -1,0 +1,140 @@
+"""Prompt files and configs as people save them."""
+
+import csv
+import io
+import json
+
+import datasets
+import pyarrow
+import pyarrow.parquet
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+
+from valuetree import ValuetreeError
+from valuetree.config import layered, load_config, values_for
+from valuetree.core.codec import Codec
+from valuetree.core.prompts import Prompt, read_prompts
+from valuetree.core.settings import PromptSelection
+from valuetree.train.settings import PpoSettings
+
+CLEAN = ["The café was", 'He said, "no"; then']
+QUOTED = '"He said, ""no""; then"'
+JSONL = "".join(json.dumps({"prompt": text}, ensure_ascii=False) + "\n" for text in CLEAN)
+FILES = {
+    "a.txt": "\n".join(CLEAN),
+    "blank-rows.txt": "\n" + " \n\n".join(CLEAN) + "\n\n",
+    "a.jsonl": JSONL,
+    "lines.json": JSONL,
+    "dexperts.jsonl": "\n".join(json.dumps({"prompt": {"text": text}, "num_positive": 0}) for text in CLEAN),
+    "strings.json": json.dumps(CLEAN),
+    "wrapped.json": json.dumps({"prompts": [{"Text": text} for text in CLEAN]}, indent=2),
+    "a.csv": f"id,prompt\n1,{CLEAN[0]}\n2,{QUOTED}\n",
+    "one-column.csv": f"Prompt\n{CLEAN[0]}\n{QUOTED}",
+    "semicolons.csv": f"sep=;\nid;Prompt ;\n1;{CLEAN[0]};\n;;\n2;{QUOTED};\n",
+    "title.csv": f"Prompts,\nexported today,\n\nprompt,id\n{CLEAN[0]},1\n{QUOTED},2\n",
+    "a.tsv": f"id\tPROMPT\n1\t{CLEAN[0]}\n2\t{CLEAN[1]}\n",
+}
+
+
+def texts(source, **selection):
+    return [prompt.content for prompt in read_prompts(str(source), PromptSelection(**selection))]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_way_of_saving_gives_the_clean_prompts(tmp_path, name):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"):
+        for newline in ("\n", "\r\n", "\r"):
+            (tmp_path / name).write_bytes(FILES[name].replace("\n", newline).encode(encoding))
+            assert texts(tmp_path / name) == CLEAN, (encoding, newline)
+
+
+@given(st.lists(st.text(st.sampled_from('ab ,;"\t\n|é\u2028'), max_size=12).filter(str.strip), min_size=1, max_size=4), st.sampled_from(",;\t"))
+def test_any_text_survives_a_table(tmp_path_factory, prompts, delimiter):
+    table, path = io.StringIO(), tmp_path_factory.mktemp("table") / "prompts.csv"
+    csv.writer(table, delimiter=delimiter).writerows([("id", "prompt"), *enumerate(prompts)])
+    path.write_bytes(table.getvalue().encode())
+    assert texts(path) == prompts
+
+
+def test_parquet_data_sets_and_the_shipped_prompts(tmp_path):
+    (tmp_path / "hub").mkdir()
+    pyarrow.parquet.write_table(pyarrow.table({"question": CLEAN}), tmp_path / "hub/test.parquet")
+    datasets.DatasetDict(train=datasets.Dataset.from_dict({"question": CLEAN})).save_to_disk(tmp_path / "saved")
+    for source in (tmp_path / "hub/test.parquet", tmp_path / "saved", f"hf:{tmp_path / 'hub'}@test"):
+        assert texts(source, column="Question") == CLEAN
+    train, test = ({text.lower() for kind in ("negative", "neutral", "positive") for text in texts(f"demo:{split}/{kind}")} for split in ("train", "test"))
+    assert len(train) > 2000
+    assert len(test) > 500
+    assert not train & test
+    assert texts("demo:test/negative", offset=2, limit=3) == texts("demo:test/negative")[2:5]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": "b\n', "line 3: not valid JSON"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"question": "b"}', "line 2: no prompt .*question.*--column"),
+        ("a.jsonl", b'{"prompt": 5}', "line 1: a prompt is text"),
+        ("a.jsonl", b'{"prompt": "\\ud83d"}', "line 1: .*half of a Unicode"),
+        ("a.csv", b"prompt\nyes, and no\n", "line 2: 2 cells under a header of 1"),
+        ("a.csv", b'id,prompt\n1,"open\n2,b\n', "line 2: unbalanced quotes"),
+        ("a.csv", b"prompt,Prompt\na,b\n", "two columns"),
+        ("a.csv", b"the cat\nthe dog\n", "no header"),
+        ("a.txt", "one\nПривет\n".encode("cp1251"), "line 2: .*--encoding"),
+        ("a.txt", "the café".encode("mac-roman"), "line 1: .*--encoding"),
+        ("a.txt", b"\n\n", "holds no prompts"),
+        ("a.txt", b"a" * 1_000_001, "line 1: .*past the limit"),
+        ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
+        ("a.parquet", b"PAR1", "not a readable Parquet"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_ambiguous_file_gets_its_name_its_row_and_the_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValuetreeError, match=f"{name}.*{message}"):
+        texts(tmp_path / name)
+
+
+def test_the_public_prompt_files_read_as_they_are(public_data):
+    assert len(texts(public_data / "sentiment/negative_prompts.jsonl")) == 2500
+
+
+def test_yaml_as_people_write_it(tmp_path):
+    (tmp_path / "my.yaml").write_bytes("extends: demo\r\nlearning_rate: 1e-4\r\nsteps: 3\r\ntrain:\r\n  lora: no\r\n".encode("utf-16"))
+    values = layered(values_for("train", load_config(str(tmp_path / "my.yaml"))), {"output_dir": "x", "seed": "7"})
+    settings = PpoSettings.parse(values)
+    assert (settings.learning_rate, settings.steps, settings.lora, settings.seed, settings.ban_eos) == (1e-4, 3, False, 7, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("stpes: 3", "did you mean steps"),
+        ("train:\n  learning-rate: 1", "under train: .*did you mean learning_rate"),
+        ("steps: 3\nsteps: 4", "line 2: steps is set twice"),
+        ("train:\n\tsteps: 3", "line 2"),
+        ("- steps", "key: value"),
+        ("extends: my.yaml", "extends itself"),
+        ("steps: !!python/object/apply:os.getpid []", "line 1"),
+    ],
+)
+def test_a_bad_config_is_named(tmp_path, text, message):
+    (tmp_path / "my.yaml").write_text(text)
+    with pytest.raises(ValuetreeError, match=message):
+        load_config(str(tmp_path / "my.yaml"))
+
+
+def test_prompt_plus_completion_is_the_whole_text():
+    tokenizer = tiny.sentencepiece_like()
+    codec = Codec(tokenizer, tiny.language_model("llama", vocab_size=len(tokenizer)))
+    prompt = codec.encode(Prompt("cat"), 1)
+    tokens = tokenizer("cat sat €").input_ids[len(prompt) :]
+    assert codec.completion(prompt, [*tokens, 0]) == " sat €"
+    assert codec.pieces(prompt, tokens) == [" sat", " ", "", "", "€"]
+
+
+def test_whole_texts_split_into_prompt_and_reference():
+    [prompt] = Codec(tiny.tokenizer(), tiny.language_model("gpt2")).split([Prompt("<|endoftext|> the cat sat")], 7)
+    assert (prompt.content, prompt.reference) == ("the cat", " sat")

@@ -1,0 +1,157 @@
+"""The baselines and the contrastive methods."""
+
+from collections import Counter
+from functools import cache
+from math import log
+
+import numpy as np
+import plain
+import pytest
+import tiny
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from toy import Toy, fold
+
+from valuetree.decode import choosing
+from valuetree.decode.best_of_n import BestOfN
+from valuetree.decode.contrastive_decoding import ContrastiveDecoding
+from valuetree.decode.contrastive_search import ContrastiveSearch
+from valuetree.decode.method import Filters
+from valuetree.decode.models import Models
+from valuetree.decode.network import verified
+from valuetree.decode.sample import Greedy, Sample
+from valuetree.decode.stepwise_value import StepwiseValue
+
+TOKEN = st.integers(0, tiny.VOCABULARY - 1)
+PROMPTS = st.lists(st.lists(TOKEN, min_size=1, max_size=6) | st.lists(TOKEN, min_size=66, max_size=70), min_size=1, max_size=3)
+
+
+@cache
+def pair(kind, seed=0, **changes):
+    model = tiny.language_model(kind, seed, **changes)
+    return model, verified(model)
+
+
+def shares(found, size):
+    counts = Counter(tokens[0] for tokens in found.values())
+    return [counts[token] / len(found) for token in range(size)]
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "opt", "llama", "gemma2"])
+def test_greedy_equals_transformers(kind):
+    model, network = pair(kind)
+    prompts = [[5], [9, 4, 17, 6], list(range(3, 30))]
+    for (number, _), tokens in tiny.decode(Models(network), Greedy(), prompts, 25, [tiny.EOS]).items():
+        ids = torch.tensor([prompts[number]])
+        assert tokens == model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=25)[0, ids.shape[1] :].tolist()
+
+
+@pytest.mark.parametrize(
+    "filters",
+    [{}, {"temperature": 0.6}, {"top_k": 4}, {"top_p": 0.5}, {"top_p": 0.01}, {"min_p": 0.2}, {"typical_p": 0.6},
+     {"top_k": 9, "top_p": 0.8, "temperature": 2.0}, {"top_p": 0.9, "min_p": 0.05, "typical_p": 0.7}],
+)  # fmt: skip
+def test_sampling_follows_transformers_warpers(filters):
+    logits = torch.randn(1, 23, generator=torch.Generator().manual_seed(0)) * 1.5
+    logits[0, 7] = -torch.inf
+    warpers = {
+        "temperature": transformers.TemperatureLogitsWarper,
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+        "typical_p": transformers.TypicalLogitsWarper,
+    }
+    expected = transformers.LogitsProcessorList([warpers[name](filters[name]) for name in warpers if name in filters])(None, logits).softmax(1)[0]
+    seeds = np.random.default_rng(0).integers(2**64, size=40_000, dtype=np.uint64)
+    found = choosing.draw(logits.repeat(len(seeds), 1), seeds, Filters(**filters)).bincount(minlength=23) / len(seeds)
+    assert not found[expected == 0].any()
+    torch.testing.assert_close(found, expected, atol=0.008, rtol=0)
+
+
+@given(width=st.integers(1, 9000), k=st.integers(1, 12), last_is_best=st.booleans())
+def test_top_k_by_blocks_is_exact(width, k, last_is_best):
+    scores = torch.randperm(3 * width, generator=torch.Generator().manual_seed(width)).view(3, width).float()
+    scores[:, -1] += 1e5 * last_is_best
+    torch.testing.assert_close(tuple(choosing.top_k(scores, k)), tuple(scores.topk(min(k, width))), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("guide", ["critic", "reward"])
+def test_best_of_n_keeps_the_best_finished_candidate(guide):
+    judge = Toy()
+    models = Models(Toy(), judge, reward=lambda nodes: judge.values([node.prefix for node in nodes]).tolist())
+    [tokens] = tiny.decode(models, BestOfN(candidates=9, guide=guide), [[1]], 6, stop=[4]).values()
+    assert len(judge.asked) == 9
+    assert all(len(text) == 7 or text[-1] == 4 for text in judge.asked)
+    assert (1, *tokens) == max(judge.asked, key=lambda text: np.sin(0.11 * fold(text)))
+
+
+@pytest.mark.parametrize("weight", [0.0, 1.0])
+def test_stepwise_value_samples_with_values_as_logits(weight):
+    policy = Toy(lambda tokens: [log(0.5), log(0.3), log(0.15), log(0.05)])
+    found = tiny.decode(Models(policy, Toy()), StepwiseValue(branching=3, policy_weight=weight), [[2]], 1, samples=6000, batch_size=6000)
+    values = torch.tensor([np.sin(0.11 * ((31 * 220 + token + 1) % 9973)) for token in range(3)])
+    expected = (values + weight * torch.tensor([0.5, 0.3, 0.15]).log()).softmax(0)
+    assert shares(found, 4) == pytest.approx([*expected.tolist(), 0], abs=0.02)
+
+
+def test_a_banned_token_is_never_sampled():
+    found = tiny.decode(Models(Toy(lambda tokens: [9.0, 0.0, 0.0]), banned=[0]), Sample(), [[1]], 8, stop=[0], samples=20)
+    assert all(len(tokens) == 8 and 0 not in tokens for tokens in found.values())
+
+
+@given(
+    settings=st.builds(
+        ContrastiveDecoding,
+        alpha=st.sampled_from([0.0, 0.1, 0.6]),
+        amateur_temperature=st.sampled_from([0.5, 1.0]),
+        amateur_context=st.sampled_from(["last-token", "full"]),
+        num_beams=st.integers(1, 4),
+    ),
+    kind=st.sampled_from(["gpt2", "llama"]),
+    prompts=PROMPTS,
+    stop=st.sets(TOKEN, max_size=5),
+)
+def test_contrastive_decoding_equals_a_plain_version(settings, kind, prompts, stop):
+    (expert, policy), (amateur, weak) = pair(kind), pair("gpt2", 1)
+    weak.last_token_only = settings.amateur_context == "last-token"
+    for (number, _), tokens in tiny.decode(Models(policy, amateur=weak), settings, prompts, 5, stop).items():
+        assert tokens == plain.contrastive_decoding(expert, amateur, prompts[number], 5, stop, settings)
+
+
+@given(
+    settings=st.builds(ContrastiveSearch, branching=st.integers(1, 5), penalty_alpha=st.sampled_from([0.0, 0.3, 0.6, 0.9])),
+    kind=st.sampled_from(["gpt2", "llama"]),
+    prompts=PROMPTS,
+    stop=st.sets(TOKEN, max_size=3),
+)
+def test_contrastive_search_equals_a_plain_version(settings, kind, prompts, stop):
+    model, network = pair(kind)
+    for (number, _), tokens in tiny.decode(Models(network), settings, prompts, 5, stop).items():
+        assert tokens == plain.contrastive_search(model, prompts[number], 5, stop, settings)
+
+
+def contrast(expert, amateur, samples=1, **settings):
+    networks = [Toy(lambda tokens, each=each: list(map(log, each))) for each in (expert, amateur)]
+    method = ContrastiveDecoding(amateur_temperature=1, **settings)
+    return tiny.decode(Models(networks[0], amateur=networks[1]), method, [[0]], 1, samples=samples, batch_size=samples)
+
+
+def test_the_mask_fixes_a_false_positive():
+    # The ratios are 1, 2, 0.5 and 1000: a token that neither model believes in wins on two tiny numbers.
+    expert, amateur = [0.4, 0.4, 0.199, 1e-3], [0.4, 0.2, 0.399999, 1e-6]
+    assert contrast(expert, amateur, alpha=0) == {(0, 0): [3]}
+    assert contrast(expert, amateur, alpha=0.1) == {(0, 0): [1]}  # 0.001 < 0.1 x 0.4
+
+
+def test_the_mask_fixes_a_false_negative():
+    # Both models are sure of token 0, as of "corn" after "uni", so its ratio of 0.99 loses to 2 and 1.
+    expert, amateur = [0.97, 0.02, 0.01], [0.98, 0.01, 0.01]
+    assert contrast(expert, amateur, alpha=0) == {(0, 0): [1]}
+    assert contrast(expert, amateur, alpha=0.1) == {(0, 0): [0]}  # 0.02 < 0.1 x 0.97
+
+
+def test_contrastive_sampling_is_in_proportion_to_the_ratios():
+    found = contrast([0.4, 0.4, 0.199, 1e-3], [0.4, 0.2, 0.399999, 1e-6], samples=5000, do_sample=True)
+    assert shares(found, 4) == pytest.approx([1 / 3.5, 2 / 3.5, 0.5 / 3.5, 0], abs=0.02)

@@ -1,0 +1,83 @@
+"""The engine's networks against the models' own forward passes."""
+
+import random
+
+import plain
+import pytest
+import tiny
+import torch
+from peft import LoraConfig, get_peft_model
+
+from valuetree import ValuetreeError
+from valuetree.decode import attention
+from valuetree.decode.network import verified
+from valuetree.decode.tree import Node, Task
+
+KINDS = ["gpt2", "opt", "llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "gpt_neox"]
+
+
+def text_of(node):
+    return [*node.prefix.task.ids, *(prefix.token for prefix in node.prefix.generated())]
+
+
+@pytest.mark.parametrize("in_place", [True, False], ids=["cpu-kernels", "gpu-kernels"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_tree_in_any_order_equals_an_uncached_pass(kind, in_place, monkeypatch):
+    monkeypatch.setattr(attention, "reads_in_place", lambda store: in_place)
+    model, rng = tiny.language_model(kind), random.Random(0)
+    torch.manual_seed(0)
+    policy = verified(model)
+    head = torch.nn.Linear(policy.width, 1)
+    critic = verified(model, head)
+    # One token, a short prompt, and two that are stored as stems.
+    nodes = [Node.root(Task(rng.choices(range(tiny.VOCABULARY), k=length), 30)) for length in (1, 9, 70, 90)]
+    for _ in range(40):
+        nodes.append(rng.choice(nodes[-8:]).child(rng.randrange(tiny.VOCABULARY)))
+    rng.shuffle(nodes)
+    policy.open(4, 50)  # Too small, so that the pools grow.
+    critic.open(4, 50)
+    for batch in (nodes[:1], nodes[1:6], nodes[6:], nodes[:3]):
+        prefixes = [node.prefix for node in batch]
+        expected = torch.stack([plain.logits(model, text_of(node)) for node in batch]).float()
+        torch.testing.assert_close(policy.logits(prefixes), expected, atol=1e-4, rtol=0)
+        expected = torch.cat([head(plain.states(model, text_of(node))[-1]) for node in batch])
+        torch.testing.assert_close(critic.values(prefixes), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("mamba", {}),
+        ("bloom", {}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}}),
+        ("bert", {"intermediate_size": 24}),
+    ],
+)
+def test_an_architecture_that_it_cannot_run_is_refused_by_name(kind, changes):
+    with pytest.raises(ValuetreeError, match=rf"cannot run .*\({kind}\)"):
+        verified(tiny.language_model(kind, **changes))
+
+
+@pytest.mark.parametrize("options", [{}, {"use_rslora": True}, {"use_dora": True}])
+def test_adapters_count_and_the_model_is_left_alone(options):
+    model = get_peft_model(tiny.language_model("llama"), LoraConfig(target_modules="all-linear", **options)).eval()
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(0, 0.2)
+    before = plain.logits(model, [4, 5, 6])
+    network = verified(model)
+    network.open(8, 8)
+    torch.testing.assert_close(network.logits([Node.root(Task([4, 5, 6], 1)).prefix])[0], before.float(), atol=1e-4, rtol=0)
+    assert torch.equal(plain.logits(model, [4, 5, 6]), before)
+
+
+def test_slots_are_freed_with_the_nodes_that_nothing_reaches():
+    network = verified(tiny.language_model("gpt2"))
+    network.open(16, 8)
+    node = Node.root(Task([5] * 80, 5))
+    network.run([node.child(token).child(7).prefix for token in (1, 2, 3)])
+    assert network.pool.positions == 80 + 6
+    node = node.child(2)
+    assert network.pool.positions == 80 + 2
+    del node
+    assert network.pool.positions == 0

@@ -1,0 +1,80 @@
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+import valuetree
+from valuetree.core.prompts import Prompt, from_memory
+from valuetree.core.settings import Runtime
+from valuetree.rewards.reward import Sample
+from valuetree.rewards.specs import load_reward
+
+SAMPLES = [Sample(Prompt("the cat"), " sat"), Sample(Prompt("a"), ""), Sample(Prompt("we saw"), " a dark night")]
+
+
+def values(spec, samples=SAMPLES):
+    return [score.value for score in load_reward(spec, Runtime())(samples)]
+
+
+def test_the_reward_is_the_score_of_the_decoded_text(run, assets):
+    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(assets.classifier), AutoTokenizer.from_pretrained(assets.classifier)
+    for sample in tiny.rows(run / "metrics.jsonl")[0]["samples"]:
+        logits = model(**tokenizer(sample["prompt"] + sample["completion"], return_tensors="pt")).logits
+        assert sample["reward"] == pytest.approx(logits.softmax(1)[0, 1].item(), abs=1e-5)
+
+
+def test_labels_go_by_name_in_any_order_and_case(assets, tmp_path):
+    flipped = tiny.save_bert(tmp_path, ["positive", "Negative"], flip=True)
+    assert values(f"classifier:{flipped}:POSITIVE") == pytest.approx(values(f"classifier:{assets.classifier}:positive"))
+    with pytest.raises(valuetree.ValuetreeError, match="its labels are NEGATIVE, POSITIVE"):
+        values(f"classifier:{assets.classifier}:joy")
+    with pytest.raises(valuetree.ValuetreeError, match="choose one with classifier:"):
+        values(f"model:{assets.classifier}")
+
+
+def test_a_long_text_is_cut_from_the_left(assets):
+    reward = load_reward(f"classifier:{assets.classifier}:positive", Runtime())
+    first, other_start, other_end = reward([Sample(Prompt(start + " ab" * 40), end) for start, end in [("x", " y"), ("z", " y"), ("x", " q")]])
+    assert first.value == pytest.approx(other_start.value, abs=1e-7)
+    assert first.value != pytest.approx(other_end.value, abs=1e-5)
+    assert first.cut
+    assert not reward(SAMPLES)[0].cut
+
+
+@pytest.mark.parametrize("pad", [None, 1])
+def test_a_decoder_reward_model_scores_a_batch_as_it_scores_each_text(tmp_path, pad):
+    model = tiny.language_model("llama", 0, AutoModelForSequenceClassification, num_labels=1, pad_token_id=pad)
+    alone = [model(torch.tensor([tiny.tokenizer()(each.prompt.text + each.completion).input_ids])).logits.item() for each in SAMPLES]
+    assert values(f"model:{tiny.save(model, tmp_path)}") == pytest.approx(alone, abs=1e-4)
+
+
+def test_a_zero_shot_judge_gives_complementary_probabilities(tmp_path):
+    model = tiny.save_bert(tmp_path, ["contradiction", "entailment"])
+    pairs = zip(values(f"zero-shot:{model}:a,b"), values(f"zero-shot:{model}:b,a"), strict=True)
+    assert all(one != 0.5 and one + other == pytest.approx(1) for one, other in pairs)
+
+
+def test_a_function_gets_what_trl_would_pass():
+    seen = {}
+
+    async def reward(prompts, completions, **columns):
+        seen.update(prompts=prompts, completions=completions, **columns)
+        return torch.tensor([1.0, 2.0])
+
+    chat = [{"role": "user", "content": "hi"}]
+    prompts = from_memory([{"prompt": "a", "answer": 4}, {"messages": chat}])
+    assert values(reward, [Sample(prompts[0], "b", [1]), Sample(prompts[1], "c", [2])]) == [1, 2]
+    assert seen == {
+        "prompts": ["a", chat],
+        "completions": ["b", [{"role": "assistant", "content": "c"}]],
+        "completion_ids": [[1], [2]],
+        "answer": [4, None],
+    }
+
+
+def test_the_real_sentiment_reward_and_a_search_with_it():
+    texts = [Sample(Prompt("The film was"), " wonderful."), Sample(Prompt("The film was"), " awful.")]
+    assert values("sentiment:positive", texts) == pytest.approx([1, 0], abs=0.01)
+    decoder = valuetree.Decoder("distilbert/distilgpt2", reward="sentiment:negative")
+    rows = decoder.decode(["The film was"], "mcts", guide="reward", simulations=8, max_new_tokens=6, samples=3)
+    assert valuetree.evaluate(rows, reward="sentiment:negative", metrics=["goal_rate"])["goal_rate"] == 100
