@@ -7,4 +7,23 @@ train:
   steps: 30
   max_new_tokens: 20
   ban_eos: true
-  kl_coef: 0.15
+  # Together these hold the policy near 5 nats from the base model; at 0.05 and a constant rate, KL swings up to 10.
+  kl_coef: 0.11
+  learning_rate: 4e-4
+  lr_schedule: linear
+
+decode:
+  method: mcts
+  prompts: demo:test/negative
+
+compare:
+  prompts: demo:test/negative
+  baseline: PPO
+  methods:
+    - {name: base model, method: sample, top_p: 0.5, untrained: true}
+    - {name: PPO greedy, method: greedy}
+    - {name: PPO, method: sample, top_p: 0.5}
+    - {name: stepwise-value, method: stepwise-value}
+    - {name: best-of-10 by critic, method: best-of-n, top_p: 0.5}
+    - {name: best-of-10 by reward, method: best-of-n, top_p: 0.5, guide: reward}
+    - {name: PPO-MCTS, method: mcts}

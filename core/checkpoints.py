@@ -96,7 +96,9 @@ def open_checkpoint(location: str | Path) -> Checkpoint:
     for name, size in manifest.files.items():
         actual = (path / name).stat().st_size if (path / name).exists() else None
         # The optimiser's state may be deleted to save space, and text files edited.
-        if (actual is None and name != "trainer.safetensors") or (name.endswith(".safetensors") and actual not in (size, None)):
+        if (actual is None and name != "trainer.safetensors") or (
+            name.endswith(".safetensors") and actual not in (size, None)
+        ):
             problem = "is missing" if actual is None else f"has {actual} bytes instead of {size}"
             raise ValuetreeError(f"the checkpoint {path} is damaged: {name} {problem}{earlier}")
     return Checkpoint(path, manifest)
@@ -111,7 +113,9 @@ def write_checkpoint(run: Path, manifest: Manifest, fill: Callable[[Path], None]
     try:
         staging.mkdir(parents=True)
         fill(staging)
-        sizes = {path.relative_to(staging).as_posix(): path.stat().st_size for path in staging.rglob("*") if path.is_file()}
+        sizes = {
+            path.relative_to(staging).as_posix(): path.stat().st_size for path in staging.rglob("*") if path.is_file()
+        }
         write_json(staging / "manifest.json", manifest.model_copy(update={"files": sizes}).model_dump())
         for path in staging.rglob("*"):
             sync(path)

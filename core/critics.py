@@ -70,7 +70,7 @@ def _head_tensors(name: str) -> dict[str, Tensor]:
                 continue
             if whole.endswith(".bin"):
                 raise ValuetreeError(f"the critic {name} is a pickle ({whole}): convert it to safetensors")
-            tensors = {}
+            tensors: dict[str, Tensor] = {}
             for shard in shards:
                 with safe_open(find_file(name, shard) or shard, "pt") as file:
                     tensors |= {key: file.get_tensor(key) for key in file.keys() if _HEAD_KEY.fullmatch(key)}  # noqa: SIM118
@@ -85,7 +85,9 @@ def _head_name(tensors: dict[str, Tensor], name: str) -> str:
     if len(found) > 1:
         raise ValuetreeError(f"the critic {name} has several heads ({', '.join(found)}): keep one")
     if (outputs := tensors[f"{found[0]}.weight"].shape[0]) != 1:
-        raise ValuetreeError(f"the critic {name} has {outputs} labels, and a critic has one; a classifier is a --reward")
+        raise ValuetreeError(
+            f"the critic {name} has {outputs} labels, and a critic has one; a classifier is a --reward"
+        )
     return found[0]
 
 
@@ -116,7 +118,9 @@ def save_critic(model: Any, weight: Tensor, folder: Path) -> None:
         changes = {"task_type": "SEQ_CLS", "modules_to_save": ["score"], "inference_mode": True}
         type(config)(**{**config.to_dict(), **changes}).save_pretrained(str(folder))
         return
-    tensors = {f"{model.base_model_prefix}.{key}": value.contiguous() for key, value in model.base_model.state_dict().items()}
+    tensors = {
+        f"{model.base_model_prefix}.{key}": value.contiguous() for key, value in model.base_model.state_dict().items()
+    }
     save_file({**tensors, "score.weight": weight}, folder / "model.safetensors", {"format": "pt"})
     config = type(model.config).from_dict(model.config.to_dict())
     config.num_labels = 1

@@ -90,7 +90,9 @@ def check_format(stored: dict[str, Any], supported: int, path: Path) -> None:
     if not isinstance(version, int) or version < 1:
         raise ValuetreeError(f"{path} has no valid format_version, so valuetree did not write it")
     if version > supported:
-        raise ValuetreeError(f"{path} has format {version}, and this release reads up to {supported}: upgrade valuetree")
+        raise ValuetreeError(
+            f"{path} has format {version}, and this release reads up to {supported}: upgrade valuetree"
+        )
 
 
 @contextmanager

@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from valuetree.core.errors import ValuetreeError
-from valuetree.core.files import append_line, appended_lines, check_format, discard, json_line, read_json, write_atomically, write_json
+from valuetree.core.files import (
+    append_line,
+    appended_lines,
+    check_format,
+    discard,
+    json_line,
+    read_json,
+    write_atomically,
+    write_json,
+)
 from valuetree.core.prompts import Prompt, to_prompt
 from valuetree.core.records import Record, plain_name, read_records
 
@@ -135,7 +144,9 @@ class Journal:
             "emitted_tokens": sum(len(row["token_ids"]) for row in rows.values()),
             "rows": {name: count for name, count in counts.items() if "_" not in name},
             **{
-                f"{kind}_rows": {name.removesuffix(f"_{kind}"): count for name, count in counts.items() if name.endswith(f"_{kind}")}
+                f"{kind}_rows": {
+                    name.removesuffix(f"_{kind}"): count for name, count in counts.items() if name.endswith(f"_{kind}")
+                }
                 for kind in ("prefill", "speculative")
             },
         }
@@ -150,5 +161,6 @@ class Journal:
         # Keys that a later release adds are absent from the stored ones, and their defaults keep its results.
         if changed := [key for key in stored or ["settings"] if stored.get(key, ...) != identity.get(key)]:
             raise ValuetreeError(
-                f"{self.output} was made with different {', '.join(changed[:4])}: choose another place, or pass --overwrite"
+                f"{self.output} was made with different {', '.join(changed[:4])}: "
+                "choose another place, or pass --overwrite"
             )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
@@ -69,7 +70,7 @@ class FrozenLinear(nn.Module):
         if inputs.requires_grad:
             outputs = _PackedProduct.apply(inputs, self.packed, self.offset)
             return F.gelu(outputs, approximate="tanh") if self.then_gelu else outputs
-        after = ("gelu", [], "tanh") if self.then_gelu else ("none", [], "")
+        after: tuple[str, list[float], str] = ("gelu", [], "tanh") if self.then_gelu else ("none", [], "")
         return torch.ops.mkldnn._linear_pointwise(inputs, self.packed.forward, self.offset, *after)
 
 
@@ -99,6 +100,8 @@ def _merged(layer: Any) -> nn.Module:
 
 def speed_up(module: nn.Module, shared: dict[int, PackedWeight] | None = None, merge: bool = False) -> None:
     """Swap the frozen layers of a model of our own, in place. Models given one `shared` pack a weight once."""
+    if isinstance(module, BaseTunerLayer) and (type(module) is not LoraLinear or module.lora_variant):
+        return  # DoRA and other adapters read their base layer's weight.
     for name, child in list(module.named_children()):
         if name in ("lora_A", "lora_B"):
             continue

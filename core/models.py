@@ -74,7 +74,10 @@ def load_model(name: str, runtime: Runtime, kind: str = "AutoModelForCausalLM") 
     device = device_of(runtime)
     with loading(name):
         model, report = getattr(transformers, kind).from_pretrained(
-            name, dtype=getattr(torch, runtime.dtype), trust_remote_code=runtime.trust_remote_code, output_loading_info=True
+            name,
+            dtype=getattr(torch, runtime.dtype),
+            trust_remote_code=runtime.trust_remote_code,
+            output_loading_info=True,
         )
     # Sentence encoders are often saved without the pooler that they do not use.
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
@@ -88,7 +91,9 @@ def load_lm(name: str, runtime: Runtime, base: Any | None = None) -> Any:
     if config is None:
         return load_model(name, runtime)
     if config.is_prompt_learning:
-        raise ValuetreeError(f"{name} is a prompt-tuning adapter; only adapters that change weights (LoRA) are supported")
+        raise ValuetreeError(
+            f"{name} is a prompt-tuning adapter; only adapters that change weights (LoRA) are supported"
+        )
     base = load_model(config.base_model_name_or_path, runtime) if base is None else twin(base)
     with loading(name):
         return PeftModel.from_pretrained(base, name).eval().requires_grad_(False)

@@ -112,7 +112,9 @@ class World:
                 seen = self.gather(marker.parent.is_dir() and marker.name in os.listdir(marker.parent))
                 self.on_main(marker.unlink)
                 if not all(seen):
-                    raise ValuetreeError(f"process {seen.index(False)} cannot see {what}: put it on a shared file system")
+                    raise ValuetreeError(
+                        f"process {seen.index(False)} cannot see {what}: put it on a shared file system"
+                    )
             yield
 
 

@@ -45,7 +45,7 @@ def read_text(path: Path, encoding: str | None = None, lossy: bool = False) -> s
         if encoding or chosen != "utf-8" or "\ufffd" in text or _NOT_WESTERN.search(text):
             line = len(data[: error.start + 1].splitlines())
             raise ValuetreeError(
-                f"{path}, line {line}: the text is not {chosen}. Save it as UTF-8, or name its code page with --encoding"
+                f"{path}, line {line}: the text is not {chosen}. Save it as UTF-8, or name it with --encoding"
             ) from None
         warn(f"{path} is not UTF-8, so it was read as Windows-1252; --encoding names another code page")
     text = text.lstrip("\ufeff").rstrip("\x1a\x00")
@@ -69,7 +69,9 @@ def plain_name(name: object) -> str:
     return "_".join(str(name).lower().replace("-", " ").split())
 
 
-def read_records(source: str, wanted: Sequence[str], encoding: str | None = None, lossy: bool = False) -> Iterator[Record]:
+def read_records(
+    source: str, wanted: Sequence[str], encoding: str | None = None, lossy: bool = False
+) -> Iterator[Record]:
     """The rows of a file or data set. A table's header is the first row with one of the `wanted` names."""
     path = Path(source).expanduser()
     if source.startswith("hf:") or (path / "state.json").exists() or (path / "dataset_dict.json").exists():
@@ -127,7 +129,9 @@ def _find_header(path: Path, lines: list[str], wanted: Sequence[str]) -> tuple[i
             if any(plain_name(cell) in wanted for cell in cells):
                 found.append((sum(bool(cell.strip()) for cell in cells) == 1, number, delimiter))
     if not found:
-        raise ValuetreeError(f"{path} has no header with a column named {' or '.join(wanted)}: add one, or use --column")
+        raise ValuetreeError(
+            f"{path} has no header with a column named {' or '.join(wanted)}: add one, or use --column"
+        )
     return min(found, key=lambda candidate: candidate[:2])[1:]
 
 
@@ -137,7 +141,9 @@ def _table(path: Path, text: str, wanted: Sequence[str]) -> Iterator[Record]:
     start, delimiter = _find_header(path, lines, wanted)
     # A space after each delimiter is padding if the header has it too; otherwise it belongs to the text.
     padded = f"{delimiter} " in lines[start]
-    reader = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=delimiter, skipinitialspace=padded, strict=True)
+    reader = csv.reader(
+        io.StringIO("\n".join(lines[start:])), delimiter=delimiter, skipinitialspace=padded, strict=True
+    )
     line = start + 1
     try:
         header = [cell.strip() for cell in next(reader)]
@@ -148,14 +154,16 @@ def _table(path: Path, text: str, wanted: Sequence[str]) -> Iterator[Record]:
                 continue
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise ValuetreeError(
-                    f"{where}: {len(cells)} cells under a header of {len(header)}; put quotes round text with {delimiter!r}"
+                    f"{where}: {len(cells)} cells under a header of {len(header)}; quote text that has {delimiter!r}"
                 )
             named = [(name, cell) for name, cell in zip(header, cells, strict=False) if name]
             if len(dict(named)) < len(named):
                 raise ValuetreeError(f"{path}, line {start + 1}: two columns have the same name")
             yield where, dict(named)
     except csv.Error as error:
-        raise ValuetreeError(f'{path}, line {line}: unbalanced quotes ({error}); write a quote in a cell as ""') from None
+        raise ValuetreeError(
+            f'{path}, line {line}: unbalanced quotes ({error}); write a quote in a cell as ""'
+        ) from None
 
 
 def _parquet(path: Path) -> Iterator[Record]:

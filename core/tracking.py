@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlparse
 from urllib.request import getproxies
 
@@ -40,7 +40,9 @@ def _in_netrc(host: str) -> bool:
 class Tracker:
     """One wandb run, to be opened by the main process only."""
 
-    def __init__(self, folder: Path, project: str, job: str, config: Mapping[str, Any], run_id: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, project: str, job: str, config: Mapping[str, Any], run_id: str | None = None
+    ) -> None:
         self._run: Any = None
         mode, reason = choose_mode()
         if mode == "disabled":
@@ -58,7 +60,7 @@ class Tracker:
                     resume="allow" if run_id and attempt == "online" else None,
                     dir=str(folder),
                     config=dict(config),
-                    mode=attempt,
+                    mode=cast(Any, attempt),
                     reinit="create_new",
                     settings=wandb.Settings(silent=True, console="off", init_timeout=30),
                 )
@@ -77,7 +79,9 @@ class Tracker:
             made = {}
             for name, rows in tables.items():
                 columns = list(dict.fromkeys(key for row in rows for key in row))
-                made[name] = self._wandb.Table(columns=columns, data=[[row.get(key) for key in columns] for row in rows])
+                made[name] = self._wandb.Table(
+                    columns=columns, data=[[row.get(key) for key in columns] for row in rows]
+                )
             return {**values, **made}
 
         self._attempt(lambda: self._run.log(content()))

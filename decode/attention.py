@@ -55,7 +55,9 @@ class _InPlace:
     def mix(self, weights: Tensor, values: Tensor) -> Tensor:
         """[K, Q, L] and a store, to [K, Q, D]."""
         weights = weights.flatten(1).index_select(1, self.filled).flatten()
-        mixed = F.embedding_bag(self.columns, values.flatten(0, 1), self.offsets[:-1], mode="sum", per_sample_weights=weights)
+        mixed = F.embedding_bag(
+            self.columns, values.flatten(0, 1), self.offsets[:-1], mode="sum", per_sample_weights=weights
+        )
         return mixed.view(*self.shape[:2], -1)
 
 
@@ -79,7 +81,9 @@ def reads_in_place(store: Tensor) -> bool:
 class TreePass:
     """One forward pass over tree positions. Index tensors are built once and serve every layer."""
 
-    def __init__(self, pool: Pool, slots: Tensor, paths: np.ndarray, lengths: np.ndarray, spans: Sequence[Span]) -> None:
+    def __init__(
+        self, pool: Pool, slots: Tensor, paths: np.ndarray, lengths: np.ndarray, spans: Sequence[Span]
+    ) -> None:
         self.pool, self.slots, self.paths, self.lengths, self.spans = pool, slots, paths, lengths, spans
         self.longest_stem = max((span.tokens for span in spans), default=0)
         self._plans: dict[tuple[int | None, int, int], tuple[_InPlace | _Gathered, Tensor]] = {}
@@ -106,7 +110,9 @@ class TreePass:
             self._plans[key] = reader, mask.to(store.device)
         return self._plans[key]
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, cap: float | None) -> Tensor:
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, cap: float | None
+    ) -> Tensor:
         # All rows are written before any is read, so a row may be the ancestor of another in the same pass.
         keys, values = self.pool.write(("k", layer), self.slots, key), self.pool.write(("v", layer), self.slots, value)
         groups, stem_end = len(query) // len(key), self.longest_stem
@@ -131,12 +137,16 @@ class StemPass:
     def __init__(self) -> None:
         self.stem: Stem = {}
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, cap: float | None) -> Tensor:
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, cap: float | None
+    ) -> Tensor:
         # Keys lie transposed in memory: a row's scores are then one sweep along the prompt.
         self.stem["k", layer], self.stem["v", layer] = key.mT.contiguous().mT, value.contiguous()
         key, value = (each.repeat_interleave(len(query) // len(each), 0) for each in (key, value))
         if window is None and cap is None:
-            return F.scaled_dot_product_attention(query[None], key[None], value[None], is_causal=True, scale=1)[0].transpose(0, 1)
+            return F.scaled_dot_product_attention(query[None], key[None], value[None], is_causal=True, scale=1)[
+                0
+            ].transpose(0, 1)
         positions = torch.arange(key.shape[1], device=key.device)
         blocks = []
         for queries, at in zip(query.split(256, 1), positions.split(256), strict=True):

@@ -1,7 +1,9 @@
 """The scheduler: many searches advance independently, and their questions are answered in batches."""
 
+import gc
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from random import Random
 from time import monotonic
@@ -47,7 +49,9 @@ class _Running:
 class Engine:
     """Runs `method` with at most `batch_size` searches at once, and fewer if their KV would pass the budget."""
 
-    def __init__(self, models: Models, method: Method, seed: int | str, batch_size: int, kv_budget_gb: float | None = None) -> None:
+    def __init__(
+        self, models: Models, method: Method, seed: int | str, batch_size: int, kv_budget_gb: float | None = None
+    ) -> None:
         self.models, self.method, self.seed, self.batch_size = models, method, seed, batch_size
         self.networks = list(models.networks.values())
         self.position_bytes = sum(network.position_bytes for network in self.networks)
@@ -75,7 +79,8 @@ class Engine:
             while self._pending or self._active:
                 self._admit()
                 if self._waiting:
-                    self._answer()
+                    with _collector_paused():
+                        self._answer()
                     self._keep_within_budget()
                 yield from self._finished
                 finished += len(self._finished)
@@ -111,7 +116,9 @@ class Engine:
     def _admit(self) -> None:
         while self._pending:
             job = self._pending[0]
-            full = self._searches + len(job.samples) > self.batch_size or self._promised + self._bytes(job) > self.budget
+            full = (
+                self._searches + len(job.samples) > self.batch_size or self._promised + self._bytes(job) > self.budget
+            )
             if self._active and (full or self._crowded):
                 return
             self._start(self._pending.popleft())
@@ -169,7 +176,9 @@ class Engine:
             if self._searches == 1:
                 raise self._too_small(newest.job, held)
             self._waiting = {
-                query: others for query, batch in self._waiting.items() if (others := [each for each in batch if each is not newest])
+                query: others
+                for query, batch in self._waiting.items()
+                if (others := [each for each in batch if each is not newest])
             }
             newest.steps.close()
             self._retire(newest)
@@ -182,6 +191,18 @@ class Engine:
             f"{job.task.prompt.where}: one search needs over {needed / GB:.3g} GB of KV, and the budget is "
             f"{self.budget / GB:.3g} GB; raise --kv_budget_gb, or search less widely"
         )
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Trees have no cycles, yet their many small objects would set off full collections all through a batch."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _default_budget(device: torch.device) -> float:

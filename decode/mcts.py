@@ -7,13 +7,14 @@ without it, and nothing grows below a terminal node.
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from math import inf, log, sqrt
 from random import Random
 from typing import TYPE_CHECKING, Any
 
 from valuetree.core.settings import NonNegative, Positive, Width
 from valuetree.decode.method import Guide, Method, Need, Search, Steps, softmax_choice
-from valuetree.decode.tree import Node
+from valuetree.decode.tree import Node, Options
 
 if TYPE_CHECKING:
     from valuetree.decode.models import Models
@@ -22,12 +23,13 @@ if TYPE_CHECKING:
 class State:
     """One token's statistics of a node, and of the action that leads to it."""
 
-    __slots__ = ("children", "mean", "node", "prior", "q", "reward", "value", "visits")
+    __slots__ = ("children", "mean", "node", "options", "prior", "q", "reward", "value", "visits")
 
     def __init__(self, node: Node, value: float, prior: float = 1.0, reward: float = 0.0) -> None:
         self.node, self.prior, self.reward = node, prior, reward
         self.value = self.mean = self.q = value  # V, Vbar and Q.
         self.visits = 1
+        self.options: Options | None = None
         self.children: list[State] = []  # The visited ones: always the first of the node's options.
 
 
@@ -82,11 +84,11 @@ class Mcts(Method):
             while not state.node.done:
                 path.append(state)
                 # Expanded only now that a simulation passes through: most leaves never need the policy.
-                options = state.node.options or (yield from self.expand(models, state.node))
+                options = state.options or (yield from self.expand(models, state, root))
                 index = self.select(state, options.probabilities)
                 if index == len(state.children):
                     leaf = state.node.child(options.tokens[index])
-                    value = yield from self.evaluate(models, leaf)
+                    value = yield from self.evaluate(models, leaf, likely_leaves(path))
                     reward = -models.kl_coef * options.log_ratios[index]
                     state.children.append(State(leaf, value, options.probabilities[index], reward))
                     state = state.children[index]
@@ -110,12 +112,16 @@ class Mcts(Method):
             return unvisited
         return best
 
-    def expand(self, models: Models, node: Node) -> Steps[Any]:
-        return models.options(node, self.branching, self.prior_temperature)
+    def expand(self, models: Models, state: State, root: State) -> Steps[Options]:
+        state.options = yield from models.options(
+            state.node, self.branching, self.prior_temperature, likely_parents(root)
+        )
+        return state.options
 
-    def evaluate(self, models: Models, node: Node) -> Steps[float]:
-        [value] = yield from models.values((node,), "reward" if node.done and self.terminal_reward else self.guide)
-        return value
+    def evaluate(self, models: Models, node: Node, then: Iterable[Node] = ()) -> Steps[float]:
+        if self.guide == "reward" or (node.done and self.terminal_reward):
+            return (yield from models.values([node], "reward"))[0]
+        return (yield from models.value(node, then))
 
     def backup(self, path: list[State], child: State, gamma: float) -> None:
         own = int(self.count_own_value)
@@ -136,10 +142,23 @@ class Mcts(Method):
         return root.children[softmax_choice([log(child.visits) / temperature for child in root.children], rng)]
 
 
+def likely_leaves(path: list[State]) -> Iterator[Node]:
+    """A guess at the next nodes to be evaluated: the next unvisited children along the path. It changes no result."""
+    for ahead in range(4):
+        for state in reversed(path):
+            if state.options and (index := len(state.children) + ahead) < len(state.options.tokens):
+                yield state.node.child(state.options.tokens[index])
+
+
+def likely_parents(root: State) -> Iterator[Node]:
+    """A guess at the next nodes to be expanded."""
+    yield from (child.node for child in sorted(root.children, key=lambda child: -child.q)[:3] if not child.node.done)
+
+
 def describe(state: State, root: bool = True) -> dict[str, Any]:
     """A search as plain data. The root lists its unvisited children too."""
     children = [describe(child, root=False) for child in state.children]
-    if root and (options := state.node.options):
+    if root and (options := state.options):
         unvisited = list(zip(options.tokens, options.probabilities, strict=True))[len(children) :]
         children += [{"token": token, "prior": prior, "visits": 0, "q": state.value} for token, prior in unvisited]
     own = {"token": state.node.prefix.token, "prior": state.prior, "visits": state.visits}

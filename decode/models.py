@@ -1,7 +1,8 @@
 """All that a method may ask of the networks. Answers are computed in batches and remembered on the nodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, zip_longest
 from math import inf, isnan
 from random import Random
 
@@ -18,6 +19,8 @@ from valuetree.decode.tree import Node, Options
 
 Scorer = Callable[["Models", Sequence[Node]], Tensor]
 """Scores [nodes, vocabulary] for the next token."""
+Asked = Sequence[tuple[Node, Iterable[Node]]]
+_FREE_ROWS = 24
 
 
 def policy_logits(models: "Models", nodes: Sequence[Node]) -> Tensor:
@@ -47,25 +50,45 @@ class Models:
         named = {"policy": self.policy, "critic": self.critic, "reference": self.reference, "amateur": self.amateur}
         return {name: network for name, network in named.items() if network is not None}
 
-    def options(self, node: Node, k: int, temperature: float = 1.0) -> Steps[Options]:
-        """The k likeliest next tokens, with probabilities over the whole vocabulary. One k a decoding."""
+    def options(self, node: Node, k: int, temperature: float = 1.0, then: Iterable[Node] = ()) -> Steps[Options]:
+        """The k likeliest next tokens, with probabilities over the whole vocabulary. One k a decoding.
+
+        `then` are the nodes likeliest to be asked about next. They fill a batch's idle rows.
+        """
         if node.options is None:
-            yield (self._expand, k, temperature), (node,)
+            yield (self._expand, k, temperature), ((node, then),)
+        if node.unused_options:
+            node.unused_options = False
+            self._count_speculative(-1, self.policy, self.reference)
         assert node.options is not None
         return node.options
+
+    def value(self, node: Node, then: Iterable[Node] = ()) -> Steps[float]:
+        """The critic's value of one node. `then` is as for `options`."""
+        if node.value is None:
+            yield (self._value,), ((node, then),)
+        if node.unused_value:
+            node.unused_value = False
+            self._count_speculative(-1, self.critic)
+        assert node.value is not None
+        return node.value
 
     def values(self, nodes: Sequence[Node], guide: Guide = "critic") -> Steps[list[float]]:
         """The critic's value of each node, or the normalised reward of its text."""
         fill, attribute = (self._value, "value") if guide == "critic" else (self._score, "score")
-        if unknown := [node for node in nodes if getattr(node, attribute) is None]:
+        if unknown := [(node, ()) for node in nodes if getattr(node, attribute) is None]:
             yield (fill,), unknown
         return [getattr(node, attribute) for node in nodes]
 
-    def draw(self, nodes: Sequence[Node], rng: Random, filters: Filters, scorer: Scorer = policy_logits) -> Steps[list[Node]]:
+    def draw(
+        self, nodes: Sequence[Node], rng: Random, filters: Filters, scorer: Scorer = policy_logits
+    ) -> Steps[list[Node]]:
         """One sampled child of each node."""
         return (yield (self._draw, filters, scorer), [(node, rng.getrandbits(64)) for node in nodes])
 
-    def best(self, nodes: Sequence[Node], k: int, scorer: Scorer = policy_logits) -> Steps[list[list[tuple[int, float]]]]:
+    def best(
+        self, nodes: Sequence[Node], k: int, scorer: Scorer = policy_logits
+    ) -> Steps[list[list[tuple[int, float]]]]:
         """Each node's k best next tokens with their scores, leaving out those scored minus infinity."""
         return (yield (self._best, k, scorer), nodes)
 
@@ -85,8 +108,29 @@ class Models:
                 network.run([node.prefix for node in nodes])
         return logit_slices(len(nodes), self.policy.device)
 
-    def _expand(self, asked: Sequence[Node], k: int, temperature: float) -> None:
-        nodes = list(dict.fromkeys(asked))
+    def _filled(self, asked: Asked, unknown: str) -> tuple[list[Node], list[Node]]:
+        """The nodes asked about, once each, and guesses to fill the idle rows, taken from each search in turn."""
+        nodes = dict.fromkeys(node for node, _ in asked)
+        # Below this many rows, a pass costs what it takes to read the weights, whatever the rows.
+        idle = (_FREE_ROWS if self.policy.device.type == "cpu" else 8 * _FREE_ROWS) - len(nodes)
+        guesses: dict[Node, None] = {}
+        for node in chain.from_iterable(zip_longest(*(then for _, then in asked))) if idle > 0 else ():
+            if node is not None and node not in nodes and getattr(node, unknown) is None:
+                guesses[node] = None
+                if len(guesses) == idle:
+                    break
+        return list(nodes), list(guesses)
+
+    def _count_speculative(self, rows: int, *networks: Network | None) -> None:
+        for network in filter(None, networks):
+            network.speculative_rows += rows
+
+    def _expand(self, asked: Asked, k: int, temperature: float) -> None:
+        nodes, guesses = self._filled(asked, "options")
+        for node in guesses:
+            node.unused_options = True
+        self._count_speculative(len(guesses), self.policy, self.reference)
+        nodes += guesses
         for chunk in self._chunks(nodes):
             logits = policy_logits(self, nodes[chunk])
             best, tokens = choosing.top_k(logits, k)
@@ -128,16 +172,21 @@ class Models:
                 drawn[-1].prefix.logprob = logprob if self.keep_logprobs else 0.0
         return drawn
 
-    def _value(self, nodes: Sequence[Node]) -> None:
+    def _value(self, asked: Asked) -> None:
         assert self.critic is not None, "the method must list it in needs()"
+        nodes, guesses = self._filled(asked, "value")
+        for node in guesses:
+            node.unused_value = True
+        self._count_speculative(len(guesses), self.critic)
+        nodes += guesses
         values = self.critic.values([node.prefix for node in nodes]).tolist()
         _possible(values)
         for node, value in zip(nodes, values, strict=True):
             node.value = value
 
-    def _score(self, asked: Sequence[Node]) -> None:
+    def _score(self, asked: Asked) -> None:
         assert self.reward is not None, "the method must list it in needs()"
-        nodes = list(dict.fromkeys(asked))
+        nodes = list(dict.fromkeys(node for node, _ in asked))
         for node, score in zip(nodes, self.reward(nodes), strict=True):
             node.score = score
 

@@ -140,7 +140,11 @@ class Network:
 
     def _forward(self, tokens: Tensor, positions: Tensor, attention: TreePass | StemPass) -> Tensor:
         return self.body(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, tree_pass=attention, tree_windows=self._windows
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            use_cache=False,
+            tree_pass=attention,
+            tree_windows=self._windows,
         ).last_hidden_state
 
     def _position(self, prefix: Prefix) -> int:
@@ -158,8 +162,12 @@ def _layer_windows(config: Any) -> list[int | None]:
     if config.is_encoder_decoder or not getattr(config, "is_causal", True) or not hasattr(config, "num_hidden_layers"):
         raise NotImplementedError("it is not a plain causal decoder")
     rope = getattr(config, "rope_parameters", None) or {}
-    if any(each.get("rope_type") in ("dynamic", "longrope") for each in (rope, *rope.values()) if isinstance(each, dict)):
-        raise NotImplementedError("its rotary embedding changes with the length of the text, so its KV cannot be shared")
+    if any(
+        each.get("rope_type") in ("dynamic", "longrope") for each in (rope, *rope.values()) if isinstance(each, dict)
+    ):
+        raise NotImplementedError(
+            "its rotary embedding changes with the length of the text, so its KV cannot be shared"
+        )
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     if strange := set(kinds) - {"full_attention", "sliding_attention"}:

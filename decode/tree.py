@@ -72,7 +72,7 @@ class Options(NamedTuple):
 class Node:
     """A prefix, what the networks have said about it, and the continuations tried so far."""
 
-    __slots__ = ("children", "done", "options", "prefix", "score", "value")
+    __slots__ = ("children", "done", "options", "prefix", "score", "unused_options", "unused_value", "value")
 
     def __init__(self, prefix: Prefix, done: bool = False) -> None:
         self.prefix, self.done = prefix, done
@@ -80,6 +80,7 @@ class Node:
         self.options: Options | None = None
         self.value: float | None = None  # The critic's.
         self.score: float | None = None  # The reward's, normalised.
+        self.unused_options = self.unused_value = False  # Computed on a guess, and not asked for yet.
 
     @classmethod
     def root(cls, task: Task) -> Node:

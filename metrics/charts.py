@@ -24,7 +24,11 @@ _CURVES = {
 def _chart(title: str, x: str, y: str, traces: list[go.Scatter], height: int = 300, **x_axis: Any) -> dict[str, Any]:
     for number, trace in enumerate(traces):
         # Plotly reads tags in names, and a name is the user's text.
-        trace.update(name=escape(trace.name or "", quote=False), marker_color=_COLOURS[number % 10], line_color=_COLOURS[number % 10])
+        trace.update(
+            name=escape(trace.name or "", quote=False),
+            marker_color=_COLOURS[number % 10],
+            line_color=_COLOURS[number % 10],
+        )
         trace.update(marker_symbol=_SYMBOLS[number // 10 % 3])
     axis = {"gridcolor": "#e8eaee", "zeroline": False, "automargin": True}
     layout = go.Layout(
@@ -41,7 +45,9 @@ def _chart(title: str, x: str, y: str, traces: list[go.Scatter], height: int = 3
 
 def _curve(name: str, results: Sequence[Result], xs: Sequence[Any], metric: str) -> go.Scatter:
     values = [result[metric] for result in results]
-    intervals = [each.get("intervals", {}).get(metric) or each.get(f"{metric}_spread") or [each[metric]] * 2 for each in results]
+    intervals = [
+        each.get("intervals", {}).get(metric) or each.get(f"{metric}_spread") or [each[metric]] * 2 for each in results
+    ]
     return go.Scatter(
         name=name,
         x=list(xs),
@@ -70,10 +76,22 @@ def trade_offs(results: Sequence[Result]) -> list[dict[str, Any]]:
     metric = next((name for name in ("goal_rate", "reward", "mauve", "div") if _series(results, name)), "")
     charts = []
     for x, label in (("seconds", "seconds"), ("perplexity_median", "median perplexity")):
-        traces = [_curve(name, members, [each[x] for each in members], metric) for name, members in _series(results, metric, x).items()]
+        traces = [
+            _curve(name, members, [each[x] for each in members], metric)
+            for name, members in _series(results, metric, x).items()
+        ]
         if traces:
             words = metric.replace("_", " ")
-            charts.append(_chart(f"{words.capitalize()} against {label}", label, words, traces, 340, type="log" if x == "seconds" else "linear"))
+            charts.append(
+                _chart(
+                    f"{words.capitalize()} against {label}",
+                    label,
+                    words,
+                    traces,
+                    340,
+                    type="log" if x == "seconds" else "linear",
+                )
+            )
     return charts
 
 
@@ -83,7 +101,11 @@ def sweeps(results: Sequence[Result]) -> list[dict[str, Any]]:
     last = {result["name"]: list(result["swept"])[-1] for result in results if result.get("swept")}
     for setting in dict.fromkeys(last.values()):
         swept = [result for result in results if last.get(result["name"]) == setting]
-        for metric in ("goal_rate", "div", "mauve", "coherence") if _series(swept, "goal_rate") or not _series(swept, "reward") else ("reward",):
+        for metric in (
+            ("goal_rate", "div", "mauve", "coherence")
+            if _series(swept, "goal_rate") or not _series(swept, "reward")
+            else ("reward",)
+        ):
             traces = [
                 _curve(name, members, [_tick(each["swept"][setting]) for each in members], metric)
                 for name, members in _series(swept, metric).items()
@@ -117,7 +139,9 @@ def calibration(methods: Mapping[str, tuple[Sequence[Sequence[float]], Sequence[
     """
 
     def at(name: str, position: int) -> tuple[np.ndarray, np.ndarray]:
-        pairs = [(values[position], reward) for values, reward in zip(*methods[name], strict=True) if position < len(values)]
+        pairs = [
+            (values[position], reward) for values, reward in zip(*methods[name], strict=True) if position < len(values)
+        ]
         return np.array([value for value, _ in pairs]), np.array([reward for _, reward in pairs])
 
     if not methods:
@@ -135,8 +159,16 @@ def calibration(methods: Mapping[str, tuple[Sequence[Sequence[float]], Sequence[
     errors = []
     for name, (rows, _) in methods.items():
         by_position = (at(name, position) for position in range(max(map(len, rows))))
-        errors.append(go.Scatter(name=name, y=[float(np.sqrt(np.mean((v - r) ** 2))) for v, r in by_position], mode="lines"))
+        errors.append(
+            go.Scatter(name=name, y=[float(np.sqrt(np.mean((v - r) ** 2))) for v, r in by_position], mode="lines")
+        )
     return [
-        _chart(f"Predicted value against the reward obtained: {first}", "predicted value", "normalised reward", reliability, 320),
+        _chart(
+            f"Predicted value against the reward obtained: {first}",
+            "predicted value",
+            "normalised reward",
+            reliability,
+            320,
+        ),
         _chart("The critic's error by position", "tokens generated", "root mean squared error", errors, 320),
     ]

@@ -35,7 +35,9 @@ class Evaluation:
 
     def add(self, metric: str, values: Sequence[float | None], groups: Sequence[int] | None = None) -> None:
         self.samples[metric] = values
-        self.summary[metric], self.summary["intervals"][metric] = mean_with_interval(values, groups or self.groups, self.seed)
+        self.summary[metric], self.summary["intervals"][metric] = mean_with_interval(
+            values, groups or self.groups, self.seed
+        )
 
     def note(self, text: str, when: Any = True) -> None:
         if when:
@@ -63,7 +65,13 @@ class Evaluator:
         settings, rows = self.settings, generations.rows
         metrics = set(settings.metrics or _DEFAULT)
         prompts = max(row.group for row in rows) + 1
-        summary = {"file": generations.name, "prompts": prompts, "samples_per_prompt": len(rows) / prompts, "intervals": {}, "notes": []}
+        summary = {
+            "file": generations.name,
+            "prompts": prompts,
+            "samples_per_prompt": len(rows) / prompts,
+            "intervals": {},
+            "notes": [],
+        }
         result = Evaluation([row.group for row in rows], settings.seed, summary)
         measures = {} if stored is None else stored
         texts = hashlib.sha256(repr([(row.prompt.content, row.completion) for row in rows]).encode()).hexdigest()[:16]
@@ -72,28 +80,53 @@ class Evaluator:
             if measures.get(name, {}).get("by") != (key := f"{by} {texts}"):
                 measures[name] = {"by": key, **measure()}
                 save()
-            result.note(f"{measures[name].get('cut')} texts overflowed the {name} model's window and were cut", measures[name].get("cut"))
+            result.note(
+                f"{measures[name].get('cut')} texts overflowed the {name} model's window and were cut",
+                measures[name].get("cut"),
+            )
             return measures[name]
 
         self._add_rewards(result, generations, metrics, reward, judge, measured)
         _add_text_metrics(result, rows, metrics)
         if "length" in metrics:
-            tokenizer = None if all(row.token_ids is not None for row in rows) else load_tokenizer(settings.fluency_model, settings)
-            result.add("length", [len(tokenizer.tokenize(row.completion) if tokenizer else row.token_ids or []) for row in rows])
+            tokenizer = (
+                None
+                if all(row.token_ids is not None for row in rows)
+                else load_tokenizer(settings.fluency_model, settings)
+            )
+            result.add(
+                "length",
+                [len(tokenizer.tokenize(row.completion) if tokenizer else row.token_ids or []) for row in rows],
+            )
             result.note(f"length is in {settings.fluency_model}'s tokens", tokenizer)
         if "perplexity" in metrics:
             name = settings.fluency_model
-            found = measured("fluency", f"{name} {settings.dtype}", lambda: _columns(*self._language(name).perplexities(rows)))
+            found = measured(
+                "fluency", f"{name} {settings.dtype}", lambda: _columns(*self._language(name).perplexities(rows))
+            )
             _add_perplexity(result, found["values"], name)
         if "coherence" in metrics:
             name = settings.coherence_model
-            result.add("coherence", measured("coherence", f"{name} {settings.dtype}", lambda: _columns(*self._encoder(name).coherences(rows)))["values"])
+            result.add(
+                "coherence",
+                measured(
+                    "coherence", f"{name} {settings.dtype}", lambda: _columns(*self._encoder(name).coherences(rows))
+                )["values"],
+            )
             summary["coherence_model"] = name
             result.note(f"coherence is by {name}")
         if "mauve" in metrics:
             name = settings.mauve_model
-            found = measured("mauve", f"{name} {settings.dtype} {settings.seed}", lambda: mauve_of(rows, self._language(name), settings.seed))
-            summary |= {"mauve": found.get("value"), "mauve_spread": found.get("spread"), "mauve_pairs": found.get("pairs", 0)}
+            found = measured(
+                "mauve",
+                f"{name} {settings.dtype} {settings.seed}",
+                lambda: mauve_of(rows, self._language(name), settings.seed),
+            )
+            summary |= {
+                "mauve": found.get("value"),
+                "mauve_spread": found.get("spread"),
+                "mauve_pairs": found.get("pairs", 0),
+            }
             result.note(found["note"])
             if problem := found.get("warning") or ("value" not in found and found["note"]):
                 summary["warnings"] = [problem]
@@ -102,13 +135,21 @@ class Evaluator:
         return result
 
     def _add_rewards(
-        self, result: Evaluation, generations: Generations, metrics: set[str], reward: Spec | None, judge: str | None, measured: Any
+        self,
+        result: Evaluation,
+        generations: Generations,
+        metrics: set[str],
+        reward: Spec | None,
+        judge: str | None,
+        measured: Any,
     ) -> None:
         def scored(role: str, spec: Spec, dtype: str) -> dict[str, Any]:
             model = self._reward(spec, dtype)
 
             def score() -> dict[str, Any]:
-                scores = score_all(model, [Sample(row.prompt, row.completion, row.token_ids or ()) for row in generations.rows], role)
+                scores = score_all(
+                    model, [Sample(row.prompt, row.completion, row.token_ids or ()) for row in generations.rows], role
+                )
                 goals = None if scores[0].goal is None else [100.0 * bool(each.goal) for each in scores]
                 return {**_columns([each.value for each in scores], sum(each.cut for each in scores)), "goals": goals}
 
@@ -119,13 +160,18 @@ class Evaluator:
             reward = known
         if reward is None and ("reward" in asked or ("goal_rate" in asked and not judge)):
             stored_reward(known)
-        result.note(f"the stored reward {known} is Python code: name it with --reward to score with it", known and not reward and not asked)
+        result.note(
+            f"the stored reward {known} is Python code: name it with --reward to score with it",
+            known and not reward and not asked,
+        )
         if reward is not None and metrics & {"reward", "goal_rate"}:
             found = scored("reward", reward, self.settings.dtype)
             if found["goals"] and "goal_rate" in metrics:
                 result.add("goal_rate", found["goals"])
             elif "goal_rate" in asked and not judge:
-                raise ValuetreeError("goal_rate needs classes, and this reward has none: add a --judge, or ask for reward")
+                raise ValuetreeError(
+                    "goal_rate needs classes, and this reward has none: add a --judge, or ask for reward"
+                )
             if "reward" in metrics:
                 result.add("reward", found["values"])
         if judge:
@@ -147,7 +193,9 @@ def _add_text_metrics(result: Evaluation, rows: Sequence[Row], metrics: set[str]
     for n in (2, 3):
         if f"dist_{n}" in metrics:
             result.add(f"dist_{n}", [distinct(samples, n) for samples in by_prompt.values()], list(by_prompt))
-    result.note(f"dist is over {result.summary['samples_per_prompt']:g} sample(s) a prompt", metrics & {"dist_2", "dist_3"})
+    result.note(
+        f"dist is over {result.summary['samples_per_prompt']:g} sample(s) a prompt", metrics & {"dist_2", "dist_3"}
+    )
     if "degenerate" in metrics:
         for metric, test in (("degenerate", is_degenerate), ("loops", loops), ("blank_runs", has_blank_run)):
             result.add(metric, [100.0 * test(row.completion) for row in rows])

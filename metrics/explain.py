@@ -31,6 +31,11 @@ def explain(prompt: str, tokens: Sequence[int], trees: Sequence[Mapping[str, Any
             cells = [f'"{child["text"]}"', f"{child['prior']:.3f}", str(child["visits"]), f"{child['q']:+.2f}"]
             cells += [", ".join(marks), expected_line(child)]
             table.add_row(*(Text(printable(cell)) for cell in cells), style="bold" if child is chosen else None)
-        console.print(Text.assemble((f"{position}. ", "dim"), printable(text[-200:]), (printable(chosen["text"]), "reverse")))
-        console.print(table, Text(f" value {tree['value']:+.2f}; {len(tree['children']) - len(visited)} more never visited\n", "dim"))
+        console.print(
+            Text.assemble((f"{position}. ", "dim"), printable(text[-200:]), (printable(chosen["text"]), "reverse"))
+        )
+        console.print(
+            table,
+            Text(f" value {tree['value']:+.2f}; {len(tree['children']) - len(visited)} more never visited\n", "dim"),
+        )
         text += chosen["text"]

@@ -14,7 +14,9 @@ def _totals(values: Sequence[float | None], groups: Sequence[int]) -> tuple[np.n
     return np.bincount(groups, [value or 0.0 for value in values]), np.bincount(groups, known)
 
 
-def mean_with_interval(values: Sequence[float | None], groups: Sequence[int], seed: int = 0) -> tuple[float | None, list[float] | None]:
+def mean_with_interval(
+    values: Sequence[float | None], groups: Sequence[int], seed: int = 0
+) -> tuple[float | None, list[float] | None]:
     """One prompt gives no interval, and no values no mean."""
     sums, counts = _totals(values, groups)
     sums, counts = sums[counts > 0], counts[counts > 0]

@@ -23,21 +23,36 @@ def mauve_of(rows: Sequence[Row], reader: LanguageReader, seed: int) -> dict[str
         reader.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
         for texts in ([row.prompt.reference or "" for row in rows], [row.completion for row in rows])
     )
-    pairs = [(one[:TOKENS], other[:TOKENS]) for one, other in zip(references, completions, strict=True) if min(len(one), len(other)) >= TOKENS]
+    pairs = [
+        (one[:TOKENS], other[:TOKENS])
+        for one, other in zip(references, completions, strict=True)
+        if min(len(one), len(other)) >= TOKENS
+    ]
     if len(pairs) < _FEWEST:
         long = [sum(len(ids) >= TOKENS for ids in side) for side in (completions, references)]
         return {
-            "note": f"mauve compares texts cut to {TOKENS} tokens, since length alone would tell others apart. It needs "
-            f"{_FEWEST} such pairs, and of {len(rows)} rows {long[0]} completions and {long[1]} references are that long"
+            "note": f"mauve compares texts cut to {TOKENS} tokens, or length would tell them apart. It needs "
+            f"{_FEWEST} pairs; of {len(rows)} rows, {long[0]} completions and {long[1]} references are that long"
         }
     import mauve
 
     human, model = (reader.features(side).numpy() for side in zip(*pairs, strict=True))
     with _quiet():
-        scores = [float(mauve.compute_mauve(p_features=human, q_features=model, seed=abs(seed) % 2**30 + 25 + 3 * n).mauve) for n in range(_SEEDS)]
+        scores = [
+            float(mauve.compute_mauve(p_features=human, q_features=model, seed=abs(seed) % 2**30 + 25 + 3 * n).mauve)
+            for n in range(_SEEDS)
+        ]
     note = f"mauve is the mean and range of {_SEEDS} clustering seeds, on {reader.name} features"
-    warning = f"mauve has only {len(pairs)} pairs; under {_ENOUGH} it is noisy and too high" if len(pairs) < _ENOUGH else None
-    return {"value": fmean(scores), "spread": [min(scores), max(scores)], "pairs": len(pairs), "note": note, "warning": warning}
+    warning = (
+        f"mauve has only {len(pairs)} pairs; under {_ENOUGH} it is noisy and too high" if len(pairs) < _ENOUGH else None
+    )
+    return {
+        "value": fmean(scores),
+        "spread": [min(scores), max(scores)],
+        "pairs": len(pairs),
+        "note": note,
+        "warning": warning,
+    }
 
 
 @contextmanager

@@ -27,7 +27,10 @@ class Reader:
         """Batches of indices into `texts`, each with the model's output."""
         with progress(label, len(texts)) as advance:
             for batch in by_length(list(map(len, texts)), self.model.device, self.batch_size):
-                yield batch, backbone(self.model)(**padded([texts[i] for i in batch], self.model.device), use_cache=False)
+                yield (
+                    batch,
+                    backbone(self.model)(**padded([texts[i] for i in batch], self.model.device), use_cache=False),
+                )
                 advance(len(batch))
 
 
@@ -44,15 +47,22 @@ class LanguageReader(Reader):
             encoded = self.tokenizer(row.prompt.text + row.completion, return_offsets_mapping=True, verbose=False)
             ids, count = encoded.input_ids, sum(end > len(row.prompt.text) for _, end in encoded.offset_mapping)
             if count == len(ids):  # Nothing comes before the completion.
-                ids = [self.tokenizer.eos_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id, *ids]
+                ids = [
+                    self.tokenizer.eos_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id,
+                    *ids,
+                ]
             cut += len(ids) > self.window
             texts.append(ids[-self.window :])
             counts.append(min(count, len(texts[-1]) - 1))
         found: list[float | None] = [None] * len(rows)
         for batch, output in self.states(texts, "perplexity"):
             spans = [(texts[i], len(texts[i]) - counts[i]) for i in batch]
-            hidden = torch.cat([output.last_hidden_state[n, start - 1 : len(ids) - 1] for n, (ids, start) in enumerate(spans)])
-            targets = torch.tensor([token for ids, start in spans for token in ids[start:]], dtype=torch.long, device=hidden.device)
+            hidden = torch.cat(
+                [output.last_hidden_state[n, start - 1 : len(ids) - 1] for n, (ids, start) in enumerate(spans)]
+            )
+            targets = torch.tensor(
+                [token for ids, start in spans for token in ids[start:]], dtype=torch.long, device=hidden.device
+            )
             losses = torch.empty(len(targets), dtype=torch.float64)
             for part in logit_slices(len(targets), hidden.device):
                 losses[part] = F.cross_entropy(project(self.model, hidden[part]), targets[part], reduction="none").cpu()
@@ -78,7 +88,9 @@ class SentenceEncoder(Reader):
         self.pooling = "pooler" if "simcse" in name.lower() else "mean"
         if config := find_file(name, "1_Pooling/config.json"):
             stored = json.loads(Path(config).read_text())
-            self.pooling = "cls" if stored.get("pooling_mode_cls_token") or stored.get("pooling_mode") == "cls" else "mean"
+            self.pooling = (
+                "cls" if stored.get("pooling_mode_cls_token") or stored.get("pooling_mode") == "cls" else "mean"
+            )
 
     @torch.inference_mode()
     def coherences(self, rows: Sequence[Row]) -> tuple[list[float | None], int]:
@@ -89,6 +101,10 @@ class SentenceEncoder(Reader):
         for batch, output in self.states(encoded.input_ids, "coherence"):
             for n, index in enumerate(batch):
                 states = output.last_hidden_state[n, : 1 if self.pooling == "cls" else len(encoded.input_ids[index])]
-                embeddings[texts[index]] = (output.pooler_output[n] if self.pooling == "pooler" else states.mean(0)).float().cpu()
-        cosines = [float(F.cosine_similarity(embeddings[row.prompt.text], embeddings[row.completion], dim=0)) for row in rows]
+                embeddings[texts[index]] = (
+                    (output.pooler_output[n] if self.pooling == "pooler" else states.mean(0)).float().cpu()
+                )
+        cosines = [
+            float(F.cosine_similarity(embeddings[row.prompt.text], embeddings[row.completion], dim=0)) for row in rows
+        ]
         return list(cosines), sum(bool(each.overflowing) for each in encoded.encodings or [])

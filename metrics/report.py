@@ -43,14 +43,20 @@ def write_report(folder: Path) -> Path:
         "prompts": _prompts(generations, values),
     }
     assets = files("valuetree.metrics")
-    html = jinja2.Environment(autoescape=True).from_string((assets / "report.html").read_text("utf-8")).render(
-        title=folder.resolve().parent.name if folder.resolve().name == "results" else folder.resolve().name,
-        rows=table_rows(summaries),
-        notes=table_notes(summaries),
-        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),  # No text can close the script element.
-        style=(assets / "report.css").read_text("utf-8"),
-        script=(assets / "report.js").read_text("utf-8"),
-        plotly=get_plotlyjs(),
+    html = (
+        jinja2.Environment(autoescape=True)
+        .from_string((assets / "report.html").read_text("utf-8"))
+        .render(
+            title=folder.resolve().parent.name if folder.resolve().name == "results" else folder.resolve().name,
+            rows=table_rows(summaries),
+            notes=table_notes(summaries),
+            data=json.dumps(data, separators=(",", ":")).replace(
+                "<", "\\u003c"
+            ),  # No text can close the script element.
+            style=(assets / "report.css").read_text("utf-8"),
+            script=(assets / "report.js").read_text("utf-8"),
+            plotly=get_plotlyjs(),
+        )
     )
     write_atomically(page, [html])
     return page
@@ -58,7 +64,11 @@ def write_report(folder: Path) -> Path:
 
 def _visible(folder: Path, pattern: str) -> list[Path]:
     found = (path for depth in ("", "*/", "*/*/", "*/*/*/") for path in sorted(folder.glob(depth + pattern)))
-    return [path for path in found if not any(part.startswith(".") or part == "wandb" for part in path.relative_to(folder).parts)]
+    return [
+        path
+        for path in found
+        if not any(part.startswith(".") or part == "wandb" for part in path.relative_to(folder).parts)
+    ]
 
 
 def _results(folder: Path) -> dict[Path, dict[str, Any]]:
@@ -93,7 +103,9 @@ def _rewards(path: Path) -> list[float] | None:
     return read_beside(path, "scores").get("measures", {}).get("reward", {}).get("values")
 
 
-def _calibration(results: dict[Path, Any], generations: dict[Path, Generations], values: dict[Path, Any]) -> dict[str, Any]:
+def _calibration(
+    results: dict[Path, Any], generations: dict[Path, Generations], values: dict[Path, Any]
+) -> dict[str, Any]:
     def distance_from_rollouts(path: Path) -> tuple[bool, bool, float]:
         settings = generations[path].meta.get("settings", {})
         return settings.get("method") != "sample", bool(settings.get("untrained")), -settings.get("top_p", 0)

@@ -33,7 +33,15 @@ def _by_prompt(generations: Generations) -> dict[tuple[str, int], Row]:
     return rows
 
 
-def write_sheet(first: Generations, second: Generations, sheet: Path, key: Path, limit: int | None, seed: int | None, overwrite: bool) -> int:
+def write_sheet(
+    first: Generations,
+    second: Generations,
+    sheet: Path,
+    key: Path,
+    limit: int | None,
+    seed: int | None,
+    overwrite: bool,
+) -> int:
     """Pairs the files' samples of each prompt, and returns how many pairs it wrote."""
     if len({path.resolve() for path in (sheet, key, Path(first.name), Path(second.name))}) < 4:
         raise ValuetreeError("the two generation files, --output and --key must be four different files")
@@ -71,7 +79,9 @@ def read_sheets(sheets: Sequence[Path], key_path: Path) -> dict[str, Any]:
             fields = {plain_name(name): str(value).strip().lower() for name, value in record.items()}
             name, choice = fields.get("id", ""), fields.get("choice", "")
             if name not in key["pairs"] or name in seen:
-                raise ValuetreeError(f"{where}: the id {name!r} is {'there twice' if name in seen else f'not in {key_path}'}")
+                raise ValuetreeError(
+                    f"{where}: the id {name!r} is {'there twice' if name in seen else f'not in {key_path}'}"
+                )
             if choice and choice not in _CHOICES:
                 raise ValuetreeError(f"{where}: the choice {choice!r} should be A, B or tie")
             seen.add(name)
@@ -88,7 +98,13 @@ def read_sheets(sheets: Sequence[Path], key_path: Path) -> dict[str, Any]:
 
 
 def print_verdict(verdict: Mapping[str, Any]) -> None:
-    print(printable(f"{verdict['first']} against {verdict['second']}: {verdict['judged']} judged, {verdict['blank']} blank"))
+    print(
+        printable(
+            f"{verdict['first']} against {verdict['second']}: {verdict['judged']} judged, {verdict['blank']} blank"
+        )
+    )
     for outcome in _OUTCOMES:
         interval = verdict["intervals"][outcome]
-        print(f"{outcome:>5} {verdict[outcome]:5.1f}%" + (f"  [{interval[0]:.1f}, {interval[1]:.1f}]" if interval else ""))
+        print(
+            f"{outcome:>5} {verdict[outcome]:5.1f}%" + (f"  [{interval[0]:.1f}, {interval[1]:.1f}]" if interval else "")
+        )

@@ -32,7 +32,9 @@ def costs(meta: Mapping[str, Any]) -> dict[str, Any]:
     if not meta.get("emitted_tokens"):
         return {}
     per_token = {
-        f"{kind}_per_token": {name: count / meta["emitted_tokens"] for name, count in meta.get(kind, {}).items() if count}
+        f"{kind}_per_token": {
+            name: count / meta["emitted_tokens"] for name, count in meta.get(kind, {}).items() if count
+        }
         for kind in ("rows", "speculative_rows")
     }
     return {"seconds": meta["seconds"], **per_token}
@@ -57,7 +59,9 @@ def table_rows(results: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
             if metric in ("goal_rate", "judge_rate"):
                 gain = result.get("versus", {}).get(metric, {})
                 row[heading.replace("%", "gain")] = _cell(gain.get("difference"), gain.get("interval"), "+.1f")
-        row["rows a token"] = ", ".join(f"{name} {count:.1f}" for name, count in result.get("rows_per_token", {}).items())
+        row["rows a token"] = ", ".join(
+            f"{name} {count:.1f}" for name, count in result.get("rows_per_token", {}).items()
+        )
         rows.append(row)
     return [{heading: cell for heading, cell in row.items() if any(other[heading] for other in rows)} for row in rows]
 

@@ -48,7 +48,9 @@ class _Classifier:
         for batch in batches:
             inputs = padded([encoded[i].input_ids for i in batch], self.model.device, self.pad or 0)
             if "token_type_ids" in encoded[0]:
-                inputs["token_type_ids"] = padded([encoded[i].token_type_ids for i in batch], self.model.device)["input_ids"]
+                inputs["token_type_ids"] = padded([encoded[i].token_type_ids for i in batch], self.model.device)[
+                    "input_ids"
+                ]
             logits[batch] = self.model(**inputs).logits.float().cpu()
         if not logits.isfinite().all():
             raise ValuetreeError(f"the reward {self.name} returned NaN or infinity; try --dtype float32")

@@ -52,7 +52,9 @@ class FunctionReward:
         try:
             values = [float(value) for value in returned]
         except (TypeError, ValueError, RuntimeError):
-            raise ValuetreeError(f"the reward {self.name} must return a list of numbers, not {returned!r:.80}") from None
+            raise ValuetreeError(
+                f"the reward {self.name} must return a list of numbers, not {returned!r:.80}"
+            ) from None
         if len(values) != len(samples):
             raise ValuetreeError(f"the reward {self.name} returned {len(values)} scores for {len(samples)} texts")
         for value, sample in zip(values, samples, strict=True):
@@ -66,7 +68,9 @@ class FunctionReward:
             **{name: [sample.prompt.columns.get(name) for sample in samples] for name in names},
             "prompts": [sample.prompt.content for sample in samples],
             "completions": [
-                each.completion if isinstance(each.prompt.content, str) else [{"role": "assistant", "content": each.completion}]
+                each.completion
+                if isinstance(each.prompt.content, str)
+                else [{"role": "assistant", "content": each.completion}]
                 for each in samples
             ],
             "completion_ids": [list(sample.token_ids) for sample in samples],

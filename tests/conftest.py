@@ -24,20 +24,24 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def assets(tmp_path_factory):
-    """Folders of tiny random models, a prompt file and a reward file."""
+    """Folders of tiny random models, and a prompt file."""
     root = tmp_path_factory.mktemp("assets")
-    models = {"gpt2": tiny.language_model("gpt2"), "llama": tiny.language_model("llama"), "amateur": tiny.language_model("gpt2", 1)}
+    models = {
+        "gpt2": tiny.language_model("gpt2"),
+        "llama": tiny.language_model("llama"),
+        "amateur": tiny.language_model("gpt2", 1),
+    }
     paths = {name: tiny.save(model, root / name) for name, model in models.items()}
     paths["classifier"] = tiny.save_bert(root / "classifier", ["NEGATIVE", "POSITIVE"])
     (root / "prompts.txt").write_text("\n".join(tiny.PROMPTS))
-    (root / "my_rewards.py").write_text(tiny.REWARDS)
-    return SimpleNamespace(**paths, prompts=str(root / "prompts.txt"), reward=f"{root}/my_rewards.py:vowels", root=root)
+    return SimpleNamespace(**paths, prompts=str(root / "prompts.txt"))
 
 
 @pytest.fixture(scope="session")
 def train_flags(assets):
     flags = f"--model {assets.gpt2} --prompts {assets.prompts} --reward classifier:{assets.classifier}:positive"
-    return f"{flags} --steps 2 --episodes_per_step 8 --max_new_tokens 5 --calibration_episodes 8 --learning_rate 1e-2".split()
+    flags += " --learning_rate 1e-2"
+    return f"{flags} --steps 2 --episodes_per_step 8 --max_new_tokens 5 --calibration_episodes 8".split()
 
 
 @pytest.fixture(scope="session")

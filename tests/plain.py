@@ -34,7 +34,12 @@ def mcts(prompt, length, stop, policy, value, score, reference, settings, beta, 
             priors = (own / settings.prior_temperature).softmax(0)
             kl = own.log_softmax(0) - reference(state).log_softmax(0) if settings.kl_term else torch.zeros(len(own))
             for token in own.argsort(descending=True)[: settings.branching].tolist():
-                node["edges"][token] = {"p": float(priors[token]), "Q": node["V"], "r": -beta * float(kl[token]), "to": None}
+                node["edges"][token] = {
+                    "p": float(priors[token]),
+                    "Q": node["V"],
+                    "r": -beta * float(kl[token]),
+                    "to": None,
+                }
         return node
 
     def visits(edge):
@@ -43,13 +48,17 @@ def mcts(prompt, length, stop, policy, value, score, reference, settings, beta, 
     def simulate(node, state):
         if not terminal(state):
             bonus = settings.c_puct * sqrt(node["N"])
-            token, edge = max(node["edges"].items(), key=lambda item: item[1]["Q"] + bonus * item[1]["p"] / (1 + visits(item[1])))
+            token, edge = max(
+                node["edges"].items(), key=lambda item: item[1]["Q"] + bonus * item[1]["p"] / (1 + visits(item[1]))
+            )
             if edge["to"]:
                 simulate(edge["to"], [*state, token])
             else:
                 edge["to"] = evaluate([*state, token])
             edge["Q"] = edge["r"] + gamma * edge["to"]["mean"]
-            terms = [(visits(each), each["Q"]) for each in node["edges"].values()] + [(1, node["V"])] * settings.count_own_value
+            terms = [(visits(each), each["Q"]) for each in node["edges"].values()] + [
+                (1, node["V"])
+            ] * settings.count_own_value
             node["mean"] = sum(n * q for n, q in terms) / sum(n for n, _ in terms)
         node["N"] += 1
 
@@ -72,7 +81,9 @@ def contrastive_scores(expert, amateur, prompt, new, settings):
     strong = logits(expert, prompt + new).softmax(0)
     context = prompt[-1:] if settings.amateur_context == "last-token" else prompt
     weak = (logits(amateur, context + new) / settings.amateur_temperature).softmax(0)
-    return {token: log(p / weak[token]) for token, p in enumerate(strong.tolist()) if p >= settings.alpha * strong.max()}
+    return {
+        token: log(p / weak[token]) for token, p in enumerate(strong.tolist()) if p >= settings.alpha * strong.max()
+    }
 
 
 def contrastive_decoding(expert, amateur, prompt, length, stop, settings):
@@ -83,7 +94,10 @@ def contrastive_decoding(expert, amateur, prompt, length, stop, settings):
             if new and new[-1] in stop:
                 longer.append((total, new))
             else:
-                longer += [(total + score, [*new, token]) for token, score in contrastive_scores(expert, amateur, prompt, new, settings).items()]
+                longer += [
+                    (total + score, [*new, token])
+                    for token, score in contrastive_scores(expert, amateur, prompt, new, settings).items()
+                ]
         beams = sorted(longer, reverse=True)[: settings.num_beams]
     return beams[0][1]
 

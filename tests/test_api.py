@@ -26,16 +26,27 @@ def lengths(completions):
 
 def snapshot(model):
     flags = [(name, type(module), module.training) for name, module in model.named_modules()]
-    return flags, [weight.requires_grad for weight in model.parameters()], model.config._attn_implementation, model.config.to_dict()
+    return (
+        flags,
+        [weight.requires_grad for weight in model.parameters()],
+        model.config._attn_implementation,
+        model.config.to_dict(),
+    )
 
 
 @pytest.mark.parametrize("adapted", [False, True])
 def test_models_in_memory_are_left_as_they_were_found(tmp_path, adapted):
     policy, amateur = tiny.language_model("llama"), tiny.language_model("gpt2", 1)
-    policy = get_peft_model(policy, LoraConfig(init_lora_weights=False, target_modules="all-linear")) if adapted else policy
+    policy = (
+        get_peft_model(policy, LoraConfig(init_lora_weights=False, target_modules="all-linear")) if adapted else policy
+    )
     critic = tiny.language_model("llama", 2, AutoModelForSequenceClassification, num_labels=1)
     models = [model.train() for model in (policy, amateur, critic)]
-    before, weights, rng = list(map(snapshot, models)), copy.deepcopy([model.state_dict() for model in models]), torch.get_rng_state()
+    before, weights, rng = (
+        list(map(snapshot, models)),
+        copy.deepcopy([model.state_dict() for model in models]),
+        torch.get_rng_state(),
+    )
     decoder = valuetree.Decoder(policy, tiny.tokenizer(), critic=critic, amateur=amateur, reward=lengths)
     for method in METHODS:
         assert len(decoder.generate(["the cat", "a"], method, max_new_tokens=3, samples=2)) == 4
@@ -45,7 +56,9 @@ def test_models_in_memory_are_left_as_they_were_found(tmp_path, adapted):
     torch.testing.assert_close([model.state_dict() for model in models], weights, atol=0, rtol=0)
     assert torch.equal(torch.get_rng_state(), rng)
     # The run holds its own copy of the model, and can be moved.
-    assert valuetree.Decoder(run.rename(tmp_path / "moved")).generate(["a"], "greedy") == decoder.generate(["a"], "greedy")
+    assert valuetree.Decoder(run.rename(tmp_path / "moved")).generate(["a"], "greedy") == decoder.generate(
+        ["a"], "greedy"
+    )
 
 
 def test_chats_go_through_the_template_and_stop_on_the_models_end_tokens(tmp_path):
@@ -53,7 +66,9 @@ def test_chats_go_through_the_template_and_stop_on_the_models_end_tokens(tmp_pat
     model.generation_config.eos_token_id = [0, 1]
     decoder = valuetree.Decoder(model, tiny.tokenizer())
     rows = decoder.decode([CHAT], samples=30, max_new_tokens=40)
-    assert [row["token_ids"] for row in rows] == [row["token_ids"] for row in decoder.decode(["user: hi<end>assistant: "], samples=30, max_new_tokens=40)]
+    assert [row["token_ids"] for row in rows] == [
+        row["token_ids"] for row in decoder.decode(["user: hi<end>assistant: "], samples=30, max_new_tokens=40)
+    ]
     assert any(row["token_ids"][-1] == 1 for row in rows)
     assert not any({0, 1} & set(row["token_ids"][:-1]) or "<end>" in row["completion"] for row in rows)
     seen = []
@@ -62,7 +77,9 @@ def test_chats_go_through_the_template_and_stop_on_the_models_end_tokens(tmp_pat
         seen.append((prompts[0], completions[0][0]["role"]))
         return [len(each[0]["content"]) for each in completions]
 
-    valuetree.train_ppo(model, [{"messages": CHAT}], reward, tmp_path, tokenizer=tiny.tokenizer(), steps=1, calibration_episodes=4)
+    valuetree.train_ppo(
+        model, [{"messages": CHAT}], reward, tmp_path, tokenizer=tiny.tokenizer(), steps=1, calibration_episodes=4
+    )
     assert seen == [(CHAT, "assistant")] * 2
 
 
@@ -79,7 +96,13 @@ def test_no_public_name_is_shadowed_by_a_module():
 
 
 def test_imports_point_one_way():
-    below = {"core": "", "rewards": "core", "decode": "core rewards", "train": "core rewards decode", "metrics": "core rewards"}
+    below = {
+        "core": "",
+        "rewards": "core",
+        "decode": "core rewards",
+        "train": "core rewards decode",
+        "metrics": "core rewards",
+    }
     for folder, allowed in below.items():
         for path in (ROOT / folder).glob("*.py"):
             imported = set(re.findall(r"(?:from|import) valuetree\b\.?(\w*)", path.read_text()))
@@ -92,7 +115,20 @@ def test_a_format_1_checkpoint_opens_whole_and_resumes(tmp_path, cli, monkeypatc
     assert tiny.probe("run") == pytest.approx(json.loads(Path("probe.json").read_text()), abs=1e-4)
     prompts = [row["prompt"] for row in stored if row["sample"] == 0]
     assert valuetree.Decoder("run").decode(prompts, "mcts", samples=2, simulations=4, branching=3) == stored
-    cli("train", "--config", "run/config.yaml", "--model", "run/base", "--prompts", "prompts.txt", "--resume", "--steps", 3, "--output_dir", "run")
+    cli(
+        "train",
+        "--config",
+        "run/config.yaml",
+        "--model",
+        "run/base",
+        "--prompts",
+        "prompts.txt",
+        "--resume",
+        "--steps",
+        3,
+        "--output_dir",
+        "run",
+    )
     assert [row["step"] for row in tiny.rows("run/metrics.jsonl")] == [1, 2, 3]
 
 

@@ -60,7 +60,19 @@ def test_a_mistake_gets_one_line(cli, flags, message):
 
 def test_a_flag_beats_the_config_which_beats_the_manifest(run, cli, assets, tmp_path):
     def length(*flags):
-        done = cli("decode", "--checkpoint", run, "--prompts", assets.prompts, "--limit", 1, "--method", "sample", "--ban_eos", *flags)
+        done = cli(
+            "decode",
+            "--checkpoint",
+            run,
+            "--prompts",
+            assets.prompts,
+            "--limit",
+            1,
+            "--method",
+            "sample",
+            "--ban_eos",
+            *flags,
+        )
         return len(json.loads(done.out)["token_ids"]), "trained on 5 new tokens" in done.err
 
     (tmp_path / "my.yaml").write_text("max_new_tokens: 3\nlearning_rate: 1")
@@ -72,19 +84,25 @@ def test_a_flag_beats_the_config_which_beats_the_manifest(run, cli, assets, tmp_
 def test_an_overlong_prompt_is_named_before_any_work_and_an_empty_one_starts_the_text(assets, cli, tmp_path):
     (tmp_path / "p.txt").write_text("short\n" + "a" * 120)
     decode = ["decode", "--model", assets.gpt2, "--method", "greedy"]
-    assert "p.txt, line 2: 120 tokens plus 20" in cli.fails(*decode, "--prompts", tmp_path / "p.txt", "--output", tmp_path / "out.jsonl")
+    assert "p.txt, line 2: 120 tokens plus 20" in cli.fails(
+        *decode, "--prompts", tmp_path / "p.txt", "--output", tmp_path / "out.jsonl"
+    )
     assert not list(tmp_path.glob("out*"))
     assert "<eos>" + cli(*decode, "--prompt", "").out == cli(*decode, "--prompt", "<eos>").out
 
 
 def test_a_manifest_cannot_make_us_run_code(run, cli, tmp_path):
     shutil.copytree(run, tmp_path / "run")
-    (tmp_path / "trap.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\ndef f(completions): return [0] * len(completions)")
+    (tmp_path / "trap.py").write_text(
+        f"open({str(tmp_path / 'ran')!r}, 'w')\ndef f(completions): return [0] * len(completions)"
+    )
     manifest = open_checkpoint(tmp_path / "run").path / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"reward": f"{tmp_path}/trap.py:f"}))
     decode = ["decode", "--checkpoint", tmp_path / "run", "--prompt", "a", "--method", "best-of-n"]
     assert "only when you name it" in cli.fails(*decode, "--guide", "reward")
-    assert "only when you name it" in cli.fails("fit-critic", "--checkpoint", tmp_path / "run", "--prompts", "demo:test/neutral")
+    assert "only when you name it" in cli.fails(
+        "fit-critic", "--checkpoint", tmp_path / "run", "--prompts", "demo:test/neutral"
+    )
     cli(*decode, "--output", tmp_path / "out.jsonl")
     assert "only when you name it" in cli.fails("evaluate", tmp_path / "out.jsonl", "--metrics", "reward")
     assert not (tmp_path / "ran").exists()
@@ -95,7 +113,10 @@ def test_a_manifest_cannot_make_us_run_code(run, cli, tmp_path):
 def test_remote_code_runs_only_on_request(assets, cli, tmp_path):
     folder = shutil.copytree(assets.gpt2, tmp_path / "model")
     (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    custom = {"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}}
+    custom = {
+        "model_type": "custom",
+        "auto_map": {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"},
+    }
     (folder / "config.json").write_text(json.dumps(custom))
     assert "--trust_remote_code" in cli.fails("decode", "--model", folder, "--prompt", "a", "--method", "greedy")
     assert not (tmp_path / "ran").exists()
@@ -112,15 +133,35 @@ def test_explain_shows_the_search_and_text_stays_text(run, cli):
 def test_prompts_from_a_corpus(assets, cli, tmp_path):
     words = ["cats", "dogs", "owls", "bees", "eels", "rats", "elks", "cows", "hens", "apes"]
     sentences = [f"Mr. Lee saw {one} and {other} by the old mill today." for one in words for other in words]
-    (tmp_path / "corpus.txt").write_text(" ".join([*sentences, sentences[0], "Too short.", "And this one never ends, however long it gets"]))
-    build = ["prompts", "--corpus", tmp_path / "corpus.txt", "--reward", f"classifier:{assets.classifier}:positive", "--exclude", "RATS", "--margin", 0.4]
+    (tmp_path / "corpus.txt").write_text(
+        " ".join([*sentences, sentences[0], "Too short.", "And this one never ends, however long it gets"])
+    )
+    build = [
+        "prompts",
+        "--corpus",
+        tmp_path / "corpus.txt",
+        "--reward",
+        f"classifier:{assets.classifier}:positive",
+        "--exclude",
+        "RATS",
+        "--margin",
+        0.4,
+    ]
     cli(*build, "--output_dir", tmp_path / "a")
     found = {path: tiny.rows(path) for path in (tmp_path / "a").glob("*/*.jsonl")}
-    assert sorted(row["prompt"] for rows in found.values() for row in rows) == sorted(f"Mr. Lee saw {one} and" for one in words if one != "rats")
+    assert sorted(row["prompt"] for rows in found.values() for row in rows) == sorted(
+        f"Mr. Lee saw {one} and" for one in words if one != "rats"
+    )
     assert all((row["score"] <= 0.4) == (path.stem == "negative") for path, rows in found.items() for row in rows)
     assert "--overwrite" in cli.fails(*build, "--output_dir", tmp_path / "a")
     cli(*build, "--output_dir", tmp_path / "b", "--model", assets.gpt2, "--continuations", 4)
-    assert {row["score"] for path in (tmp_path / "b").glob("*/*.jsonl") for row in tiny.rows(path)} <= {0, 0.25, 0.5, 0.75, 1}
+    assert {row["score"] for path in (tmp_path / "b").glob("*/*.jsonl") for row in tiny.rows(path)} <= {
+        0,
+        0.25,
+        0.5,
+        0.75,
+        1,
+    }
 
 
 @pytest.mark.parametrize("name", presets())
@@ -132,13 +173,15 @@ def test_every_preset_is_valid(name, tmp_path):
     if "run" in config or name == "demo":
         assert plan_run(config, flags)[1].entries
     elif "compare" in config:
-        own = {} if "model" in str(config["compare"]) else {"checkpoint": "run"}
+        own = {} if "model" in config["compare"] else {"checkpoint": "run"}
         assert plan_comparison(values_for("compare", config), flags | own).entries
     else:
         assert config.keys() & {"decode", "prompts", "train"}
 
 
-@pytest.mark.parametrize("command", ["train --config paper-positive", "compare --config paper-negative --checkpoint x", "run --config paper"])
+@pytest.mark.parametrize(
+    "command", ["train --config paper-positive", "compare --config paper-negative --checkpoint x", "run --config paper"]
+)
 def test_the_papers_presets_never_fall_back_on_the_demos_prompts(cli, command, tmp_path):
     assert "needs --prompts" in cli.fails(*command.split(), "--output_dir", tmp_path)
 
@@ -165,7 +208,7 @@ def test_run_trains_sweeps_and_resumes(assets, cli, tmp_path):
             ],
         },
     }
-    (tmp_path / "my.yaml").write_text(yaml.safe_dump(config))
+    (tmp_path / "my.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     command = ["run", "--config", tmp_path / "my.yaml", "--output_dir", tmp_path / "out", "--limit", 3]
     first = cli(*command)
     results = json.loads((tmp_path / "out/results/results.json").read_text())["results"]
@@ -174,7 +217,10 @@ def test_run_trains_sweeps_and_resumes(assets, cli, tmp_path):
     assert 0 < results[3]["rows_per_token"]["critic"] <= 4
     assert (results[0]["prompts"], results[0]["samples_per_prompt"]) == (3, 2)
     cli("train", "--config", tmp_path / "my.yaml", "--steps", 3, "--output_dir", tmp_path / "whole")
-    assert all(weight.equal(tiny.weights(tmp_path / "whole")[name]) for name, weight in tiny.weights(tmp_path / "out/long").items())
+    assert all(
+        weight.equal(tiny.weights(tmp_path / "whole")[name])
+        for name, weight in tiny.weights(tmp_path / "out/long").items()
+    )
     again = cli(*command)
     assert again.out == first.out
     assert again.err.count("already") == 3 + len(results)

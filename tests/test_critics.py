@@ -19,7 +19,11 @@ FORMATS = {
     "trl-old": ({"v_head.summary.weight": WEIGHT, "v_head.summary.bias": BIAS}, {}, lambda value: value + 0.7),
     "trl-1.12": ({"score.weight": WEIGHT}, {}, lambda value: value),
     "openrlhf": ({"value_head.weight": WEIGHT}, {"mean": 0.5, "std": 2.0}, lambda value: (value - 0.5) / 2),
-    "openrlhf-raw": ({"score.weight": WEIGHT}, {"mean": 0.5, "std": 2.0, "normalize_reward": False}, lambda value: value),
+    "openrlhf-raw": (
+        {"score.weight": WEIGHT},
+        {"mean": 0.5, "std": 2.0, "normalize_reward": False},
+        lambda value: value,
+    ),
     "verl": ({"score.weight": WEIGHT, "score.bias": BIAS}, {}, lambda value: value + 0.7),
     "verl-gpt2": ({"classifier.weight": WEIGHT, "classifier.bias": BIAS}, {}, lambda value: value + 0.7),
 }
@@ -44,8 +48,12 @@ def test_a_stock_classifier_in_shards_or_in_memory_needs_no_checkpoint(assets, t
     model = tiny.language_model("llama", 3, AutoModelForSequenceClassification, num_labels=1)
     model.save_pretrained(tmp_path, max_shard_size="4KB")
     expected = model(torch.tensor([[4, 5, 6]])).logits.item()
-    assert [value(load_critic(str(tmp_path), Runtime())), value(critic_from(model))] == pytest.approx([expected] * 2, abs=1e-4)
-    assert cli("decode", "--model", assets.gpt2, "--critic", tmp_path, "--method", "mcts", "--prompt", "we").out.startswith("we")
+    assert [value(load_critic(str(tmp_path), Runtime())), value(critic_from(model))] == pytest.approx(
+        [expected] * 2, abs=1e-4
+    )
+    assert cli(
+        "decode", "--model", assets.gpt2, "--critic", tmp_path, "--method", "mcts", "--prompt", "we"
+    ).out.startswith("we")
 
 
 def test_a_missing_head_is_named_never_made_up(assets, run, tmp_path, cli):

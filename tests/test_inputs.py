@@ -50,7 +50,10 @@ def test_every_way_of_saving_gives_the_clean_prompts(tmp_path, name):
             assert texts(tmp_path / name) == CLEAN, (encoding, newline)
 
 
-@given(st.lists(st.text(st.sampled_from('ab ,;"\t\n|é\u2028'), max_size=12).filter(str.strip), min_size=1, max_size=4), st.sampled_from(",;\t"))
+@given(
+    st.lists(st.text(st.sampled_from('ab ,;"\t\n|é\u2028'), max_size=12).filter(str.strip), min_size=1, max_size=4),
+    st.sampled_from(",;\t"),
+)
 def test_any_text_survives_a_table(tmp_path_factory, prompts, delimiter):
     table, path = io.StringIO(), tmp_path_factory.mktemp("table") / "prompts.csv"
     csv.writer(table, delimiter=delimiter).writerows([("id", "prompt"), *enumerate(prompts)])
@@ -64,7 +67,10 @@ def test_parquet_data_sets_and_the_shipped_prompts(tmp_path):
     datasets.DatasetDict(train=datasets.Dataset.from_dict({"question": CLEAN})).save_to_disk(tmp_path / "saved")
     for source in (tmp_path / "hub/test.parquet", tmp_path / "saved", f"hf:{tmp_path / 'hub'}@test"):
         assert texts(source, column="Question") == CLEAN
-    train, test = ({text.lower() for kind in ("negative", "neutral", "positive") for text in texts(f"demo:{split}/{kind}")} for split in ("train", "test"))
+    train, test = (
+        {text.lower() for kind in ("negative", "neutral", "positive") for text in texts(f"demo:{split}/{kind}")}
+        for split in ("train", "test")
+    )
     assert len(train) > 2000
     assert len(test) > 500
     assert not train & test
@@ -102,10 +108,18 @@ def test_the_public_prompt_files_read_as_they_are(public_data):
 
 
 def test_yaml_as_people_write_it(tmp_path):
-    (tmp_path / "my.yaml").write_bytes("extends: demo\r\nlearning_rate: 1e-4\r\nsteps: 3\r\ntrain:\r\n  lora: no\r\n".encode("utf-16"))
+    (tmp_path / "my.yaml").write_bytes(
+        "extends: demo\r\nlearning_rate: 1e-4\r\nsteps: 3\r\ntrain:\r\n  lora: no\r\n".encode("utf-16")
+    )
     values = layered(values_for("train", load_config(str(tmp_path / "my.yaml"))), {"output_dir": "x", "seed": "7"})
     settings = PpoSettings.parse(values)
-    assert (settings.learning_rate, settings.steps, settings.lora, settings.seed, settings.ban_eos) == (1e-4, 3, False, 7, True)
+    assert (settings.learning_rate, settings.steps, settings.lora, settings.seed, settings.ban_eos) == (
+        1e-4,
+        3,
+        False,
+        7,
+        True,
+    )
 
 
 @pytest.mark.parametrize(

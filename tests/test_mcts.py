@@ -68,14 +68,22 @@ def score(tokens):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
-@given(settings=SETTINGS, prompts=PROMPTS, stop=st.sets(st.integers(0, tiny.VOCABULARY - 1), max_size=12), data=st.data())
+@given(
+    settings=SETTINGS, prompts=PROMPTS, stop=st.sets(st.integers(0, tiny.VOCABULARY - 1), max_size=12), data=st.data()
+)
 def test_it_picks_the_tokens_of_a_plain_version(kind, settings, prompts, stop, data):
     (policy, critic, reference, head), (fast_policy, fast_critic, fast_reference) = networks(kind)
     length, gamma, ban = data.draw(st.integers(1, 5)), data.draw(st.sampled_from([1.0, 0.9])), data.draw(st.booleans())
     banned = sorted(stop) if ban else []
-    models = Models(fast_policy, fast_critic, fast_reference if settings.kl_term else None, banned=banned, kl_coef=0.3, gamma=gamma)
-    models.reward = lambda nodes: [score([*node.prefix.task.ids, *(each.token for each in node.prefix.generated())]) for node in nodes]
-    found = tiny.decode(models, settings, prompts, length, stop, samples=2, batch_size=data.draw(st.sampled_from([1, 3, 64])))
+    models = Models(
+        fast_policy, fast_critic, fast_reference if settings.kl_term else None, banned=banned, kl_coef=0.3, gamma=gamma
+    )
+    models.reward = lambda nodes: [
+        score([*node.prefix.task.ids, *(each.token for each in node.prefix.generated())]) for node in nodes
+    ]
+    found = tiny.decode(
+        models, settings, prompts, length, stop, samples=2, batch_size=data.draw(st.sampled_from([1, 3, 64]))
+    )
 
     def remembered(function):  # Only to keep the test quick: each answer is still a whole forward pass.
         by_tuple = lru_cache(None)(lambda tokens: function(list(tokens)))
@@ -89,19 +97,23 @@ def test_it_picks_the_tokens_of_a_plain_version(kind, settings, prompts, stop, d
     ]
     assert len(found) == 2 * len(prompts)
     for (number, sample), tokens in found.items():
-        assert tokens == plain.mcts(prompts[number], length, stop, *functions, settings, 0.3, gamma, Random(f"0/{number}/{sample}"))
+        assert tokens == plain.mcts(
+            prompts[number], length, stop, *functions, settings, 0.3, gamma, Random(f"0/{number}/{sample}")
+        )
 
 
-def test_no_prefix_is_read_twice_and_the_policy_is_lazy():
-    policy, critic = Toy(), Toy()
-    tiny.decode(Models(policy, critic), Mcts(), [[1, 2]], 10, samples=4)
-    assert len(policy.asked) == len(set(policy.asked))
-    assert len(set(policy.asked)) < len(set(critic.asked)) * 0.7
-    alone = [Toy() for _ in range(4)]
-    for seed, each in enumerate(alone):
-        tiny.decode(Models(Toy(), each), Mcts(), [[1, 2]], 10, seed=seed)
-        assert len(each.asked) == len(set(each.asked))
-    assert len(set(critic.asked)) < sum(len(each.asked) for each in alone)
+def test_no_prefix_is_read_twice_the_policy_is_lazy_and_guesses_are_counted_apart(monkeypatch):
+    def decode():
+        networks = Toy(), Toy()
+        found = tiny.decode(Models(*networks), Mcts(), [[1, 2]], 10, samples=4)
+        assert all(len(each.asked) == len(set(each.asked)) for each in networks)
+        return found, [len(each.asked) - each.speculative_rows for each in networks], networks[1].speculative_rows
+
+    found, (policy_rows, critic_rows), guessed = decode()
+    assert policy_rows < 0.7 * critic_rows
+    assert guessed > 0
+    monkeypatch.setattr("valuetree.decode.models._FREE_ROWS", 0)
+    assert decode() == (found, [policy_rows, critic_rows], 0)
 
 
 @pytest.mark.parametrize("name", [name for name in METHODS if name != "contrastive-search"])

@@ -25,7 +25,9 @@ from valuetree.decode.sample import Greedy, Sample
 from valuetree.decode.stepwise_value import StepwiseValue
 
 TOKEN = st.integers(0, tiny.VOCABULARY - 1)
-PROMPTS = st.lists(st.lists(TOKEN, min_size=1, max_size=6) | st.lists(TOKEN, min_size=66, max_size=70), min_size=1, max_size=3)
+PROMPTS = st.lists(
+    st.lists(TOKEN, min_size=1, max_size=6) | st.lists(TOKEN, min_size=66, max_size=70), min_size=1, max_size=3
+)
 
 
 @cache
@@ -45,7 +47,12 @@ def test_greedy_equals_transformers(kind):
     prompts = [[5], [9, 4, 17, 6], list(range(3, 30))]
     for (number, _), tokens in tiny.decode(Models(network), Greedy(), prompts, 25, [tiny.EOS]).items():
         ids = torch.tensor([prompts[number]])
-        assert tokens == model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=25)[0, ids.shape[1] :].tolist()
+        assert (
+            tokens
+            == model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=25)[
+                0, ids.shape[1] :
+            ].tolist()
+        )
 
 
 @pytest.mark.parametrize(
@@ -63,7 +70,9 @@ def test_sampling_follows_transformers_warpers(filters):
         "min_p": transformers.MinPLogitsWarper,
         "typical_p": transformers.TypicalLogitsWarper,
     }
-    expected = transformers.LogitsProcessorList([warpers[name](filters[name]) for name in warpers if name in filters])(None, logits).softmax(1)[0]
+    expected = transformers.LogitsProcessorList([warpers[name](filters[name]) for name in warpers if name in filters])(
+        None, logits
+    ).softmax(1)[0]
     seeds = np.random.default_rng(0).integers(2**64, size=40_000, dtype=np.uint64)
     found = choosing.draw(logits.repeat(len(seeds), 1), seeds, Filters(**filters)).bincount(minlength=23) / len(seeds)
     assert not found[expected == 0].any()
@@ -90,14 +99,18 @@ def test_best_of_n_keeps_the_best_finished_candidate(guide):
 @pytest.mark.parametrize("weight", [0.0, 1.0])
 def test_stepwise_value_samples_with_values_as_logits(weight):
     policy = Toy(lambda tokens: [log(0.5), log(0.3), log(0.15), log(0.05)])
-    found = tiny.decode(Models(policy, Toy()), StepwiseValue(branching=3, policy_weight=weight), [[2]], 1, samples=6000, batch_size=6000)
+    found = tiny.decode(
+        Models(policy, Toy()), StepwiseValue(branching=3, policy_weight=weight), [[2]], 1, samples=6000, batch_size=6000
+    )
     values = torch.tensor([np.sin(0.11 * ((31 * 220 + token + 1) % 9973)) for token in range(3)])
     expected = (values + weight * torch.tensor([0.5, 0.3, 0.15]).log()).softmax(0)
     assert shares(found, 4) == pytest.approx([*expected.tolist(), 0], abs=0.02)
 
 
 def test_a_banned_token_is_never_sampled():
-    found = tiny.decode(Models(Toy(lambda tokens: [9.0, 0.0, 0.0]), banned=[0]), Sample(), [[1]], 8, stop=[0], samples=20)
+    found = tiny.decode(
+        Models(Toy(lambda tokens: [9.0, 0.0, 0.0]), banned=[0]), Sample(), [[1]], 8, stop=[0], samples=20
+    )
     assert all(len(tokens) == 8 and 0 not in tokens for tokens in found.values())
 
 
@@ -121,7 +134,9 @@ def test_contrastive_decoding_equals_a_plain_version(settings, kind, prompts, st
 
 
 @given(
-    settings=st.builds(ContrastiveSearch, branching=st.integers(1, 5), penalty_alpha=st.sampled_from([0.0, 0.3, 0.6, 0.9])),
+    settings=st.builds(
+        ContrastiveSearch, branching=st.integers(1, 5), penalty_alpha=st.sampled_from([0.0, 0.3, 0.6, 0.9])
+    ),
     kind=st.sampled_from(["gpt2", "llama"]),
     prompts=PROMPTS,
     stop=st.sets(TOKEN, max_size=3),

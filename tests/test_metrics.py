@@ -11,7 +11,10 @@ from valuetree.core.degeneracy import is_degenerate
 from valuetree.metrics.diversity import distinct, div
 from valuetree.metrics.intervals import mean_with_interval, paired_difference
 
-ROWS = [{"prompt": prompt, "completion": " " + other} for prompt, other in zip(tiny.PROMPTS, tiny.PROMPTS[::-1], strict=True)]
+ROWS = [
+    {"prompt": prompt, "completion": " " + other}
+    for prompt, other in zip(tiny.PROMPTS, tiny.PROMPTS[::-1], strict=True)
+]
 
 
 def test_diversity_by_hand():
@@ -37,7 +40,10 @@ def test_intervals_resample_prompts_not_samples():
     assert (mean, low, high) == pytest.approx((50, 40.2, 59.8), abs=1.3)
     copies = mean_with_interval([value for value in values for _ in range(9)], [n // 9 for n in range(900)])
     assert copies == (mean, [low, high])
-    assert paired_difference([value + 1 for value in values], range(100), values, range(100)) == {"difference": 1, "interval": [1, 1]}
+    assert paired_difference([value + 1 for value in values], range(100), values, range(100)) == {
+        "difference": 1,
+        "interval": [1, 1],
+    }
 
 
 def test_perplexity_is_the_completions_and_ignores_the_batch(assets):
@@ -47,7 +53,12 @@ def test_perplexity_is_the_completions_and_ignores_the_batch(assets):
         labels = ids.masked_fill(torch.arange(ids.shape[1]) < len(row["prompt"]), -100)
         expected.append(model(ids, labels=labels).loss.exp().item())
     for batch_size in (1, 8):
-        result = valuetree.evaluate([*ROWS, {"prompt": "a", "completion": ""}], metrics=["perplexity"], fluency_model=assets.llama, batch_size=batch_size)
+        result = valuetree.evaluate(
+            [*ROWS, {"prompt": "a", "completion": ""}],
+            metrics=["perplexity"],
+            fluency_model=assets.llama,
+            batch_size=batch_size,
+        )
         assert result["perplexity"] == pytest.approx(sum(expected) / len(expected), rel=1e-4)
         assert result["perplexity_median"] == pytest.approx(sorted(expected)[3], rel=1e-4)
         assert "1 empty completions have no perplexity" in result["notes"]
@@ -55,23 +66,40 @@ def test_perplexity_is_the_completions_and_ignores_the_batch(assets):
 
 def test_dropped_and_overflowing_texts_are_counted(tmp_path):
     sharp = tiny.save(tiny.language_model("gpt2", initializer_range=9.0), tmp_path)
-    result = valuetree.evaluate([{"prompt": "ab " * 60, "completion": "xyz"}], metrics=["perplexity"], fluency_model=sharp)
+    result = valuetree.evaluate(
+        [{"prompt": "ab " * 60, "completion": "xyz"}], metrics=["perplexity"], fluency_model=sharp
+    )
     assert (result["perplexity"], result["perplexity_dropped"]) == (None, 1)
     assert "1 texts overflowed" in result["notes"][0]
 
 
 def test_coherence_is_the_cosine_of_mean_embeddings(assets):
     model, tokenizer = AutoModel.from_pretrained(assets.classifier), AutoTokenizer.from_pretrained(assets.classifier)
-    cosines = [torch.cosine_similarity(*(model(**tokenizer(text, return_tensors="pt")).last_hidden_state.mean(1) for text in row.values())).item() for row in ROWS]
+    cosines = [
+        torch.cosine_similarity(
+            *(model(**tokenizer(text, return_tensors="pt")).last_hidden_state.mean(1) for text in row.values())
+        ).item()
+        for row in ROWS
+    ]
     result = valuetree.evaluate(ROWS, metrics=["coherence"], coherence_model=assets.classifier)
-    assert (result["coherence"], result["coherence_model"]) == (pytest.approx(sum(cosines) / len(ROWS), abs=1e-4), assets.classifier)
+    assert (result["coherence"], result["coherence_model"]) == (
+        pytest.approx(sum(cosines) / len(ROWS), abs=1e-4),
+        assets.classifier,
+    )
 
 
 def test_mauve_tells_texts_apart_and_says_when_it_cannot(assets, capsys):
     rng = random.Random(0)
 
     def mauve(letters, length):
-        rows = [{"prompt": str(n), "reference": "".join(rng.choices("abcdef", k=256)), "completion": "".join(rng.choices(letters, k=length))} for n in range(60)]
+        rows = [
+            {
+                "prompt": str(n),
+                "reference": "".join(rng.choices("abcdef", k=256)),
+                "completion": "".join(rng.choices(letters, k=length)),
+            }
+            for n in range(60)
+        ]
         return valuetree.evaluate(rows, metrics=["mauve"], mauve_model=assets.llama)
 
     same, different = mauve("abcdef", 130), mauve("uvwxyz", 130)
@@ -85,7 +113,14 @@ def test_mauve_tells_texts_apart_and_says_when_it_cannot(assets, capsys):
 
 def test_other_tools_output_is_scored_with_a_second_judge(assets, cli, tmp_path):
     (tmp_path / "theirs.jsonl").write_text("\n".join(map(json.dumps, ROWS * 2)))
-    flags = ["--reward", f"classifier:{assets.classifier}:positive", "--judge", f"classifier:{assets.classifier}:negative", "--fluency_model", assets.gpt2]
+    flags = [
+        "--reward",
+        f"classifier:{assets.classifier}:positive",
+        "--judge",
+        f"classifier:{assets.classifier}:negative",
+        "--fluency_model",
+        assets.gpt2,
+    ]
     [result] = cli.json("evaluate", tmp_path / "theirs.jsonl", *flags)
     assert result["goal_rate"] + result["judge_rate"] == pytest.approx(100)
     assert (result["prompts"], result["samples_per_prompt"]) == (7, 2)

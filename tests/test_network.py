@@ -67,7 +67,9 @@ def test_adapters_count_and_the_model_is_left_alone(options):
     before = plain.logits(model, [4, 5, 6])
     network = verified(model)
     network.open(8, 8)
-    torch.testing.assert_close(network.logits([Node.root(Task([4, 5, 6], 1)).prefix])[0], before.float(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        network.logits([Node.root(Task([4, 5, 6], 1)).prefix])[0], before.float(), atol=1e-4, rtol=0
+    )
     assert torch.equal(plain.logits(model, [4, 5, 6]), before)
 
 

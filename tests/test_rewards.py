@@ -17,7 +17,10 @@ def values(spec, samples=SAMPLES):
 
 
 def test_the_reward_is_the_score_of_the_decoded_text(run, assets):
-    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(assets.classifier), AutoTokenizer.from_pretrained(assets.classifier)
+    model, tokenizer = (
+        AutoModelForSequenceClassification.from_pretrained(assets.classifier),
+        AutoTokenizer.from_pretrained(assets.classifier),
+    )
     for sample in tiny.rows(run / "metrics.jsonl")[0]["samples"]:
         logits = model(**tokenizer(sample["prompt"] + sample["completion"], return_tensors="pt")).logits
         assert sample["reward"] == pytest.approx(logits.softmax(1)[0, 1].item(), abs=1e-5)
@@ -34,7 +37,9 @@ def test_labels_go_by_name_in_any_order_and_case(assets, tmp_path):
 
 def test_a_long_text_is_cut_from_the_left(assets):
     reward = load_reward(f"classifier:{assets.classifier}:positive", Runtime())
-    first, other_start, other_end = reward([Sample(Prompt(start + " ab" * 40), end) for start, end in [("x", " y"), ("z", " y"), ("x", " q")]])
+    first, other_start, other_end = reward(
+        [Sample(Prompt(start + " ab" * 40), end) for start, end in [("x", " y"), ("z", " y"), ("x", " q")]]
+    )
     assert first.value == pytest.approx(other_start.value, abs=1e-7)
     assert first.value != pytest.approx(other_end.value, abs=1e-5)
     assert first.cut
@@ -44,7 +49,10 @@ def test_a_long_text_is_cut_from_the_left(assets):
 @pytest.mark.parametrize("pad", [None, 1])
 def test_a_decoder_reward_model_scores_a_batch_as_it_scores_each_text(tmp_path, pad):
     model = tiny.language_model("llama", 0, AutoModelForSequenceClassification, num_labels=1, pad_token_id=pad)
-    alone = [model(torch.tensor([tiny.tokenizer()(each.prompt.text + each.completion).input_ids])).logits.item() for each in SAMPLES]
+    alone = [
+        model(torch.tensor([tiny.tokenizer()(each.prompt.text + each.completion).input_ids])).logits.item()
+        for each in SAMPLES
+    ]
     assert values(f"model:{tiny.save(model, tmp_path)}") == pytest.approx(alone, abs=1e-4)
 
 
@@ -76,5 +84,6 @@ def test_the_real_sentiment_reward_and_a_search_with_it():
     texts = [Sample(Prompt("The film was"), " wonderful."), Sample(Prompt("The film was"), " awful.")]
     assert values("sentiment:positive", texts) == pytest.approx([1, 0], abs=0.01)
     decoder = valuetree.Decoder("distilbert/distilgpt2", reward="sentiment:negative")
-    rows = decoder.decode(["The film was"], "mcts", guide="reward", simulations=8, max_new_tokens=6, samples=3)
+    prompts = ["The film was", "My new phone is", "We had dinner there, and it was"]
+    rows = decoder.decode(prompts, "mcts", guide="reward", simulations=10, visit_temperature=0, max_new_tokens=6)
     assert valuetree.evaluate(rows, reward="sentiment:negative", metrics=["goal_rate"])["goal_rate"] == 100

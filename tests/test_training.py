@@ -11,34 +11,16 @@ import pytest
 import tiny
 import torch
 from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassification, LoraConfig, get_peft_model
+from tiny import QUICK, vowels
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import valuetree
 from valuetree.core.checkpoints import checkpoints_in, open_checkpoint
-from valuetree.core.codec import Codec
-from valuetree.core.processes import World
-from valuetree.core.prompts import from_memory
-from valuetree.rewards.function import FunctionReward
 from valuetree.rewards.reward import Score
 from valuetree.train import objectives
-from valuetree.train.critic import Start, trainable
+from valuetree.train.critic import trainable
 from valuetree.train.ppo import PpoTrainer
 from valuetree.train.rollouts import Episode, column, hidden_states
-from valuetree.train.settings import PpoSettings
-
-QUICK = {"steps": 2, "episodes_per_step": 8, "max_new_tokens": 5, "calibration_episodes": 8, "learning_rate": 1e-2}
-
-
-def vowels(completions, **columns):
-    return [sum(letter in "aeiou" for letter in text) for text in completions]
-
-
-def make_trainer(model=None, prompts=tiny.PROMPTS, **changes):
-    model = (model or tiny.language_model("gpt2")).requires_grad_(False)
-    settings = PpoSettings(output_dir="unused", prompts=["unused"], **{**QUICK, **changes})
-    trainer = PpoTrainer(settings, Start(model, Codec(tiny.tokenizer(), model), from_memory(prompts), FunctionReward(vowels)), World())
-    trainer.calibrate()
-    return trainer
 
 
 def train(folder, model, reward=vowels, prompts=tiny.PROMPTS, **changes):
@@ -46,7 +28,11 @@ def train(folder, model, reward=vowels, prompts=tiny.PROMPTS, **changes):
 
 
 def test_gae_by_hand():
-    rewards, values, mask = torch.tensor([[1.0, 2.0, 9.0]]), torch.tensor([[0.5, 1.0, 9.0]]), torch.tensor([[1.0, 1.0, 0.0]])
+    rewards, values, mask = (
+        torch.tensor([[1.0, 2.0, 9.0]]),
+        torch.tensor([[0.5, 1.0, 9.0]]),
+        torch.tensor([[1.0, 1.0, 0.0]]),
+    )
     # Deltas: 1 + 0.9 * 1 - 0.5 = 1.4 and 2 - 1 = 1. Monte Carlo returns: 1 + 0.9 * 2 and 2.
     assert objectives.gae(rewards, values, mask, 0.9, 0.5)[0].tolist() == pytest.approx([1.4 + 0.45, 1, 0])
     assert objectives.returns(rewards, values, mask, 0.9, 1)[0].tolist() == pytest.approx([2.8, 2, 0])
@@ -64,17 +50,31 @@ def test_an_end_token_counts_and_the_padding_after_it_does_not():
     mask, zeros = torch.tensor([[1.0, 1.0, 0.0]]), torch.zeros(1, 3)
     rewards = objectives.token_rewards(zeros, zeros, torch.ones(1), mask, 0)
     assert objectives.returns(rewards, torch.rand(1, 3), mask, 1, 1)[0].tolist() == pytest.approx([1, 1, 0])
-    trainer = make_trainer(kl_coef=0, lam=1)
+    trainer = tiny.trainer(kl_coef=0, lam=1)
     trainer.scale = type(trainer.scale)()
-    episodes = [Episode(n, [5, tiny.EOS, 6], tokens, "", "", Score(1.0), [0.0] * len(tokens)) for n, tokens in enumerate([[7, tiny.EOS], [7, 8, 9]])]
+    episodes = [
+        Episode(n, [5, tiny.EOS, 6], tokens, "", "", Score(1.0), [0.0] * len(tokens))
+        for n, tokens in enumerate([[7, tiny.EOS], [7, 8, 9]])
+    ]
     trainer.set_targets(trainer.read(episodes))
     assert [episode.targets for episode in episodes] == [[1, 1, 1], [1, 1, 1, 1]]  # The last is the finished text's.
     # The end token inside the prompt stays visible.
-    assert episodes[0].reference[0] == pytest.approx(float(plain.logits(trainer.start.model, [5, tiny.EOS, 6]).log_softmax(0)[7]), abs=1e-4)
+    assert episodes[0].reference[0] == pytest.approx(
+        float(plain.logits(trainer.start.model, [5, tiny.EOS, 6]).log_softmax(0)[7]), abs=1e-4
+    )
 
 
 def test_it_learns_and_the_critic_explains_the_returns(assets, tmp_path):
-    rows = train(tmp_path, assets.llama, steps=20, episodes_per_step=32, batch_size=32, ban_eos=True, head_learning_rate=1e-2, kl_coef=0.5)
+    rows = train(
+        tmp_path,
+        assets.llama,
+        steps=20,
+        episodes_per_step=32,
+        batch_size=32,
+        ban_eos=True,
+        head_learning_rate=1e-2,
+        kl_coef=0.5,
+    )
     assert rows[-1]["reward"] > rows[0]["reward"] + 1.5
     assert rows[-1]["kl"] > 1
     assert max(row["explained_variance"] for row in rows) > 0.15
@@ -95,24 +95,34 @@ def test_a_new_process_and_stock_loaders_get_the_same_numbers(assets, tmp_path, 
     assert abs(value) > 1e-3
     folder = open_checkpoint(tmp_path).path
     policy = (AutoPeftModelForCausalLM if lora else AutoModelForCausalLM).from_pretrained(folder / "policy")
-    critic = (AutoPeftModelForSequenceClassification if lora else AutoModelForSequenceClassification).from_pretrained(folder / "critic", num_labels=1)
+    critic = (AutoPeftModelForSequenceClassification if lora else AutoModelForSequenceClassification).from_pretrained(
+        folder / "critic", num_labels=1
+    )
     assert float(plain.logits(policy, [4, 5, 6]).log_softmax(0)[7]) == pytest.approx(logprob, abs=1e-4)
     assert critic(torch.tensor([[4, 5, 6, 7]])).logits.item() == pytest.approx(value, abs=1e-4)
     script = f"import tiny; print(*tiny.probe({str(tmp_path)!r}))"
-    ours = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parent).split() if lora else tiny.probe(tmp_path)
+    ours = (
+        subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parent).split()
+        if lora
+        else tiny.probe(tmp_path)
+    )
     assert list(map(float, ours)) == pytest.approx([logprob, value], abs=1e-4)
 
 
 def test_the_generation_config_is_ignored(assets, tmp_path):
     shutil.copytree(assets.gpt2, tmp_path / "model")
-    (tmp_path / "model/generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 1, "repetition_penalty": 3.0}))
+    (tmp_path / "model/generation_config.json").write_text(
+        json.dumps({"do_sample": True, "top_k": 1, "repetition_penalty": 3.0})
+    )
     assert train(tmp_path / "a", tmp_path / "model")[0]["samples"] == train(tmp_path / "b", assets.gpt2)[0]["samples"]
 
 
 @pytest.mark.parametrize("ban_eos", [True, False])
 def test_at_learning_rate_0_the_ratio_is_1_and_kl_0(ban_eos):
     model = tiny.language_model("gpt2", resid_pdrop=0.5, attn_pdrop=0.5).train()
-    trainer = make_trainer(model, learning_rate=0, temperature=0.7, episodes_per_step=11, minibatches=2, batch_size=4, ban_eos=ban_eos)
+    trainer = tiny.trainer(
+        model, learning_rate=0, temperature=0.7, episodes_per_step=11, minibatches=2, batch_size=4, ban_eos=ban_eos
+    )
     for step in (1, 2):
         episodes = trainer.collect(step)
         row = trainer.update(step, episodes)
@@ -122,16 +132,20 @@ def test_at_learning_rate_0_the_ratio_is_1_and_kl_0(ban_eos):
 
 def test_the_reference_includes_a_starting_adapter(assets, tmp_path):
     base = AutoModelForCausalLM.from_pretrained(assets.llama)
-    get_peft_model(base, LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")).save_pretrained(tmp_path / "sft")
+    get_peft_model(
+        base, LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+    ).save_pretrained(tmp_path / "sft")
     rows = train(tmp_path / "run", tmp_path / "sft")
     assert rows[0]["kl"] == pytest.approx(0, abs=1e-4)
     assert rows[0]["samples"] != train(tmp_path / "plain", assets.llama)[0]["samples"]
     stock = AutoPeftModelForCausalLM.from_pretrained(open_checkpoint(tmp_path / "run").path / "policy")
-    assert tiny.probe(tmp_path / "run")[0] == pytest.approx(float(plain.logits(stock, [4, 5, 6]).log_softmax(0)[7]), abs=1e-4)
+    assert tiny.probe(tmp_path / "run")[0] == pytest.approx(
+        float(plain.logits(stock, [4, 5, 6]).log_softmax(0)[7]), abs=1e-4
+    )
 
 
 def test_an_episode_reads_the_same_alone_and_in_a_ragged_batch():
-    trainer = make_trainer()
+    trainer = tiny.trainer()
     trainer.update(1, trainer.collect(1))
     for episode in trainer.collect(2):
         together = episode.reference + episode.values
@@ -140,8 +154,10 @@ def test_an_episode_reads_the_same_alone_and_in_a_ragged_batch():
 
 
 def gradients(**changes):
-    trainer = make_trainer(tiny.language_model("opt", dropout=0.5), minibatches=1, **changes)
-    trainer.update(1, trainer.collect(1))  # LoRA's B and the head start at 0, which would hide most gradients.
+    trainer = tiny.trainer(tiny.language_model("opt", dropout=0.5), minibatches=1, **changes)
+    for module in trainer.trained.values():  # LoRA's B and the head start at 0, which would hide most gradients.
+        for weight in trainable(module):
+            weight.data += 0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
     trainer.descend = lambda step: None
     trainer.update(2, trainer.collect(2))
     return [weight.grad for module in trainer.trained.values() for weight in trainable(module)]
@@ -152,7 +168,9 @@ def test_checkpointing_and_microbatches_change_no_gradient(lora, monkeypatch):
     expected = gradients(lora=lora, learning_rate=1e-3)
     assert all(gradient.any() for gradient in expected if gradient.dim() == 2)
     calls, checkpoint = [], torch.utils.checkpoint.checkpoint
-    monkeypatch.setattr("valuetree.train.networks.checkpoint", lambda *args, **kwargs: (calls.append(1), checkpoint(*args, **kwargs))[1])
+    monkeypatch.setattr(
+        "valuetree.train.networks.checkpoint", lambda *args, **kwargs: (calls.append(1), checkpoint(*args, **kwargs))[1]
+    )
     torch.testing.assert_close(gradients(lora=lora, learning_rate=1e-3, gradient_checkpointing=True), expected)
     assert calls
     torch.testing.assert_close(gradients(lora=lora, learning_rate=1e-3, batch_size=3), expected, atol=2e-4, rtol=1e-2)
@@ -165,7 +183,7 @@ def test_packed_layers_pass_the_same_gradients(monkeypatch):
 
 
 def test_three_prompts_and_a_batch_of_eight_make_real_updates():
-    trainer = make_trainer(prompts=tiny.PROMPTS[:3], batch_size=8)
+    trainer = tiny.trainer(prompts=tiny.PROMPTS[:3], batch_size=8)
     before = {name: weight.clone() for name, weight in trainer.state().items()}
     for step in (1, 2):
         trainer.update(step, trainer.collect(step))
@@ -174,7 +192,11 @@ def test_three_prompts_and_a_batch_of_eight_make_real_updates():
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [(lambda n: [float("nan")] * n, "returned nan"), (lambda n: [1.0], "1 scores for 8"), (lambda n: 1 / 0, "ZeroDivisionError")],
+    [
+        (lambda n: [float("nan")] * n, "returned nan"),
+        (lambda n: [1.0], "1 scores for 8"),
+        (lambda n: 1 / 0, "ZeroDivisionError"),
+    ],
 )
 def test_a_broken_reward_is_named_and_harms_nothing(assets, tmp_path, fault, message):
     calls = []
@@ -199,7 +221,7 @@ def test_a_constant_reward_divides_nothing_by_zero(assets, tmp_path):
 
 @pytest.mark.parametrize("lora", [True, False])
 def test_bf16_keeps_what_learns_in_fp32(lora):
-    trainer = make_trainer(tiny.language_model("llama").bfloat16(), dtype="bfloat16", lora=lora)
+    trainer = tiny.trainer(tiny.language_model("llama").bfloat16(), dtype="bfloat16", lora=lora)
     episodes = trainer.collect(1)
     row = trainer.update(1, episodes)
     assert torch.tensor(list(row.values())).isfinite().all()
@@ -211,29 +233,55 @@ def test_bf16_keeps_what_learns_in_fp32(lora):
 
 def test_four_times_the_rollouts_take_no_more_memory():
     def peak(episodes):
-        trainer = make_trainer(tiny.language_model("gpt2", vocab_size=20_000), episodes_per_step=episodes, batch_size=2, minibatches=2, ban_eos=True)
+        trainer = tiny.trainer(
+            tiny.language_model("gpt2", vocab_size=20_000),
+            episodes_per_step=episodes,
+            batch_size=2,
+            minibatches=2,
+            ban_eos=True,
+        )
         trainer.start.reward.function = lambda completions: list(map(len, completions))
         with torch.profiler.profile(profile_memory=True) as profile:
             trainer.update(1, trainer.collect(1))
-        changes = sorted((event.start_ns(), event.nbytes()) for event in profile.profiler.kineto_results.events() if event.name() == "[memory]")
+        changes = sorted(
+            (event.start_ns(), event.nbytes())
+            for event in profile.profiler.kineto_results.events()
+            if event.name() == "[memory]"
+        )
         return int(torch.tensor([size for _, size in changes]).cumsum(0).max())
 
     assert 0 < peak(32) < 1.2 * peak(8)
 
 
 def test_a_reward_that_favours_empty_text_draws_a_warning(assets, tmp_path, capsys):
-    rows = train(tmp_path, assets.gpt2, lambda completion_ids: [-len(ids) for ids in completion_ids], steps=14, episodes_per_step=48, batch_size=48, kl_coef=0, learning_rate=2e-2)
+    rows = train(
+        tmp_path,
+        assets.gpt2,
+        lambda completion_ids: [-len(ids) for ids in completion_ids],
+        steps=14,
+        episodes_per_step=48,
+        batch_size=48,
+        kl_coef=0,
+        learning_rate=2e-2,
+    )
     assert rows[-1]["length"] < rows[0]["length"] / 2
     assert capsys.readouterr().err.count("are empty or repeat themselves") == 1
 
 
 def test_a_model_never_trained_with_ppo_gets_a_critic(assets, tmp_path):
-    settings = {"steps": 15, "episodes_per_step": 32, "batch_size": 32, "max_new_tokens": 3, "head_learning_rate": 1e-2, "critic_learning_rate": 1e-2}
+    settings = {
+        "steps": 40,
+        "episodes_per_step": 32,
+        "batch_size": 32,
+        "max_new_tokens": 2,
+        "head_learning_rate": 1e-2,
+        "critic_learning_rate": 3e-3,
+    }
     run = valuetree.fit_critic(assets.llama, tiny.PROMPTS, vowels, tmp_path, **settings)
     assert tiny.rows(run / "metrics.jsonl")[-1]["explained_variance"] > 0.15
     decoder = valuetree.Decoder(run)
     sampled = decoder.generate(tiny.PROMPTS, samples=8)
-    assert sampled == valuetree.Decoder(assets.llama).generate(tiny.PROMPTS, samples=8, max_new_tokens=3)
+    assert sampled == valuetree.Decoder(assets.llama).generate(tiny.PROMPTS, samples=8, max_new_tokens=2)
     assert sum(vowels(decoder.generate(tiny.PROMPTS, "best-of-n", samples=8))) > 1.5 * sum(vowels(sampled))
 
 
@@ -241,7 +289,17 @@ def test_refitting_goes_on_from_the_critic_and_keeps_the_policy(run, assets, cli
     shutil.copytree(run, tmp_path / "run")
     decode = ["decode", "--checkpoint", tmp_path / "run", "--prompt", "a", "--method", "mcts", "--critic", "refit"]
     assert "fit-critic" in cli.fails(*decode)
-    fit = ["fit-critic", "--checkpoint", tmp_path / "run", "--prompts", assets.prompts, "--steps", 1, "--episodes_per_step", 8]
+    fit = [
+        "fit-critic",
+        "--checkpoint",
+        tmp_path / "run",
+        "--prompts",
+        assets.prompts,
+        "--steps",
+        1,
+        "--episodes_per_step",
+        8,
+    ]
     cli(*fit, "--critic_learning_rate", 0, "--head_learning_rate", 0)
     assert tiny.probe(tmp_path / "run/refit") == pytest.approx(tiny.probe(run), abs=1e-6)
     cli(*fit, "--overwrite")

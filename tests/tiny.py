@@ -10,25 +10,26 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from valuetree.core.checkpoints import open_checkpoint
+from valuetree.core.codec import Codec
+from valuetree.core.processes import World
+from valuetree.core.prompts import from_memory
 from valuetree.decode.engine import Engine, Job
 from valuetree.decode.tree import Node, Task
 from valuetree.lineup import Lineup
+from valuetree.rewards.function import FunctionReward
 from valuetree.settings import Source
+from valuetree.train.critic import Start
+from valuetree.train.ppo import PpoTrainer
+from valuetree.train.settings import PpoSettings
 
 EOS = 0
 LETTERS = "abcdefghijklmnopqrstuvwxyz .,:\n"
 VOCABULARY = len(LETTERS) + 3
 PROMPTS = ["the cat", "a", "it was a dark night", "we saw", "no, not at all.", "she said", "one more"]
 TEMPLATE = (
-    "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
 )
-REWARDS = """
-def vowels(prompts, completions, **columns):
-    return [sum(letter in "aeiou" for letter in text) for text in completions]
-
-def nan(completions):
-    return [float("nan")] * len(completions)
-"""
 
 
 @cache
@@ -52,7 +53,12 @@ def config(kind, **changes):
         "qwen2": grouped,
         "qwen3": {**grouped, "head_dim": 8},
         "mistral": {**grouped, "sliding_window": 4},
-        "gemma2": {**sliding, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
+        "gemma2": {
+            **sliding,
+            "attn_logit_softcapping": 0.5,
+            "final_logit_softcapping": 2.0,
+            "query_pre_attn_scalar": 4,
+        },
         "gemma3_text": sliding,
         "gpt_neox": {"intermediate_size": 24},
     }.get(kind, {})
@@ -89,14 +95,18 @@ def sentencepiece_like():
     pieces = ["<eos>", "▁", "▁cat", "▁sat", *(f"<0x{byte:02X}>" for byte in range(256))]
     inner = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0, byte_fallback=True))
     inner.pre_tokenizer = pre_tokenizers.Metaspace()
-    inner.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)])
+    inner.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<eos>")
 
 
 def decode(models, method, prompts, length, stop=(), samples=1, seed=0, batch_size=64, budget=None):
     """Token ids by (prompt, sample), from the engine."""
     jobs = [Job(number, Task(ids, length, frozenset(stop)), range(samples)) for number, ids in enumerate(prompts)]
-    return {(each.number, each.sample): each.tokens for each in Engine(models, method, seed, batch_size, budget).run(jobs)}
+    return {
+        (each.number, each.sample): each.tokens for each in Engine(models, method, seed, batch_size, budget).run(jobs)
+    }
 
 
 def rows(path):
@@ -116,3 +126,22 @@ def probe(run):
     critic.open(4, 4)
     node = Node.root(Task([4, 5, 6], 1))
     return float(policy.logits([node.prefix]).log_softmax(1)[0, 7]), float(critic.values([node.child(7).prefix]))
+
+
+QUICK = {"steps": 2, "episodes_per_step": 8, "max_new_tokens": 5, "calibration_episodes": 8, "learning_rate": 1e-2}
+
+
+def vowels(completions, **columns):
+    return [sum(letter in "aeiou" for letter in text) for text in completions]
+
+
+def trainer(model=None, prompts=PROMPTS, world=None, **changes):
+    model = (model or language_model("gpt2")).requires_grad_(False)
+    settings = PpoSettings(output_dir="unused", prompts=["unused"], **{**QUICK, **changes})
+    made = PpoTrainer(
+        settings,
+        Start(model, Codec(tokenizer(), model), from_memory(prompts), FunctionReward(vowels)),
+        world or World(),
+    )
+    made.calibrate()
+    return made

@@ -99,7 +99,10 @@ class CriticTrainer:
         """This process's share of `count` episodes."""
         order = prompt_order(len(self.tasks), self.settings.seed, first, count)
         jobs = self.world.share([Job(number, self.tasks[index], [0]) for number, index in enumerate(order)])
-        seed, width = f"{self.settings.seed}/step {step}", 4 * self.settings.batch_size  # Sampling keeps no activations.
+        seed, width = (
+            f"{self.settings.seed}/step {step}",
+            4 * self.settings.batch_size,
+        )  # Sampling keeps no activations.
         return sample_episodes(self.sampler(), self.sampling, jobs, seed, width, self.start.codec, self.start.reward)
 
     @torch.no_grad()
@@ -175,7 +178,9 @@ class CriticTrainer:
         self.world.add_up([weight.grad for weight in everything if weight.grad is not None])
         for group in filter(None, [weights["critic"] + weights["head"], weights.get("policy")]):
             if not nn.utils.clip_grad_norm_(group, self.settings.max_grad_norm).isfinite():
-                raise ValuetreeError(f"gradients overflowed at step {step}: lower the learning rates; checkpoints are intact")
+                raise ValuetreeError(
+                    f"gradients overflowed at step {step}: lower the learning rates; checkpoints are intact"
+                )
         self.optimizer.step()
         self.optimizer.zero_grad()
 

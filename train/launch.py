@@ -21,13 +21,17 @@ from valuetree.train.ppo import PpoTrainer
 from valuetree.train.settings import CriticSettings, FitSettings, PpoSettings
 
 
-def launch(settings: FitSettings, prompts: Sequence[Prompt], reward: Spec, model: Any = None, tokenizer: Any = None) -> None:
+def launch(
+    settings: FitSettings, prompts: Sequence[Prompt], reward: Spec, model: Any = None, tokenizer: Any = None
+) -> None:
     """Train. `model` and `tokenizer`, if already in memory, stand in for `settings.model`."""
     world = World(settings.device)
     settings, run = world.place(settings), Path(settings.output_dir)
     with world.writing(run, run / ".lock"):
         if model is not None:
-            world.on_main(lambda: _store(model, tokenizer, run / "base", keep=settings.resume and bool(checkpoints_in(run))))
+            world.on_main(
+                lambda: _store(model, tokenizer, run / "base", keep=settings.resume and bool(checkpoints_in(run)))
+            )
             settings = settings.model_copy(update={"model": str(run / "base")})
         if isinstance(settings, CriticSettings) and settings.checkpoint:
             _refit(settings, prompts, reward, world)
@@ -37,7 +41,11 @@ def launch(settings: FitSettings, prompts: Sequence[Prompt], reward: Spec, model
         base = absolute(config.base_model_name_or_path) if config else name
         policy = load_lm(name, settings)
         start = Start(policy, Codec(load_tokenizer(name, settings), policy), prompts, load_reward(reward, settings))
-        trainer = PpoTrainer(settings, start, world) if isinstance(settings, PpoSettings) else CriticTrainer(settings, start, world)
+        trainer = (
+            PpoTrainer(settings, start, world)
+            if isinstance(settings, PpoSettings)
+            else CriticTrainer(settings, start, world)
+        )
         train(trainer, _as_stored(base, run), _as_stored(name, run))
 
 

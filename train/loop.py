@@ -1,6 +1,7 @@
 """The training loop, and its run directory: logging, saving, stopping and resuming."""
 
 import hashlib
+import re
 import signal
 import time
 import uuid
@@ -11,16 +12,32 @@ from typing import Any
 import yaml
 from safetensors.torch import load_file, save_file
 
-from valuetree.core.checkpoints import Checkpoint, Manifest, checkpoints_in, open_checkpoint, refuse_to_clobber, write_checkpoint
+from valuetree.core.checkpoints import (
+    Checkpoint,
+    Manifest,
+    checkpoints_in,
+    open_checkpoint,
+    refuse_to_clobber,
+    write_checkpoint,
+)
 from valuetree.core.console import progress, say, warn
 from valuetree.core.errors import ValuetreeError
-from valuetree.core.files import append_line, appended_lines, discard, json_line, read_json, sync, write_atomically, write_json
+from valuetree.core.files import (
+    append_line,
+    appended_lines,
+    discard,
+    json_line,
+    read_json,
+    sync,
+    write_atomically,
+    write_json,
+)
 from valuetree.core.models import digest
 from valuetree.core.signals import Stopped, deferred_stop
 from valuetree.core.tracking import Tracker
 from valuetree.rewards.reward import Scale
 from valuetree.train.critic import CriticTrainer
-from valuetree.train.settings import FREE_ON_RESUME, FitSettings
+from valuetree.train.settings import FREE_ON_RESUME
 
 _SAMPLES_LOGGED = 4
 
@@ -78,14 +95,23 @@ def train(trainer: CriticTrainer, base_model: str, reference_model: str) -> None
                 episodes = trainer.collect(done + 1)
                 # Rollouts change nothing, so a stop need not wait for the update.
                 if not (stop := max(world.gather(asked()))):
-                    row = {"step": done + 1, **trainer.update(done + 1, episodes), "seconds": time.monotonic() - started}
+                    row = {
+                        "step": done + 1,
+                        **trainer.update(done + 1, episodes),
+                        "seconds": time.monotonic() - started,
+                    }
                     done, seconds = done + 1, seconds + row["seconds"]
                     samples = [
                         {"prompt": each.prompt, "completion": each.completion, "reward": each.score.value}
                         for each in episodes[:_SAMPLES_LOGGED]
                     ]
                     world.on_main(lambda: record({**row, "samples": samples}))  # noqa: B023
-                    advance(1, " ".join(f"{key} {row[key]:.2f}" for key in ("reward", "kl", "explained_variance") if key in row))
+                    advance(
+                        1,
+                        " ".join(
+                            f"{key} {row[key]:.2f}" for key in ("reward", "kl", "explained_variance") if key in row
+                        ),
+                    )
                     stop = max(world.gather(asked()))
                 if done > saved and (stop or done % settings.save_steps == 0 or done == settings.steps):
                     world.on_main(save)
@@ -102,9 +128,12 @@ def _open_run(trainer: CriticTrainer) -> tuple[Checkpoint | None, str, list[dict
     """Bring the directory to the state of its latest checkpoint. Returns that, wandb's id, and the rows so far."""
     settings, start, run = trainer.settings, trainer.start, Path(trainer.settings.output_dir)
     refuse_to_clobber(run, settings.resume, settings.overwrite)
-    prompts = hashlib.sha256(repr([(task.ids, task.prompt.columns) for task in trainer.tasks]).encode()).hexdigest()[:16]
+    prompts = hashlib.sha256(repr([(task.ids, task.prompt.columns) for task in trainer.tasks]).encode()).hexdigest()[
+        :16
+    ]
     identity = settings.model_dump(exclude={*FREE_ON_RESUME, "model", "checkpoint", "reward"})
-    identity |= {"prompts": prompts, "model": digest(start.model), "reward": start.reward.name}
+    reward = re.sub("/[^:]*/", "", start.reward.name)  # Without its folder, which may have moved.
+    identity |= {"prompts": prompts, "model": digest(start.model), "reward": reward}
     if settings.overwrite and (run / "checkpoints").exists():
         discard(run / "checkpoints")
     latest = open_checkpoint(run) if checkpoints_in(run) else None
@@ -113,7 +142,9 @@ def _open_run(trainer: CriticTrainer) -> tuple[Checkpoint | None, str, list[dict
         stored = read_json(run / "run.json")
         run_id = stored["wandb_id"]
         if changed := [key for key, value in stored["identity"].items() if identity.get(key) != value]:
-            was = ", ".join(key if key in ("prompts", "model") else f"{key} (was {stored['identity'][key]})" for key in changed)
+            was = ", ".join(
+                key if key in ("prompts", "model") else f"{key} (was {stored['identity'][key]})" for key in changed
+            )
             raise ValuetreeError(f"{run} was trained with a different {was}: restore that, or use another --output_dir")
         if latest.manifest.step >= settings.steps:
             return latest, run_id, []

@@ -51,7 +51,9 @@ class PpoTrainer(CriticTrainer):
     def logprobs(self, model: Any, batch: Sequence[Episode]) -> Tensor:
         hidden, tokens = hidden_states(model, batch, finished=False), column(batch, "tokens", self.device)
         parts = logit_slices(len(tokens), self.device)
-        return torch.cat([self._distribution(model, hidden[part]).gather(1, tokens[part, None])[:, 0] for part in parts])
+        return torch.cat(
+            [self._distribution(model, hidden[part]).gather(1, tokens[part, None])[:, 0] for part in parts]
+        )
 
     def _distribution(self, model: Any, hidden: Tensor) -> Tensor:
         return log_distribution(model, hidden, self.settings.temperature, self.banned)
@@ -66,7 +68,11 @@ class PpoTrainer(CriticTrainer):
         rewards = objectives.token_rewards(table("logprobs"), table("reference"), scores, mask, settings.kl_coef)
         advantages = objectives.whiten(objectives.gae(rewards, values, mask, settings.gamma, settings.lam), mask)
         deal(advantages[mask.bool()], episodes, "advantages")
-        deal(objectives.returns(rewards, values, mask, settings.gamma, settings.value_lam)[mask.bool()], episodes, "targets")
+        deal(
+            objectives.returns(rewards, values, mask, settings.gamma, settings.value_lam)[mask.bool()],
+            episodes,
+            "targets",
+        )
         # Textbook PPO never trains the finished text's value, but search and best-of-n ask for it.
         for episode, score in zip(episodes, scores.tolist(), strict=True):
             episode.targets.append(score)
@@ -82,20 +88,29 @@ class PpoTrainer(CriticTrainer):
             with self.autocast():
                 distribution = self._distribution(self.policy, states[part])
             logprobs = distribution.gather(1, chosen[part, None])[:, 0]
-            losses, clipped = objectives.clipped_policy_loss(logprobs, old[part], advantages[part], self.settings.clip_range)
+            losses, clipped = objectives.clipped_policy_loss(
+                logprobs, old[part], advantages[part], self.settings.clip_range
+            )
             (losses.sum() / tokens).backward()
             with torch.no_grad():
                 entropy = -distribution.exp().mul_(distribution).sum()
-                figures = torch.stack([losses.sum(), clipped.sum(), entropy, (logprobs - old[part]).exp().sum()]) / tokens
+                figures = (
+                    torch.stack([losses.sum(), clipped.sum(), entropy, (logprobs - old[part]).exp().sum()]) / tokens
+                )
             sums.update(dict(zip(("loss/policy", "clip_fraction", "entropy", "ratio"), figures.tolist(), strict=True)))
         hidden.backward(states.grad)
         return {**sums, **super().backward(batch, tokens, episodes)}
 
     def describe(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        return {**super().describe(episodes), "kl": fmean(sum(each.logprobs) - sum(each.reference) for each in episodes)}
+        return {
+            **super().describe(episodes),
+            "kl": fmean(sum(each.logprobs) - sum(each.reference) for each in episodes),
+        }
 
     def export(self, folder: Path) -> None:
         super().export(folder)
         # Left to guess whether the embeddings changed, peft asks the hub.
-        self.policy.save_pretrained(str(folder / "policy"), **({"save_embedding_layers": False} if self.settings.lora else {}))
+        self.policy.save_pretrained(
+            str(folder / "policy"), **({"save_embedding_layers": False} if self.settings.lora else {})
+        )
         (folder / "policy" / "README.md").unlink(missing_ok=True)  # An empty model card.

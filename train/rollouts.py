@@ -52,7 +52,15 @@ def sample_episodes(
     done = sorted(Engine(models, sampling, seed, width).run(jobs))
     samples = [Sample(tasks[n].prompt, codec.completion(tasks[n].ids, tokens), tokens) for n, _, tokens, *_ in done]
     return [
-        Episode(each.number, tasks[each.number].ids, each.tokens, sample.prompt.text, sample.completion, score, each.logprobs)
+        Episode(
+            each.number,
+            tasks[each.number].ids,
+            each.tokens,
+            sample.prompt.text,
+            sample.completion,
+            score,
+            each.logprobs,
+        )
         for each, sample, score in zip(done, samples, reward(samples), strict=True)
     ]
 
@@ -82,7 +90,9 @@ def log_distribution(model: Any, hidden: Tensor, temperature: float, banned: Seq
     logits = project(model, hidden)
     logits = logits if temperature == 1 else logits / temperature
     if banned:  # Finite, so that 0 times it is 0 in the entropy.
-        offsets = logits.new_zeros(logits.shape[1]).index_fill_(0, torch.tensor(list(banned), device=logits.device), -1e9)
+        offsets = logits.new_zeros(logits.shape[1]).index_fill_(
+            0, torch.tensor(list(banned), device=logits.device), -1e9
+        )
         logits = logits + offsets
     return logits.log_softmax(1)
 

@@ -37,7 +37,14 @@ class Decoder:
     """
 
     def __init__(
-        self, model: Any, tokenizer: Any = None, *, critic: Any = None, amateur: Any = None, reward: RewardSpec | None = None, **runtime: Any
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        critic: Any = None,
+        amateur: Any = None,
+        reward: RewardSpec | None = None,
+        **runtime: Any,
     ) -> None:
         source = Runtime.parse(runtime).model_dump()
         given = {"model": model, "critic": critic, "amateur": amateur, "reward": reward}
@@ -72,7 +79,9 @@ class Decoder:
         return [row["completion"] for row in self.decode(prompts, method, **settings)]
 
 
-def train_ppo(model: Any, prompts: Any, reward: RewardSpec, output_dir: Location, *, tokenizer: Any = None, **settings: Any) -> Path:
+def train_ppo(
+    model: Any, prompts: Any, reward: RewardSpec, output_dir: Location, *, tokenizer: Any = None, **settings: Any
+) -> Path:
     """Train a policy and its critic, and return the run directory. `settings` are the flags of `valuetree train`.
 
     `model` is a name, a folder, or a model in memory, which is copied into the run. `prompts` is a file, or a list.
@@ -81,7 +90,13 @@ def train_ppo(model: Any, prompts: Any, reward: RewardSpec, output_dir: Location
 
 
 def fit_critic(
-    model: Any, prompts: Any, reward: RewardSpec | None = None, output_dir: Location | None = None, *, tokenizer: Any = None, **settings: Any
+    model: Any,
+    prompts: Any,
+    reward: RewardSpec | None = None,
+    output_dir: Location | None = None,
+    *,
+    tokenizer: Any = None,
+    **settings: Any,
 ) -> Path:
     """Fit a critic to a run's policy or to any model, as `valuetree fit-critic` does. Returns the new run directory."""
     key = "checkpoint" if _is_location(model) and is_run(Path(model)) else "model"
@@ -90,16 +105,30 @@ def fit_critic(
 
 
 def _fit(
-    parse: Callable[[Mapping[str, Any]], FitSettings], key: str, model: Any, prompts: Any, reward: Any, tokenizer: Any, values: dict[str, Any]
+    parse: Callable[[Mapping[str, Any]], FitSettings],
+    key: str,
+    model: Any,
+    prompts: Any,
+    reward: Any,
+    tokenizer: Any,
+    values: dict[str, Any],
 ) -> Path:
-    values = {**values, key: model if _is_location(model) else _IN_MEMORY, "prompts": prompts if _is_location(prompts) else _IN_MEMORY}
+    values = {
+        **values,
+        key: model if _is_location(model) else _IN_MEMORY,
+        "prompts": prompts if _is_location(prompts) else _IN_MEMORY,
+    }
     if reward is not None:
         values["reward"] = reward if isinstance(reward, str) else _IN_MEMORY
     inputs = None if _is_location(prompts) else from_memory(prompts)
-    return run_training(parse(values), inputs, reward if callable(reward) else None, None if _is_location(model) else model, tokenizer)
+    return run_training(
+        parse(values), inputs, reward if callable(reward) else None, None if _is_location(model) else model, tokenizer
+    )
 
 
-def evaluate(generations: Location | Iterable[Mapping[str, Any]], *, reward: RewardSpec | None = None, **settings: Any) -> dict[str, Any]:
+def evaluate(
+    generations: Location | Iterable[Mapping[str, Any]], *, reward: RewardSpec | None = None, **settings: Any
+) -> dict[str, Any]:
     """Score a generations file, or rows with `prompt` and `completion`, as `valuetree evaluate --json` does."""
     from valuetree.core.generations import read_generations, to_generations
     from valuetree.metrics.evaluator import Evaluator

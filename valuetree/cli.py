@@ -55,7 +55,9 @@ def _decode(config: Values, flags: Values) -> None:
     defaults = values_for("decode", config)
     if name := flags.get("method", defaults.get("method")):
         # The config's settings for another method, or for training, are not the user's mistake.
-        foreign = METHOD_KEYS if name != defaults.get("method") else (KEYS["train"] | KEYS["fit-critic"]) & config.keys()
+        foreign = (
+            METHOD_KEYS if name != defaults.get("method") else (KEYS["train"] | KEYS["fit-critic"]) & config.keys()
+        )
         unused = (foreign & METHOD_KEYS) - method_class(str(name)).model_fields.keys()
         defaults = {key: value for key, value in defaults.items() if key not in unused}
     settings, method = parse_decode(complete(layered(defaults, flags)))
@@ -147,7 +149,9 @@ def _ab_sheet(config: Values, flags: Values) -> None:
 
     first, second = (read_generations(Path(flags.pop(name))) for name in ("first", "second"))
     settings = SheetSettings.parse(flags)
-    count = write_sheet(first, second, Path(settings.output), Path(settings.key), settings.limit, settings.seed, settings.overwrite)
+    count = write_sheet(
+        first, second, Path(settings.output), Path(settings.key), settings.limit, settings.seed, settings.overwrite
+    )
     say(f"wrote {count} pairs to {settings.output}; keep {settings.key} from the raters")
 
 
@@ -188,7 +192,9 @@ def build_parser() -> Parser:
     made = {}
     for name, command in COMMANDS.items():
         summary = command.summary or command.settings[0].__doc__
-        made[name] = own = choices.add_parser(name, help=summary, description=summary, usage="%(prog)s [options]", allow_abbrev=False)
+        made[name] = own = choices.add_parser(
+            name, help=summary, description=summary, usage="%(prog)s [options]", allow_abbrev=False
+        )
         if name in KEYS:
             own.add_argument("--config", metavar="NAME|FILE", help=f"A YAML file or a preset: {', '.join(presets())}.")
         add_settings(own, command.settings, KEYS.get(name, SheetSettings.options()))
@@ -211,7 +217,9 @@ def _terminate(number: int, frame: Any) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     before = signal.signal(signal.SIGTERM, _terminate)
     try:
-        known, unknown = build_parser().parse_known_args(with_underscores(sys.argv[1:] if arguments is None else arguments))
+        known, unknown = build_parser().parse_known_args(
+            with_underscores(sys.argv[1:] if arguments is None else arguments)
+        )
         flags = vars(known)
         name, config = flags.pop("command"), flags.pop("config", None)
         if unknown:

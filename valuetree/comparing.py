@@ -63,7 +63,9 @@ def _note_values(path: Path, plan: Plan, lineup: Lineup, world: World) -> None:
                     for token in row.token_ids or []:
                         nodes.append(nodes[-1].child(token))
                     paths.append([node.prefix for node in nodes])
-                values = torch.split(critic.values([prefix for each in paths for prefix in each]).cpu(), list(map(len, paths)))
+                values = torch.split(
+                    critic.values([prefix for each in paths for prefix in each]).cpu(), list(map(len, paths))
+                )
                 for (number, row), each in zip(rows[part], values, strict=True):
                     pieces = lineup.codec.pieces(plan.tasks[row.group].ids, row.token_ids or [])
                     noted.append((number, {"pieces": pieces, "values": [round(value, 3) for value in each.tolist()]}))
@@ -82,7 +84,11 @@ def _score(entry: Entry, evaluator: Evaluator) -> Evaluation:
     say(f"scoring {entry.name}")
     stored = read_beside(entry.path, "scores").get("measures", {})
     return evaluator.evaluate(
-        read_generations(entry.path), entry.decode.reward, entry.judge, stored, lambda: write_beside(entry.path, "scores", {"measures": stored})
+        read_generations(entry.path),
+        entry.decode.reward,
+        entry.judge,
+        stored,
+        lambda: write_beside(entry.path, "scores", {"measures": stored}),
     )
 
 
@@ -93,7 +99,9 @@ def _summary(entry: Entry, scored: dict[str, Evaluation], comparison: Comparison
     if entry.baseline and entry.baseline != entry.name:
         other = scored[entry.baseline]
         gains = {
-            metric: paired_difference(own.samples[metric], own.groups, other.samples[metric], other.groups, comparison.scoring.seed)
+            metric: paired_difference(
+                own.samples[metric], own.groups, other.samples[metric], other.groups, comparison.scoring.seed
+            )
             for metric in ("goal_rate", "judge_rate", "reward")
             if metric in own.samples and metric in other.samples
         }

@@ -48,14 +48,18 @@ def load_config(name: str, above: Collection[Path] = ()) -> dict[str, Any]:
     """A preset or a file, checked for unknown keys, over whatever it `extends`."""
     path = Path(name).expanduser() if Path(name).expanduser().is_file() else presets().get(name)
     if path is None:
-        raise ValuetreeError(f"--config {name} is no file or preset{suggest(name, presets())}; presets: {', '.join(presets())}")
+        raise ValuetreeError(
+            f"--config {name} is no file or preset{suggest(name, presets())}; presets: {', '.join(presets())}"
+        )
     if path.resolve() in above:
         raise ValuetreeError(f"{path} extends itself")
     try:
         config = yaml.load(read_text(path), _Loader) or {}
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        raise ValuetreeError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {getattr(error, 'problem', error)}") from None
+        raise ValuetreeError(
+            f"{path}{f', line {mark.line + 1}' if mark else ''}: {getattr(error, 'problem', error)}"
+        ) from None
     if not isinstance(config, dict):
         raise ValuetreeError(f"{path} should hold `key: value` lines")
     Settings.refuse_unknown(config, {"extends", *KEYS}.union(*KEYS.values()), f"{path}: ")
@@ -71,7 +75,8 @@ def load_config(name: str, above: Collection[Path] = ()) -> dict[str, Any]:
     # A top-level key beats the parent's sections too, or `steps: 5` over a preset would do nothing.
     shared = _shared(config)
     sections = {
-        command: {key: value for key, value in _section(base, command).items() if key not in shared} | _section(config, command)
+        command: {key: value for key, value in _section(base, command).items() if key not in shared}
+        | _section(config, command)
         for command in KEYS
         if _section(base, command) or _section(config, command)
     }
@@ -83,12 +88,18 @@ def _section(config: Mapping[str, Any], command: str) -> dict[str, Any]:
 
 
 def _shared(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if key not in KEYS or (key == "prompts" and not isinstance(value, dict))}
+    return {
+        key: value
+        for key, value in config.items()
+        if key not in KEYS or (key == "prompts" and not isinstance(value, dict))
+    }
 
 
 def values_for(command: str, config: Mapping[str, Any]) -> dict[str, Any]:
     """A top-level key serves every command that has it, and the command's own section beats it."""
-    return layered({key: value for key, value in _shared(config).items() if key in KEYS[command]}, _section(config, command))
+    return layered(
+        {key: value for key, value in _shared(config).items() if key in KEYS[command]}, _section(config, command)
+    )
 
 
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:

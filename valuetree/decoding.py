@@ -18,10 +18,14 @@ from valuetree.rewards.specs import runs_code
 from valuetree.settings import DecodeSettings
 
 
-def decode_rows(settings: DecodeSettings, method: Method, prompts: Sequence[Prompt], world: World) -> list[dict[str, Any]]:
+def decode_rows(
+    settings: DecodeSettings, method: Method, prompts: Sequence[Prompt], world: World
+) -> list[dict[str, Any]]:
     """All rows, in order, with nothing written."""
     lineup = Lineup(world.place(settings))
-    plan = lineup.plan(prompts, method, settings.model_copy(update={"trees": settings.trees if settings.explain else 0}))
+    plan = lineup.plan(
+        prompts, method, settings.model_copy(update={"trees": settings.trees if settings.explain else 0})
+    )
     wanted = world.share([(index, range(settings.samples)) for index in range(len(prompts))])
     shares = world.each(lambda: list(lineup.rows(plan, wanted, settings.method)))
     return sorted((row for share in shares for row in share), key=lambda row: (row["index"], row["sample"]))
@@ -42,13 +46,18 @@ def decode_to_file(
         attempt, done = opened
         if done:
             say(f"resuming {output}: {len(done)} of {total} rows are done")
-        missing = [(index, [n for n in range(settings.samples) if (index, n) not in done]) for index in range(len(prompts))]
+        missing = [
+            (index, [n for n in range(settings.samples) if (index, n) not in done]) for index in range(len(prompts))
+        ]
 
         def work() -> None:
             reward = lineup.reward if "reward" in plan.fingerprints else None
             started, reward_rows = time.perf_counter(), reward.rows if reward else 0
             for row in lineup.rows(plan, world.share([each for each in missing if each[1]]), label):
-                cost = {"seconds": time.perf_counter() - started, **({"reward": reward.rows - reward_rows} if reward else {})}
+                cost = {
+                    "seconds": time.perf_counter() - started,
+                    **({"reward": reward.rows - reward_rows} if reward else {}),
+                }
                 for name, network in plan.models.networks.items():
                     cost |= {name: network.rows - network.speculative_rows, f"{name}_prefill": network.prefill_rows}
                     cost[f"{name}_speculative"] = network.speculative_rows

@@ -62,7 +62,11 @@ class Lineup:
     def _base_under(self, name: str, checkpoint: Checkpoint | None) -> Any | None:
         if (config := adapter_config(name)) is None:
             return None
-        return self._base(checkpoint.resolve(checkpoint.manifest.base_model) if checkpoint else absolute(config.base_model_name_or_path))
+        return self._base(
+            checkpoint.resolve(checkpoint.manifest.base_model)
+            if checkpoint
+            else absolute(config.base_model_name_or_path)
+        )
 
     def _language_model(self, name: str, checkpoint: Checkpoint | None = None) -> Any:
         base = self._base_under(name, checkpoint)
@@ -74,7 +78,11 @@ class Lineup:
             return self.given["model"]
         if not self.checkpoint:
             return self._language_model(absolute(str(self.source.model)))
-        return self._reference() if self.source.untrained else self._language_model(self.checkpoint.policy, self.checkpoint)
+        return (
+            self._reference()
+            if self.source.untrained
+            else self._language_model(self.checkpoint.policy, self.checkpoint)
+        )
 
     @cached_property
     def codec(self) -> Codec:
@@ -88,7 +96,7 @@ class Lineup:
 
     @cached_property
     def reward(self) -> Reward:
-        return load_reward(self.reward_spec or stored_reward(self.manifest and self.manifest.reward), self.source)
+        return load_reward(self.reward_spec or stored_reward(self.manifest.reward if self.manifest else None), self.source)
 
     @property
     def has_critic(self) -> bool:
@@ -113,10 +121,14 @@ class Lineup:
         return model
 
     def _check_tokenizer(self, name: str, model: Any, role: str) -> None:
-        """It reads the policy's token ids, so they must mean the same to it. Extra ones, such as padding, do no harm."""
+        """It reads the policy's token ids, so they must mean the same to it. Extra ones do no harm."""
         ours = self.codec.tokenizer.get_vocab()
-        if model.get_input_embeddings().weight.shape[0] < min(len(ours), self.policy.get_input_embeddings().weight.shape[0]):
-            raise ValuetreeError(f"the {role} {name} has a smaller vocabulary than the policy: they must share a tokenizer")
+        if model.get_input_embeddings().weight.shape[0] < min(
+            len(ours), self.policy.get_input_embeddings().weight.shape[0]
+        ):
+            raise ValuetreeError(
+                f"the {role} {name} has a smaller vocabulary than the policy: they must share a tokenizer"
+            )
         try:
             theirs = load_tokenizer(name, self.source).get_vocab() if name else ours
         except ValuetreeError:
@@ -132,7 +144,13 @@ class Lineup:
                 critic = self._critic()
                 made = verified(critic.model, critic.head), digest(critic.model, critic.head)
             else:
-                model = self.policy if role == "policy" else self._reference() if role == "reference" else self._amateur(amateur)
+                model = (
+                    self.policy
+                    if role == "policy"
+                    else self._reference()
+                    if role == "reference"
+                    else self._amateur(amateur)
+                )
                 made = verified(model), digest(model)
             self._networks[role, amateur] = made
         return self._networks[role, amateur]
@@ -143,7 +161,7 @@ class Lineup:
         length = generation.max_new_tokens or (manifest.max_new_tokens if manifest else _DEFAULT_LENGTH)
         ban_eos = bool(manifest and manifest.ban_eos) if generation.ban_eos is None else generation.ban_eos
         if manifest and length > manifest.max_new_tokens:
-            warn(f"the checkpoint was trained on {manifest.max_new_tokens} new tokens, and past them its values are guesses")
+            warn(f"the checkpoint was trained on {manifest.max_new_tokens} new tokens; past them its critic guesses")
         if generation.prompt_tokens:
             prompts = codec.split(prompts, generation.prompt_tokens)
         roles = ["policy", *sorted(needs & {"critic", "reference", "amateur"})]
@@ -152,14 +170,18 @@ class Lineup:
         fingerprints = {role: fingerprint for role, (_, fingerprint) in made.items()}
         if "amateur" in networks:
             networks["amateur"].last_token_only = getattr(method, "amateur_context", None) == "last-token"
-        windows = [window_of(each.body.config) or codec.window for each in networks.values() if not each.last_token_only]
+        windows = [
+            window_of(each.body.config) or codec.window for each in networks.values() if not each.last_token_only
+        ]
         tasks = [Task(codec.encode(prompt, length, min(windows)), length, codec.stop, prompt) for prompt in prompts]
         models = Models(**networks, banned=sorted(codec.stop) if ban_eos else [])  # type: ignore[arg-type]
         if manifest:
             models.kl_coef, models.gamma = manifest.kl_coef, manifest.gamma
         if "reward" in needs:
             scale = self._scale(tasks, models, generation) if "scale" in needs else Scale()
-            models.reward = lambda nodes: [scale(score.value) for score in self.reward(list(map(self._sample_at, nodes)))]
+            models.reward = lambda nodes: [
+                scale(score.value) for score in self.reward(list(map(self._sample_at, nodes)))
+            ]
             fingerprints["reward"] = f"{self.reward.name} {self.reward.fingerprint}"
         resolved = generation.model_copy(update={"max_new_tokens": length, "ban_eos": ban_eos})
         return Plan(method, resolved, tasks, models, fingerprints)
@@ -177,19 +199,23 @@ class Lineup:
         say(f"calibrating the reward on {_CALIBRATION_EPISODES} samples")
         jobs = [Job(number, task, [0]) for number, task in enumerate(islice(cycle(tasks), _CALIBRATION_EPISODES))]
         initial = Models(self.network("reference" if self.checkpoint else "policy")[0], banned=models.banned)
-        engine = Engine(initial, Sampling(), f"{generation.seed}/calibration", generation.batch_size, generation.kv_budget_gb)
+        engine = Engine(
+            initial, Sampling(), f"{generation.seed}/calibration", generation.batch_size, generation.kv_budget_gb
+        )
         samples = [self._sample(jobs[each.number].task, each.tokens) for each in sorted(engine.run(jobs))]
         return Scale.fit([score.value for score in self.reward(samples)])
 
     def rows(self, plan: Plan, wanted: Iterable[tuple[int, Sequence[int]]], label: str) -> Iterator[dict[str, Any]]:
         """Decode these samples of these prompts. Rows come as they finish."""
         settings, codec = plan.generation, self.codec
-        jobs = [Job(index, plan.tasks[index], samples, 0 if index < settings.trees else None) for index, samples in wanted]
+        jobs = [
+            Job(index, plan.tasks[index], samples, 0 if index < settings.trees else None) for index, samples in wanted
+        ]
         engine = Engine(plan.models, plan.method, settings.seed, settings.batch_size, settings.kv_budget_gb)
         with progress(label, sum(len(job.samples) for job in jobs)) as advance:
             for index, sample, tokens, _, trees in engine.run(jobs, advance):
                 task = plan.tasks[index]
-                row = {"index": index, "sample": sample, "prompt": task.prompt.content}
+                row: dict[str, Any] = {"index": index, "sample": sample, "prompt": task.prompt.content}
                 row |= {"completion": codec.completion(task.ids, tokens), "token_ids": tokens}
                 if task.prompt.reference is not None:
                     row["reference"] = task.prompt.reference
@@ -201,4 +227,8 @@ class Lineup:
 
     def _spelt(self, tree: dict[str, Any]) -> dict[str, Any]:
         rounded = {key: round(value, 5) for key, value in tree.items() if key != "children"}
-        return {**rounded, "text": self.codec.spell(tree["token"]), "children": list(map(self._spelt, tree.get("children", [])))}
+        return {
+            **rounded,
+            "text": self.codec.spell(tree["token"]),
+            "children": list(map(self._spelt, tree.get("children", []))),
+        }

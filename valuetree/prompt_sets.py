@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from random import Random
 
+from valuetree.api import Decoder
 from valuetree.core.console import say
 from valuetree.core.errors import ValuetreeError
 from valuetree.core.files import json_line, write_atomically
 from valuetree.core.prompts import Prompt, read_prompts
-from valuetree.api import Decoder
 from valuetree.rewards.reward import Reward, Sample, score_all
 from valuetree.rewards.specs import load_reward
 from valuetree.settings import PromptsSettings
@@ -33,15 +33,27 @@ def half_sentences(texts: Iterable[str]) -> Iterator[str]:
 def build_prompt_sets(settings: PromptsSettings) -> dict[str, int]:
     """Writes `{train,test}/{negative,neutral,positive}.jsonl`, and returns how many rows each has."""
     folder = Path(settings.output_dir)
-    paths = {(split, kind): folder / split / f"{kind}.jsonl" for split in ("train", "test") for kind in ("negative", "neutral", "positive")}
+    paths = {
+        (split, kind): folder / split / f"{kind}.jsonl"
+        for split in ("train", "test")
+        for kind in ("negative", "neutral", "positive")
+    }
     if not settings.overwrite and (taken := [path for path in paths.values() if path.exists()]):
         raise ValuetreeError(f"{taken[0]} exists: choose another --output_dir, or pass --overwrite")
     corpus = [prompt.text for prompt in read_prompts(settings.corpus, settings)] if settings.corpus else None
     reward = load_reward(settings.reward, settings)
-    decoder = Decoder(settings.model, device=settings.device, dtype=settings.dtype, trust_remote_code=settings.trust_remote_code) if settings.model else None
+    decoder = (
+        Decoder(
+            settings.model, device=settings.device, dtype=settings.dtype, trust_remote_code=settings.trust_remote_code
+        )
+        if settings.model
+        else None
+    )
     if corpus is None:
         assert decoder is not None
-        corpus = decoder.generate([""], "sample", samples=settings.texts, max_new_tokens=96, top_k=50, seed=settings.seed)
+        corpus = decoder.generate(
+            [""], "sample", samples=settings.texts, max_new_tokens=96, top_k=50, seed=settings.seed
+        )
     texts = list({half.lower(): half for half in half_sentences(corpus)}.values())
     if settings.exclude:
         texts = [text for text in texts if not re.search(settings.exclude, text, re.IGNORECASE)]
@@ -50,9 +62,15 @@ def build_prompt_sets(settings: PromptsSettings) -> dict[str, int]:
     if settings.continuations:
         assert decoder is not None
         count = settings.continuations
-        endings = decoder.generate(texts, "sample", samples=count, max_new_tokens=20, top_p=0.9, ban_eos=True, seed=settings.seed)
-        wins = _scores(reward, [Sample(Prompt(texts[n // count]), ending) for n, ending in enumerate(endings)], "scoring")
-        scores = [sum(value > 0.5 for value in wins[start : start + count]) / count for start in range(0, len(wins), count)]
+        endings = decoder.generate(
+            texts, "sample", samples=count, max_new_tokens=20, top_p=0.9, ban_eos=True, seed=settings.seed
+        )
+        wins = _scores(
+            reward, [Sample(Prompt(texts[n // count]), ending) for n, ending in enumerate(endings)], "scoring"
+        )
+        scores = [
+            sum(value > 0.5 for value in wins[start : start + count]) / count for start in range(0, len(wins), count)
+        ]
     else:
         scores = _scores(reward, [Sample(Prompt(text), "") for text in texts], "scoring")
     rows: dict[tuple[str, str], list[str]] = {key: [] for key in paths}

@@ -36,7 +36,11 @@ def plan_run(config: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[list[
     def stage(command: str, changes: Mapping[str, Any]) -> dict[str, Any]:
         values = layered(values_for(command, config), changes)
         # The comparison's prompts are a test set: --prompts and --limit must not reach the training.
-        private = {"output_dir", "limit", *([] if needs_prompts(values) and values["prompts"] != "{prompts}" else ["prompts"])}
+        private = {
+            "output_dir",
+            "limit",
+            *([] if needs_prompts(values) and values["prompts"] != "{prompts}" else ["prompts"]),
+        }
         values = layered(values, {key: flags[key] for key in flags.keys() & KEYS[command] - private})
         if needs_prompts(values) and "prompts" in flags:
             raise ValuetreeError("this config trains and compares on separate --prompts: use train, then compare")
@@ -49,7 +53,9 @@ def plan_run(config: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[list[
         inherited: dict[str, Any] = {}
         if earlier := changes.get("continues"):
             if earlier not in trainings or trainings[earlier].settings.lr_schedule != "constant":
-                raise ValuetreeError(f"{name} can only continue a training listed above it, with a constant lr_schedule")
+                raise ValuetreeError(
+                    f"{name} can only continue a training listed above it, with a constant lr_schedule"
+                )
             inherited = trainings[earlier].settings.model_dump()
         ppo = PpoSettings.parse({**(inherited | own if earlier else stage("train", own)), "output_dir": folder / name})
         for source in ppo.prompts:
@@ -60,7 +66,9 @@ def plan_run(config: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[list[
     values = layered(values_for("compare", config), {"checkpoint": next(iter(trainings.values())).settings.output_dir})
     if isinstance(values.get("methods"), list):
         rows = [row for row in values["methods"] if isinstance(row, dict)]
-        values["methods"] = [{key: filled(value, "{output_dir}", str(folder)) for key, value in row.items()} for row in rows]
+        values["methods"] = [
+            {key: filled(value, "{output_dir}", str(folder)) for key, value in row.items()} for row in rows
+        ]
     shared = {key: flags[key] for key in flags.keys() & KEYS["compare"]}
     comparison = plan_comparison(values, {**shared, "output_dir": folder / "results"})
     for entry in comparison.entries:

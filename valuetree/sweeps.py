@@ -45,7 +45,13 @@ def plan_comparison(config: Mapping[str, Any], flags: Mapping[str, Any]) -> Comp
         raise ValuetreeError("compare needs a --config that lists `methods` under `compare`, such as --config demo")
     settings = CompareSettings.pick(values)
     # A row's own reward and judge are passed with the row; these others may be swept, and decoding checks them.
-    scoring = Scoring.pick({key: value for key, value in values.items() if key not in ("reward", "judge") and (key == "metrics" or not isinstance(value, list))})
+    scoring = Scoring.pick(
+        {
+            key: value
+            for key, value in values.items()
+            if key not in ("reward", "judge") and (key == "metrics" or not isinstance(value, list))
+        }
+    )
     entries = [entry for row in settings.methods for entry in _expand(row, config, flags, settings)]
     for key in METHOD_KEYS & flags.keys():
         if not any(key in type(entry.method).model_fields for entry in entries):
@@ -65,7 +71,9 @@ def _prompts_of(entry: Entry) -> dict[str, Any]:
     return entry.decode.model_dump(include={"prompt", "prompts", "limit", "offset", "prompt_tokens"})
 
 
-def _expand(row: Mapping[str, Any], config: Mapping[str, Any], flags: Mapping[str, Any], settings: CompareSettings) -> list[Entry]:
+def _expand(
+    row: Mapping[str, Any], config: Mapping[str, Any], flags: Mapping[str, Any], settings: CompareSettings
+) -> list[Entry]:
     Settings.refuse_unknown(row, {*ROW_KEYS, "name", "baseline"}, "under compare, methods: ")
     if "method" not in row:
         raise ValuetreeError(f"each row under `methods` needs a `method`, and this has none: {dict(row)}")

@@ -19,16 +19,27 @@ def critic_settings(values: Mapping[str, Any]) -> CriticSettings:
             raise ValuetreeError("give either --checkpoint DIR or --model ID")
         checkpoint = open_checkpoint(values["checkpoint"])
         manifest = checkpoint.manifest
-        defaults = {"output_dir": checkpoint.run / "refit", "ban_eos": manifest.ban_eos, "max_new_tokens": manifest.max_new_tokens}
+        defaults = {
+            "output_dir": checkpoint.run / "refit",
+            "ban_eos": manifest.ban_eos,
+            "max_new_tokens": manifest.max_new_tokens,
+        }
         if not values.get("reward"):
             defaults["reward"] = stored_reward(manifest.reward)
         if Path(values.get("output_dir", defaults["output_dir"])).resolve() == checkpoint.run.resolve():
-            raise ValuetreeError("the new critic needs an --output_dir of its own, apart from the run that it starts from")
+            raise ValuetreeError(
+                "the new critic needs an --output_dir of its own, apart from the run that it starts from"
+            )
     return CriticSettings.parse({**defaults, **values})
 
 
 def run_training(
-    settings: FitSettings, prompts: Sequence[Prompt] | None = None, reward: Spec | None = None, model: Any = None, tokenizer: Any = None, announce: Callable[[FitSettings], None] | None = None
+    settings: FitSettings,
+    prompts: Sequence[Prompt] | None = None,
+    reward: Spec | None = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    announce: Callable[[FitSettings], None] | None = None,
 ) -> Path:
     """Prompts, a reward or a model in memory stand in for the settings of the same name."""
     if model is None and not settings.model and not getattr(settings, "checkpoint", None):

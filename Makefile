@@ -1,0 +1,54 @@
+CONFIG ?= demo
+RUN ?= runs/$(basename $(notdir $(CONFIG)))
+ARGS ?=
+PYTHON ?= python3
+
+BIN := .venv/bin
+TORCH := $(shell grep '^torch==' constraints.txt)
+# Every GPU that is there, a process each. Counted when a recipe needs it, since torch may not be installed yet.
+GPUS = $(shell command -v nvidia-smi >/dev/null && $(BIN)/python -c 'import torch; print(torch.cuda.device_count())')
+LAUNCH = $(BIN)/accelerate launch --config_file configs/accelerate/one-node.yaml --num_processes $(GPUS) -m valuetree
+VALUETREE = $(if $(filter-out 0 1,$(GPUS)),$(LAUNCH),$(BIN)/valuetree)
+
+.PHONY: demo install train decode test lint bench
+
+demo: install
+	$(MAKE) train
+	$(MAKE) decode
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# Run again, it continues. ARGS=--overwrite starts afresh.
+train: install
+	$(VALUETREE) train --config $(CONFIG) --output_dir $(RUN) $(if $(filter --overwrite,$(ARGS)),,--resume) $(ARGS)
+
+decode: install
+	$(VALUETREE) compare --config $(CONFIG) --checkpoint $(RUN) --output_dir $(RUN)/results $(ARGS)
+
+test: install
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+# mypy does not follow setuptools' package-dir mapping, so it gets a tree of links in the installed layout.
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/lint && mkdir -p build/lint/valuetree
+	for path in valuetree/*.py configs core decode metrics rewards train; do ln -s ../../../$$path build/lint/valuetree; done
+	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache valuetree ../../benchmarks
+
+# TRL 1.12 was the last with a PPO trainer, so it gets an environment of its own.
+.venv-trl/.installed:
+	$(PYTHON) -m venv .venv-trl
+	.venv-trl/bin/pip install --quiet '$(TORCH)'
+	.venv-trl/bin/pip install --quiet trl==1.12.0 $(shell grep -E '^(transformers|peft|accelerate)==' constraints.txt)
+	touch $@
+
+# With RUN's policy and critic if it has been trained, unless ARGS asks for a --size.
+bench: install .venv-trl/.installed
+	$(BIN)/python benchmarks/speed.py $(if $(findstring --size,$(ARGS)),,$(if $(wildcard $(RUN)/checkpoints),--checkpoint $(RUN))) $(ARGS)

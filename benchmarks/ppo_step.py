@@ -1,0 +1,133 @@
+"""Time PPO steps, ours or TRL 1.12's, in a process of their own. Prompts' token ids come on standard input.
+
+Both: a LoRA policy of rank 16 on all projections, 64 episodes of 20 tokens, one epoch in 4 minibatches of 16.
+TRL's critic has the same LoRA as ours. Its reward model must share the policy's tokenizer, so it is a one-label
+distilgpt2, whose layers are the size of our DistilBERT's.
+"""
+
+import argparse
+import json
+import resource
+import sys
+import tempfile
+import time
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+STEPS = 3  # The first warms up.
+
+
+def ours(options: argparse.Namespace, prompts: list[list[int]]) -> list[float]:
+    from valuetree.core.allocator import tune_allocator
+
+    tune_allocator()
+    from sizes import language_model, tokenizer
+
+    from valuetree.core.codec import Codec
+    from valuetree.core.processes import World
+    from valuetree.core.prompts import from_memory
+    from valuetree.rewards.specs import load_reward
+    from valuetree.train.critic import Start
+    from valuetree.train.ppo import PpoTrainer
+    from valuetree.train.settings import PpoSettings
+
+    settings = PpoSettings(
+        output_dir="", prompts=[""], ban_eos=True, device=options.device, dtype=options.dtype, calibration_episodes=16
+    )
+    model = language_model(options.size, options.dtype).to(options.device).requires_grad_(False)
+    codec = Codec(tokenizer(), model)
+    start = Start(model, codec, from_memory(map(codec.tokenizer.decode, prompts)), load_reward("sentiment", settings))
+    trainer = PpoTrainer(settings, start, World())
+    trainer.calibrate()
+    ends = [time.perf_counter()]
+    for step in range(1, STEPS + 1):
+        trainer.update(step, trainer.collect(step))
+        ends.append(time.perf_counter())
+    return ends
+
+
+def trl(options: argparse.Namespace, prompts: list[list[int]]) -> list[float]:
+    from datasets import Dataset
+    from peft import LoraConfig, get_peft_model
+    from sizes import language_model, tokenizer
+    from transformers import AutoModelForSequenceClassification, TrainerCallback
+    from trl.experimental.ppo import PPOConfig, PPOTrainer
+
+    ends = [time.perf_counter()]
+
+    class Stopwatch(TrainerCallback):
+        def on_step_end(self, *arguments: Any, **named: Any) -> None:
+            ends.append(time.perf_counter())
+
+    def lora(task: str) -> Any:
+        return LoraConfig(
+            task_type=task, r=16, lora_alpha=32, target_modules=["c_attn", "c_proj", "c_fc"], fan_in_fan_out=True
+        )
+
+    words = tokenizer()
+    words.pad_token, words.padding_side = words.eos_token, "left"
+    critic, reward = (
+        language_model(size, options.dtype, AutoModelForSequenceClassification, num_labels=1)
+        for size in (options.size, "distilgpt2")
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        config = PPOConfig(
+            output_dir=folder,
+            total_episodes=64 * STEPS,
+            per_device_train_batch_size=16,
+            gradient_accumulation_steps=4,
+            local_rollout_forward_batch_size=64,
+            num_ppo_epochs=1,
+            response_length=20,
+            temperature=1.0,
+            num_sample_generations=0,
+            gradient_checkpointing=False,
+            bf16=options.dtype == "bfloat16",
+            use_cpu=options.device == "cpu",
+            report_to="none",
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        policy, data = language_model(options.size, options.dtype), Dataset.from_dict({"input_ids": prompts})
+        critic = get_peft_model(critic, lora("SEQ_CLS")).get_base_model()
+        PPOTrainer(
+            config,
+            words,
+            policy,
+            None,
+            reward,
+            data,
+            critic,
+            eval_dataset=data,
+            callbacks=[Stopwatch()],
+            peft_config=lora("CAUSAL_LM"),
+        ).train()
+    return ends
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trainer", choices=["valuetree", "trl"])
+    for name in ("size", "dtype", "device"):
+        parser.add_argument(f"--{name}", required=True)
+    options = parser.parse_args()
+    ends = (trl if options.trainer == "trl" else ours)(options, json.load(sys.stdin))
+    if options.device.startswith("cuda"):
+        import torch
+
+        peak = torch.cuda.max_memory_allocated()
+    else:
+        peak = peak_resident_bytes()
+    print(json.dumps({"seconds": median(end - start for start, end in pairwise(ends[1:])), "gb": peak / 2**30}))
+
+
+def peak_resident_bytes() -> int:
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with open("/proc/self/status") as status:  # getrusage would count the parent's memory at the fork too.
+        return 1024 * next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
+
+
+if __name__ == "__main__":
+    main()

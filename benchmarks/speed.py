@@ -1,0 +1,299 @@
+"""`make bench`: every speed target, each as a ratio of timings from this one run. See docs/performance.md."""
+
+# ruff: noqa: E402
+import argparse
+import json
+import platform
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import median
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+from valuetree.core.allocator import tune_allocator
+
+tune_allocator()  # As the command line does. It serves `model.generate` too.
+
+import torch
+from sizes import SIZES, language_model, tokenizer
+
+from valuetree.core.critics import linear_head
+from valuetree.core.kernels import speed_up
+from valuetree.core.models import device_of
+from valuetree.core.prompts import read_prompts
+from valuetree.core.settings import PromptSelection, Runtime
+from valuetree.decode.engine import Engine, Job
+from valuetree.decode.mcts import Mcts
+from valuetree.decode.method import Method
+from valuetree.decode.models import Models
+from valuetree.decode.network import Network, verified
+from valuetree.decode.sample import Sample
+from valuetree.decode.tree import Task
+from valuetree.lineup import Lineup
+from valuetree.settings import Source
+
+Row = tuple[str, float, str]
+TOKENS = 20
+
+
+def load_subject(options: argparse.Namespace) -> tuple[Any, Any, Network, Network]:
+    """A stock model for `generate`, its tokenizer, and the policy and critic that search uses."""
+    if options.checkpoint:
+        lineup = Lineup(Source(checkpoint=options.checkpoint, device=options.device, dtype=options.dtype))
+        # `generate` gets the base model: as fast as the policy with its adapters merged.
+        base = Lineup(lineup.source.model_copy(update={"untrained": True})).policy
+        return base, lineup.codec.tokenizer, lineup.network("policy")[0], lineup.network("critic")[0]
+    model = language_model(options.size, options.dtype).to(device_of(Runtime(device=options.device)))
+    weight = torch.randn(1, model.config.hidden_size, generator=torch.Generator().manual_seed(0))
+    head = linear_head(weight / weight.norm(), torch.zeros(1), model.device)
+    return model, tokenizer(), verified(model), verified(model, head)
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.model, self.tokenizer, self.policy, self.critic = load_subject(options)
+        texts = [prompt.text for prompt in read_prompts(options.prompts, PromptSelection(limit=256))]
+        self.prompts: list[list[int]] = self.tokenizer(texts).input_ids
+        self.seconds: dict[str, float] = {}
+
+    def clock(self) -> float:
+        if self.policy.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def race(self, repeats: int = 0, **works: Callable[[], float | None]) -> list[float]:
+        """Median seconds of each, run in turns so that a busy spell falls on all. A work may return time to deduct."""
+        times: dict[str, list[float]] = {name: [] for name in works}
+        for _ in range(repeats or self.options.repeats):
+            for name, work in works.items():
+                started = self.clock()
+                aside = work() or 0.0
+                times[name].append(self.clock() - started - aside)
+        self.seconds |= {name: median(each) for name, each in times.items()}
+        return [self.seconds[name] for name in works]
+
+    def decode(self, method: Method, prompts: Sequence[list[int]], samples: int = 1, tokens: int = TOKENS) -> None:
+        models = Models(self.policy, self.critic if method.needs() else None, banned=[self.tokenizer.eos_token_id])
+        jobs = [Job(number, Task(ids, tokens), range(samples)) for number, ids in enumerate(prompts)]
+        list(Engine(models, method, 0, 256, self.options.kv_budget_gb).run(jobs))
+
+    def generate(self, prompts: Sequence[list[int]], tokens: int = TOKENS) -> None:
+        self.tokenizer.pad_token = self.tokenizer.eos_token
+        batch = self.tokenizer.pad({"input_ids": list(prompts)}, padding_side="left", return_tensors="pt").to(
+            self.model.device
+        )
+        self.model.generate(
+            **batch,
+            do_sample=True,
+            top_k=50,
+            max_new_tokens=tokens,
+            min_new_tokens=tokens,
+            pad_token_id=self.tokenizer.eos_token_id,
+        )
+
+    def useful_flops(self) -> float:
+        """Of the last search's matrix products with weights: two a weight a row, speculative rows left out."""
+        vocabulary = self.model.get_output_embeddings().weight.numel()
+        layers = sum(
+            weight.numel()
+            for name, weight in self.model.base_model.named_parameters()
+            if weight.dim() == 2 and ".weight" in name
+        )
+        layers -= sum(each.weight.numel() for each in self.model.modules() if isinstance(each, torch.nn.Embedding))
+        rows = sum(each.rows + each.prefill_rows - each.speculative_rows for each in (self.policy, self.critic))
+        return 2.0 * (layers * rows + vocabulary * (self.policy.logit_rows - self.policy.speculative_rows))
+
+    def matrix_rates(self) -> tuple[float, float]:
+        """FLOP/s on a large product: torch's own, and with packed weights where those are used."""
+        size = 2048 if self.model.device.type == "cpu" else 8192
+        layer = torch.nn.Sequential(
+            torch.nn.Linear(size, size, device=self.model.device, dtype=self.model.dtype)
+        ).requires_grad_(False)
+        inputs, rates = torch.randn_like(next(layer.parameters())), []
+        for name in ("plain_product", "packed_product"):
+            rates.append(2 * size**3 / self.race(15, **{name: lambda: layer(inputs).sum().item() * 0})[0])
+            speed_up(layer)
+        return rates[0], max(rates)
+
+    def batch(self) -> list[Row]:
+        prompts = self.prompts[:64]
+        generate, sample, search = self.race(
+            generate_64=lambda: self.generate(prompts),
+            sample_64=lambda: self.decode(Sample(top_k=50), prompts),
+            mcts_64=lambda: self.decode(Mcts(), prompts),
+        )
+        emitted, networks = len(prompts) * TOKENS, {"critic": self.critic, "policy": self.policy}
+        return [
+            ("mcts / model.generate, 64 prompts", search / generate, "<= 4"),
+            ("  its arithmetic alone / model.generate", self.useful_flops() / self.matrix_rates()[1] / generate, ""),
+            ("  mcts / our own sample", search / sample, ""),
+            *(
+                (f"  {name} rows a token", (each.rows - each.speculative_rows) / emitted, f"<= {most}")
+                for (name, each), most in zip(networks.items(), (14, 6), strict=True)
+            ),
+            *(
+                (f"  speculative {name} rows a token", each.speculative_rows / emitted, "")
+                for name, each in networks.items()
+            ),
+        ]
+
+    def wide(self) -> list[Row]:
+        before = self.matrix_rates()
+        [search] = self.race(
+            1, mcts_wide=lambda: self.decode(Mcts(simulations=50, branching=50), self.prompts[:10], 25)
+        )
+        plain, best = ((one + other) / 2 for one, other in zip(before, self.matrix_rates(), strict=True))
+        rate = self.useful_flops() / search
+        return [
+            ("S = k = 50, 25 samples: useful FLOP/s / best large-matrix rate", rate / best, ">= 0.6"),
+            ("  the same / torch's default large-matrix rate", rate / plain, ""),
+            ("  best large-matrix rate, GFLOP/s", best / 1e9, ""),
+        ]
+
+    def single(self) -> list[Row]:
+        def each(work: Callable[[list[list[int]]], None]) -> None:
+            for ids in self.prompts[:3]:
+                work([ids])
+
+        generate, search = self.race(
+            generate_1=lambda: each(self.generate), mcts_1=lambda: each(lambda one: self.decode(Mcts(), one))
+        )
+        return [("mcts / model.generate, one prompt", search / generate, "<= 10")]
+
+    def long(self) -> list[Row]:
+        prose = [token for ids in self.prompts for token in [*ids, *self.tokenizer(". ").input_ids[:1]]]
+
+        def after(length: int, count: int, samples: int) -> float:
+            """Each long prompt ends as its short one does. Returns the time that the prefill took."""
+            prompts = [
+                [*islice(cycle(prose), 37 * n, 37 * n + 512), *ids][-length:]
+                for n, ids in enumerate(self.prompts[:count])
+            ]
+            prefill, run = 0.0, Network.run
+
+            def timed(network: Network, prefixes: Any) -> None:
+                nonlocal prefill
+                started, before = self.clock(), network.prefill_rows
+                run(network, prefixes)
+                prefill += (self.clock() - started) * (network.prefill_rows > before)
+
+            with patch.object(Network, "run", timed):
+                self.decode(Mcts(), prompts, samples)
+            return prefill
+
+        rows = []
+        for label, count, samples in (("one prompt", 1, 1), ("one prompt, 64 samples", 1, 64), ("64 prompts", 64, 1)):
+            works = {
+                f"mcts_{length}_tokens_{count}x{samples}": partial(after, length, count, samples)
+                for length in (16, 512)
+            }
+            short, long = self.race(1 if count > 1 else 0, **works)
+            rows.append((f"mcts after 512 prompt tokens / after 16, {label}", long / short, "< 1.6"))
+        return rows
+
+    def sampling(self) -> list[Row]:
+        prompts = self.prompts[:16]
+        generate, sample = self.race(
+            1,
+            generate_256=lambda: self.generate(prompts, 256),
+            sample_256=lambda: self.decode(Sample(top_k=50), prompts, tokens=256),
+        )
+        return [("sample / model.generate, 256 tokens, 16 prompts", sample / generate, "<= 1")]
+
+    def bookkeeping(self) -> list[Row]:
+        table = torch.randn(4096, 32, generator=torch.Generator().manual_seed(0))
+
+        def look_up(prefixes: Sequence[Any]) -> torch.Tensor:
+            return table[
+                torch.tensor([(131 * each.token + 977 * each.depth + each.task.ids[0]) % 4096 for each in prefixes])
+            ]
+
+        def idle(*arguments: Any) -> None:
+            """There is no cache to fill or free."""
+
+        free: Any = SimpleNamespace(
+            device=table.device, position_bytes=1, pool=SimpleNamespace(positions=0), speculative_rows=0
+        )
+        vars(free).update(
+            logits=lambda prefixes: 3 * look_up(prefixes),
+            values=lambda prefixes: look_up(prefixes)[:, 0] / 2,
+            run=idle,
+            open=idle,
+            close=idle,
+        )
+        jobs = [Job(number, Task([number], TOKENS), [0]) for number in range(256)]
+        [seconds] = self.race(bookkeeping=lambda: len(list(Engine(Models(free, free), Mcts(), 0, 256).run(jobs))) * 0)
+        return [
+            (
+                "bookkeeping, microseconds a simulation, 256 searches",
+                1e6 * seconds / (256 * TOKENS * Mcts().simulations),
+                "< 40",
+            )
+        ]
+
+    def ppo(self) -> list[Row]:
+        def step(python: str, trainer: str) -> dict[str, float]:
+            options = [f"--{name}={getattr(self.options, name)}" for name in ("size", "dtype")] + [
+                f"--device={self.model.device}"
+            ]
+            command = [python, str(Path(__file__).with_name("ppo_step.py")), trainer, *options]
+            output = subprocess.run(
+                command, input=json.dumps(self.prompts), stdout=subprocess.PIPE, text=True, check=True
+            ).stdout
+            figures = json.loads(output.splitlines()[-1])
+            self.seconds[f"ppo_{trainer}"] = figures["seconds"]
+            return figures
+
+        ours = step(sys.executable, "valuetree")
+        rows = [("a PPO step, seconds", ours["seconds"], ""), ("  peak memory, GB", ours["gb"], "")]
+        if not Path(self.options.trl_python).exists():
+            print(
+                f"{self.options.trl_python} is missing, so TRL is not compared; `make bench` installs it",
+                file=sys.stderr,
+            )
+            return rows
+        theirs = step(self.options.trl_python, "trl")
+        return [
+            *rows,
+            ("  time / TRL 1.12's", ours["seconds"] / theirs["seconds"], "<= 0.5"),
+            ("  memory / TRL 1.12's", ours["gb"] / theirs["gb"], "<= 0.6"),
+        ]
+
+
+def main() -> None:
+    parts = ["batch", "wide", "single", "long", "sampling", "bookkeeping", "ppo"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--size", default="distilgpt2", choices=SIZES, help="All but distilgpt2 have random weights.")
+    parser.add_argument("--checkpoint", help="Search with this run's policy and critic. Rows a token depend on them.")
+    parser.add_argument("--prompts", default="demo:test/negative")
+    parser.add_argument("--only", nargs="+", default=parts, choices=parts)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--kv_budget_gb", type=float, default=6)
+    parser.add_argument("--trl_python", default=".venv-trl/bin/python")
+    parser.add_argument("--output", type=Path, default=Path("runs/bench.json"))
+    options = parser.parse_args()
+    bench, rows = Bench(options), []
+    bench.generate(bench.prompts[:4], 4)
+    bench.decode(Mcts(), bench.prompts[:4], tokens=2)
+    for part in options.only:
+        for label, value, target in getattr(bench, part)():
+            print(f"{label:<66}{value:8.2f}  {target and 'target ' + target}", flush=True)
+            rows.append({"part": part, "label": label.strip(), "value": value, "target": target})
+    machine = {"platform": platform.platform(), "threads": torch.get_num_threads(), "torch": torch.__version__}
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    options.output.write_text(
+        json.dumps({"options": vars(options), **machine, "rows": rows, "seconds": bench.seconds}, indent=1, default=str)
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""What each of two processes does for test_processes.py."""
+
+import copy
+import json
+import sys
+from pathlib import Path
+
+import tiny
+import torch
+
+from valuetree import ValuetreeError
+from valuetree.cli import main
+from valuetree.core.processes import World
+from valuetree.train.critic import trainable
+
+if __name__ == "__main__":
+    folder, world = Path(sys.argv[1]), World("cpu")
+    trainer = tiny.trainer(world=world, episodes_per_step=7)
+    found = {"world": (world.rank, world.size), "before": copy.deepcopy(trainer.state())}
+    found["prompts"] = [episode.prompt for episode in trainer.sample(1, 0, 7)]
+    for step in (1, 2, 3):
+        trainer.update(step, trainer.collect(step))
+    found["after"] = copy.deepcopy(trainer.state())
+
+    # The same rollouts and weights, on two processes and on one. Gradients are compared: Adam magnifies rounding.
+    episodes, alone = trainer.collect(4), copy.copy(world)
+    alone.rank, alone.size = 0, 1
+    weights = [weight for module in trainer.trained.values() for weight in trainable(module)]
+    for name, trainer.world in (("", world), (" alone", alone)):
+        gradients = found[f"gradients{name}"] = []
+        trainer.optimizer.step = lambda gradients=gradients: gradients.extend(weight.grad.clone() for weight in weights)
+        found[f"row{name}"] = trainer.update(4, episodes)
+
+    trainer = tiny.trainer(world=world)
+    trainer.banned = [token for token in range(tiny.VOCABULARY) if (token == tiny.EOS) != (world.rank == 1)]
+    episodes = trainer.collect(1)
+    trainer.update(1, episodes)
+    found["lengths"] = [len(episode.tokens) for episode in episodes]
+    trainer.start.reward.function = lambda completions: [float("nan") if world.rank else 0] * len(completions)
+    try:
+        trainer.collect(2)
+    except ValuetreeError as error:
+        found["error"] = str(error)
+
+    torch.save(found, folder / f"rank-{world.rank}.pt")
+    sys.exit(max(main(command) for command in json.loads((folder / "commands.json").read_text()).values()))

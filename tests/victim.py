@@ -1,0 +1,9 @@
+"""A command to be killed. Apart from the tests, so that its process imports little."""
+
+import sys
+
+from valuetree.cli import main
+
+
+def run(arguments):
+    sys.exit(main(arguments))
