@@ -9,11 +9,14 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 GPUS = $(shell command -v nvidia-smi >/dev/null && $(BIN)/python -c 'import torch; print(torch.cuda.device_count())')
 LAUNCH = $(BIN)/accelerate launch --config_file configs/accelerate/one-node.yaml --num_processes $(GPUS) -m valuetree
 VALUETREE = $(if $(filter-out 0 1,$(GPUS)),$(LAUNCH),$(BIN)/valuetree)
+# Run again, a target continues. ARGS=--overwrite starts afresh.
+RESUME = $(if $(filter --overwrite,$(ARGS)),,--resume)
 
-.PHONY: demo install train decode test lint bench
+.PHONY: demo install train critic decode test lint bench
 
 demo: install
 	$(MAKE) train
+	$(if $(shell grep -s '^fit-critic:' configs/$(CONFIG).yaml $(CONFIG)),$(MAKE) critic)
 	$(MAKE) decode
 
 install: .venv/.installed
@@ -24,9 +27,11 @@ install: .venv/.installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# Run again, it continues. ARGS=--overwrite starts afresh.
 train: install
-	$(VALUETREE) train --config $(CONFIG) --output_dir $(RUN) $(if $(filter --overwrite,$(ARGS)),,--resume) $(ARGS)
+	$(VALUETREE) train --config $(CONFIG) --output_dir $(RUN) $(RESUME) $(ARGS)
+
+critic: install
+	$(VALUETREE) fit-critic --config $(CONFIG) --checkpoint $(RUN) $(RESUME) $(ARGS)
 
 decode: install
 	$(VALUETREE) compare --config $(CONFIG) --checkpoint $(RUN) --output_dir $(RUN)/results $(ARGS)

@@ -12,12 +12,22 @@ train:
   learning_rate: 4e-4
   lr_schedule: linear
 
+# A better critic for `steer`: the policy is frozen, there is no KL to predict, and samples are like search's.
+fit-critic:
+  prompts: demo:train/negative
+  steps: 30
+  top_p: 0.8
+  critic_learning_rate: 1e-3
+  lr_schedule: linear
+  calibration_episodes: 32
+
 decode:
   method: mcts
   prompts: demo:test/negative
 
 compare:
   prompts: demo:test/negative
+  limit: 96
   baseline: PPO
   methods:
     - {name: base model, method: sample, top_p: 0.5, untrained: true}
@@ -27,3 +37,4 @@ compare:
     - {name: best-of-10 by critic, method: best-of-n, top_p: 0.5}
     - {name: best-of-10 by reward, method: best-of-n, top_p: 0.5, guide: reward}
     - {name: PPO-MCTS, method: mcts}
+    - {name: steer, method: steer, top_p: 0.5, critic: refit}

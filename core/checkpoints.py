@@ -12,6 +12,8 @@ from valuetree.core.errors import ValuetreeError, brief
 from valuetree.core.files import appended_lines, check_format, discard, read_json, sync, write_json
 
 FORMAT_VERSION = 1
+REFIT = "refit"
+"""Where in a run `fit-critic` puts its own."""
 
 
 class Manifest(BaseModel):

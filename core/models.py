@@ -66,7 +66,10 @@ def adapter_config(name: str) -> Any | None:
     if find_file(name, "adapter_config.json") is None:
         return None
     with loading(name):
-        return PeftConfig.from_pretrained(name)
+        config = PeftConfig.from_pretrained(name)
+    if getattr(config, "megatron_config", None):  # peft would import whichever module the file names.
+        raise ValuetreeError(f"{name} is a Megatron adapter, which is not supported")
+    return config
 
 
 def load_model(name: str, runtime: Runtime, kind: str = "AutoModelForCausalLM") -> Any:

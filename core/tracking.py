@@ -67,14 +67,14 @@ class Tracker:
             except Exception as error:
                 reason = brief(error)
                 continue
-            # An offline resume restarts wandb's own counter, so charts run along ours.
-            self._run.define_metric("*", step_metric="step")
             offline = f"offline ({reason}); `wandb sync {folder / 'wandb' / 'latest-run'}` uploads it"
             say(f"wandb: {self._run.url if attempt == 'online' else offline}")
             return
         warn(f"wandb could not start, so results go to files only ({reason})")
 
     def log(self, values: Mapping[str, Any], **tables: Sequence[Mapping[str, Any]]) -> None:
+        """At our own `step`, if there is one: an offline resume would restart wandb's count at 0."""
+
         def content() -> dict[str, Any]:
             made = {}
             for name, rows in tables.items():
@@ -84,7 +84,7 @@ class Tracker:
                 )
             return {**values, **made}
 
-        self._attempt(lambda: self._run.log(content()))
+        self._attempt(lambda: self._run.log(content(), step=values.get("step"), commit=True))
 
     def log_page(self, name: str, path: Path) -> None:
         self._attempt(lambda: self._run.log({name: self._wandb.Html(path.read_text(encoding="utf-8"), inject=False)}))

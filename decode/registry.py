@@ -10,6 +10,7 @@ from valuetree.decode.contrastive_search import ContrastiveSearch
 from valuetree.decode.mcts import Mcts
 from valuetree.decode.method import Method
 from valuetree.decode.sample import Greedy, Sample
+from valuetree.decode.steer import Steer
 from valuetree.decode.stepwise_value import StepwiseValue
 
 METHODS: dict[str, type[Method]] = {
@@ -18,6 +19,7 @@ METHODS: dict[str, type[Method]] = {
     "best-of-n": BestOfN,
     "stepwise-value": StepwiseValue,
     "mcts": Mcts,
+    "steer": Steer,
     "contrastive-decoding": ContrastiveDecoding,
     "contrastive-search": ContrastiveSearch,
 }

@@ -20,7 +20,7 @@ class StepwiseValue(Method):
     temperature: Positive = 1.0
     """Divides the values before sampling."""
     policy_weight: NonNegative = 0.0
-    """Weight of the policy's log-probability; at 1 this is value-augmented sampling."""
+    """Weight of the policy's log-probability beside the value."""
 
     def needs(self) -> set[Need]:
         return {"critic"}

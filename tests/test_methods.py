@@ -22,6 +22,7 @@ from valuetree.decode.method import Filters
 from valuetree.decode.models import Models
 from valuetree.decode.network import verified
 from valuetree.decode.sample import Greedy, Sample
+from valuetree.decode.steer import Steer
 from valuetree.decode.stepwise_value import StepwiseValue
 
 TOKEN = st.integers(0, tiny.VOCABULARY - 1)
@@ -105,6 +106,34 @@ def test_stepwise_value_samples_with_values_as_logits(weight):
     values = torch.tensor([np.sin(0.11 * ((31 * 220 + token + 1) % 9973)) for token in range(3)])
     expected = (values + weight * torch.tensor([0.5, 0.3, 0.15]).log()).softmax(0)
     assert shares(found, 4) == pytest.approx([*expected.tolist(), 0], abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("scores", "kept"), [([0.5], 0), ([0.1, 0.2, 0.9], 2), ([0.1, 0.4, 0.2, 0.3], 1)], ids=["first", "third", "none"]
+)
+def test_steer_stops_at_the_first_accepted_text_or_keeps_the_best(scores, kept):
+    critic, judged = Toy(), []
+
+    def reward(nodes):
+        judged.append([prefix.token for prefix in nodes[0].prefix.generated()])
+        return [scores[len(judged) - 1]]
+
+    [tokens] = tiny.decode(Models(Toy(), critic, reward=reward), Steer(steered_attempts=3), [[1]], 12).values()
+    assert (len(judged), tokens) == (len(scores), judged[kept])
+    assert bool(critic.asked) == (len(scores) > 1)
+
+
+@pytest.mark.parametrize("weight", [0.0, 3.0])
+def test_steer_takes_the_best_proposal_that_repeats_no_trigram(weight):
+    logits = [1.0, 0.7, 0.4, 0.1, -9.0]
+    method = Steer(plain_attempts=0, steered_attempts=1, branching=4, proposals=4, policy_weight=weight)
+    [tokens] = tiny.decode(Models(Toy(lambda tokens: logits), Toy()), method, [[1]], 20).values()
+    expected = []
+    for _ in range(20):
+        trigrams = [expected[start : start + 3] for start in range(len(expected) - 2)]
+        allowed = [token for token in range(4) if [*expected[-2:], token] not in trigrams] or range(4)
+        expected.append(max(allowed, key=lambda a: np.sin(0.11 * fold([1, *expected, a])) + weight * logits[a]))
+    assert tokens == expected
 
 
 def test_a_banned_token_is_never_sampled():

@@ -13,6 +13,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from valuetree.core.checkpoints import (
+    REFIT,
     Checkpoint,
     Manifest,
     checkpoints_in,
@@ -134,8 +135,10 @@ def _open_run(trainer: CriticTrainer) -> tuple[Checkpoint | None, str, list[dict
     identity = settings.model_dump(exclude={*FREE_ON_RESUME, "model", "checkpoint", "reward"})
     reward = re.sub("/[^:]*/", "", start.reward.name)  # Without its folder, which may have moved.
     identity |= {"prompts": prompts, "model": digest(start.model), "reward": reward}
-    if settings.overwrite and (run / "checkpoints").exists():
+    if settings.overwrite and checkpoints_in(run):
         discard(run / "checkpoints")
+        if checkpoints_in(run / REFIT):  # It was fitted to the policy that has just gone.
+            discard(run / REFIT)
     latest = open_checkpoint(run) if checkpoints_in(run) else None
     run_id = uuid.uuid4().hex[:12]
     if latest:

@@ -96,7 +96,9 @@ class Lineup:
 
     @cached_property
     def reward(self) -> Reward:
-        return load_reward(self.reward_spec or stored_reward(self.manifest.reward if self.manifest else None), self.source)
+        return load_reward(
+            self.reward_spec or stored_reward(self.manifest.reward if self.manifest else None), self.source
+        )
 
     @property
     def has_critic(self) -> bool:
@@ -106,6 +108,8 @@ class Lineup:
         if "critic" in self.given:
             return critic_from(self.given["critic"])
         run = critic_run(self.source, self.checkpoint)
+        if self.source.critic and run is self.checkpoint is not None:
+            warn("this run has no refitted critic, so its own is used; `valuetree fit-critic` makes a better one")
         name = str(run.path / "critic") if run else absolute(str(self.source.critic))
         critic = load_critic(name, self.source, self._base_under(name, run))
         self._check_tokenizer(str(run.path / "tokenizer") if run else name, critic.model, "critic")

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from valuetree.core.checkpoints import Checkpoint, is_run, open_checkpoint
+from valuetree.core.checkpoints import REFIT, Checkpoint, is_run, open_checkpoint
 from valuetree.core.errors import ValuetreeError
 from valuetree.core.generations import Journal
 from valuetree.core.prompts import Prompt, read_prompts, to_prompt
@@ -19,15 +19,13 @@ def critic_run(source: Source, checkpoint: Checkpoint | None) -> Checkpoint | No
     for place in ([checkpoint.run / source.critic] if checkpoint else []) + [Path(source.critic)]:
         if is_run(place):
             return open_checkpoint(place)
-    if source.critic == "refit":
-        raise ValuetreeError("there is no refitted critic: make one with `valuetree fit-critic --checkpoint RUN`")
-    return None
+    return checkpoint if source.critic == REFIT else None
 
 
 def check_needs(source: Source, method: Method, in_memory: Collection[str] = ()) -> None:
     checkpoint = open_checkpoint(source.checkpoint) if source.checkpoint else None
     needs = method.needs() - set(in_memory)
-    if "critic" in needs and not critic_run(source, checkpoint) and not source.critic:
+    if "critic" in needs and not critic_run(source, checkpoint) and source.critic in (None, REFIT):
         other = ", or use --guide reward" if "guide" in type(method).model_fields else ""
         raise ValuetreeError(f"this method needs a critic: give --checkpoint or --critic{other}")
     if "reward" in needs and not source.reward:

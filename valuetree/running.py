@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from valuetree.config import KEYS, complete, filled, layered, needs_prompts, values_for
-from valuetree.core.checkpoints import checkpoints_in
+from valuetree.core.checkpoints import REFIT, checkpoints_in
 from valuetree.core.console import say
 from valuetree.core.errors import ValuetreeError
 from valuetree.core.files import read_json, write_json
@@ -100,6 +100,6 @@ def _branch(training: Training) -> None:
     staging = run.with_name(f".{run.name}.copying")
     for stale in (staging, run):
         shutil.rmtree(stale, ignore_errors=True)
-    shutil.copytree(str(training.continues), staging, ignore=shutil.ignore_patterns("wandb", "refit", ".*"))
+    shutil.copytree(str(training.continues), staging, ignore=shutil.ignore_patterns("wandb", REFIT, ".*"))
     write_json(staging / "run.json", read_json(staging / "run.json") | {"wandb_id": uuid.uuid4().hex[:12]})
     staging.rename(run)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from valuetree.core.checkpoints import open_checkpoint, refuse_to_clobber
+from valuetree.core.checkpoints import REFIT, open_checkpoint, refuse_to_clobber
 from valuetree.core.errors import ValuetreeError
 from valuetree.core.prompts import Prompt, read_prompts
 from valuetree.rewards.specs import Spec, parse_spec, stored_reward
@@ -20,7 +20,7 @@ def critic_settings(values: Mapping[str, Any]) -> CriticSettings:
         checkpoint = open_checkpoint(values["checkpoint"])
         manifest = checkpoint.manifest
         defaults = {
-            "output_dir": checkpoint.run / "refit",
+            "output_dir": checkpoint.run / REFIT,
             "ban_eos": manifest.ban_eos,
             "max_new_tokens": manifest.max_new_tokens,
         }

@@ -1,0 +1,74 @@
+"""Spend search only on the texts that need it.
+
+A text is first sampled plainly, and kept if the reward accepts it. Otherwise it is written again with the
+critic steering: each token is the best of a few that the policy proposes. Most texts cost one sample and
+one reward, and keep the policy's own wording.
+"""
+
+from __future__ import annotations
+
+from math import log
+from random import Random
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
+
+from valuetree.core.settings import NonNegative, Width
+from valuetree.decode.method import Need, Search, Steps
+from valuetree.decode.sample import Sample
+from valuetree.decode.tree import Node
+
+if TYPE_CHECKING:
+    from valuetree.decode.models import Models
+
+
+class Steer(Sample):
+    plain_attempts: Annotated[int, Field(ge=0, le=10_000)] = 1
+    """Plain samples to try first. The sampling settings apply to these."""
+    steered_attempts: Width = 5
+    """Steered texts to try after them. One attempt in all needs no reward."""
+    accept: float = 0.5
+    """Stop at the first text whose raw reward reaches this; if none does, the best is kept."""
+    branching: Width = 10
+    """How many of the likeliest next tokens to consider."""
+    proposals: Width = 3
+    """How many of them are drawn for the critic to value."""
+    policy_weight: NonNegative = 0.1
+    """Weight of the policy's log-probability beside the value."""
+
+    def needs(self) -> set[Need]:
+        return {"critic", "reward"} if self.plain_attempts + self.steered_attempts > 1 else {"critic"}
+
+    def positions(self, tokens: int) -> int:
+        return tokens * (1 + self.proposals)  # The tree is kept for the next attempt.
+
+    def decode(self, models: Models, node: Node, search: Search) -> Steps[Node]:
+        if "reward" not in self.needs():
+            return (yield from self.steered(models, node, search.rng))
+        scored = []
+        for attempt in range(self.plain_attempts + self.steered_attempts):
+            if attempt < self.plain_attempts:
+                text = yield from super().decode(models, node, search)
+            else:
+                text = yield from self.steered(models, node, search.rng)
+            [score] = yield from models.values([text], "reward")
+            scored.append((score, text))
+            if score >= self.accept:
+                break
+        return max(scored, key=lambda each: each[0])[1]
+
+    def steered(self, models: Models, node: Node, rng: Random) -> Steps[Node]:
+        written: list[int] = []
+        while not node.done:
+            options = yield from models.options(node, self.branching)
+            possible = [(token, p) for token, p in zip(options.tokens, options.probabilities, strict=True) if p > 0]
+            # A critic likes praise just as much the second time, so no trigram may come twice.
+            repeats = {written[i + 2] for i in range(len(written) - 2) if written[i : i + 2] == written[-2:]}
+            fresh = [(token, p) for token, p in possible if token not in repeats] or possible
+            # The first arrivals of an exponential race are a sample without replacement.
+            proposed = sorted(fresh, key=lambda option: rng.expovariate(option[1]))[: self.proposals]
+            values = yield from models.values([node.child(token) for token, _ in proposed])
+            merits = [value + self.policy_weight * log(p) for value, (_, p) in zip(values, proposed, strict=True)]
+            written.append(proposed[merits.index(max(merits))][0])
+            node = node.child(written[-1])
+        return node
