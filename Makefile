@@ -16,7 +16,6 @@ RESUME = $(if $(filter --overwrite,$(ARGS)),,--resume)
 
 demo: install
 	$(MAKE) train
-	$(if $(shell grep -s '^fit-critic:' configs/$(CONFIG).yaml $(CONFIG)),$(MAKE) critic)
 	$(MAKE) decode
 
 install: .venv/.installed

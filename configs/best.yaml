@@ -1,7 +1,6 @@
 # The best way that we have found to meet a classifier's goal: valuetree decode --config best --checkpoint runs/demo
 decode:
   method: steer
-  critic: refit
   top_p: 0.5
 
 # It against best-of-n at equal cost: valuetree compare --config best --checkpoint runs/demo --prompts FILE ...

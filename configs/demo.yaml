@@ -4,15 +4,16 @@ reward: sentiment:positive
 train:
   model: distilbert/distilgpt2
   prompts: [demo:train/neutral, demo:train/negative]
-  steps: 30
+  steps: 20
   max_new_tokens: 20
   ban_eos: true
   # Together these hold the policy near 5 nats from the base model; at 0.05 and a constant rate, KL swings up to 10.
   kl_coef: 0.11
-  learning_rate: 4e-4
+  learning_rate: 6e-4
+  critic_learning_rate: 9e-4
   lr_schedule: linear
 
-# A better critic for `steer`: the policy is frozen, there is no KL to predict, and samples are like search's.
+# `make critic`, a better one for search: the policy is frozen, there is no KL to predict, and samples are like search's.
 fit-critic:
   prompts: demo:train/negative
   steps: 30
@@ -27,14 +28,13 @@ decode:
 
 compare:
   prompts: demo:test/negative
-  limit: 96
+  limit: 64
   baseline: PPO
   methods:
     - {name: base model, method: sample, top_p: 0.5, untrained: true}
-    - {name: PPO greedy, method: greedy}
     - {name: PPO, method: sample, top_p: 0.5}
     - {name: stepwise-value, method: stepwise-value}
     - {name: best-of-10 by critic, method: best-of-n, top_p: 0.5}
     - {name: best-of-10 by reward, method: best-of-n, top_p: 0.5, guide: reward}
     - {name: PPO-MCTS, method: mcts}
-    - {name: steer, method: steer, top_p: 0.5, critic: refit}
+    - {name: steer, method: steer, top_p: 0.5}

@@ -288,7 +288,7 @@ def test_a_model_never_trained_with_ppo_gets_a_critic(assets, tmp_path):
 def test_refitting_goes_on_from_the_critic_and_keeps_the_policy(run, assets, cli, tmp_path):
     shutil.copytree(run, tmp_path / "run")
     decode = ["decode", "--checkpoint", tmp_path / "run", "--prompt", "a", "--method", "mcts", "--critic", "refit"]
-    assert "no refitted critic" in cli(*decode).err
+    assert "fit-critic" in cli.fails(*decode)
     fit = [
         "fit-critic",
         "--checkpoint",
@@ -307,4 +307,4 @@ def test_refitting_goes_on_from_the_critic_and_keeps_the_policy(run, assets, cli
     assert logprob == tiny.probe(run)[0]
     assert value != tiny.probe(run)[1]
     assert len(checkpoints_in(tmp_path / "run")) == 1
-    assert "no refitted critic" not in cli(*decode).err
+    cli(*decode)

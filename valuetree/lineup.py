@@ -108,8 +108,6 @@ class Lineup:
         if "critic" in self.given:
             return critic_from(self.given["critic"])
         run = critic_run(self.source, self.checkpoint)
-        if self.source.critic and run is self.checkpoint is not None:
-            warn("this run has no refitted critic, so its own is used; `valuetree fit-critic` makes a better one")
         name = str(run.path / "critic") if run else absolute(str(self.source.critic))
         critic = load_critic(name, self.source, self._base_under(name, run))
         self._check_tokenizer(str(run.path / "tokenizer") if run else name, critic.model, "critic")

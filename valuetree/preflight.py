@@ -19,13 +19,15 @@ def critic_run(source: Source, checkpoint: Checkpoint | None) -> Checkpoint | No
     for place in ([checkpoint.run / source.critic] if checkpoint else []) + [Path(source.critic)]:
         if is_run(place):
             return open_checkpoint(place)
-    return checkpoint if source.critic == REFIT else None
+    if source.critic == REFIT:
+        raise ValuetreeError("there is no refitted critic: make one with `valuetree fit-critic --checkpoint RUN`")
+    return None
 
 
 def check_needs(source: Source, method: Method, in_memory: Collection[str] = ()) -> None:
     checkpoint = open_checkpoint(source.checkpoint) if source.checkpoint else None
     needs = method.needs() - set(in_memory)
-    if "critic" in needs and not critic_run(source, checkpoint) and source.critic in (None, REFIT):
+    if "critic" in needs and not critic_run(source, checkpoint) and not source.critic:
         other = ", or use --guide reward" if "guide" in type(method).model_fields else ""
         raise ValuetreeError(f"this method needs a critic: give --checkpoint or --critic{other}")
     if "reward" in needs and not source.reward:
