@@ -14,6 +14,8 @@ from transformers.pytorch_utils import Conv1D
 
 from valuetree.core.models import twin, unwrapped
 
+_MANY_ROWS, _VOCABULARY = 128, 30_000
+
 
 def _packable(weight: Tensor) -> bool:
     if weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
@@ -30,15 +32,36 @@ def _pack(weight: Tensor) -> Tensor:
 
 
 class PackedWeight:
-    """A weight [out, in] in oneDNN's layout. A plain product lays it out again on every call."""
+    """A weight [out, in] in oneDNN's layout. A plain product lays it out again on every call.
+
+    With only AVX2, MKL's plain product is still about 15% faster once there are many rows, so there both are kept.
+    That does not hold for a projection onto the vocabulary.
+    """
 
     def __init__(self, weight: Tensor) -> None:
-        self.forward = _pack(weight)
         self.dtype = weight.dtype
+        both = torch.backends.cpu.get_cpu_capability() == "AVX2" and torch.backends.mkl.is_available()
+        self.plain = weight if both and weight.dtype == torch.float32 and len(weight) < _VOCABULARY else None
+        if self.plain is None:
+            self.forward = _pack(weight)
+
+    @cached_property
+    def forward(self) -> Tensor:
+        return _pack(self.dense())
 
     @cached_property
     def backward(self) -> Tensor:
-        return _pack(self.forward.to_dense().T)
+        return _pack(self.dense().T)
+
+    def dense(self) -> Tensor:
+        return self.forward.to_dense() if self.plain is None else self.plain
+
+    def product(self, inputs: Tensor, bias: Tensor | None, gelu: bool = False, transposed: bool = False) -> Tensor:
+        if self.plain is not None and inputs.shape[:-1].numel() >= _MANY_ROWS:
+            outputs = F.linear(inputs, self.plain.T if transposed else self.plain, bias)
+            return F.gelu(outputs, approximate="tanh") if gelu else outputs
+        after: tuple[str, list[float], str] = ("gelu", [], "tanh") if gelu else ("none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(inputs, self.backward if transposed else self.forward, bias, *after)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
         return self
@@ -48,12 +71,11 @@ class _PackedProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
         context.weight = weight
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight.forward, bias, "none", [], "")
+        return weight.product(inputs, bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        weight = context.weight.backward
-        return torch.ops.mkldnn._linear_pointwise(gradient.contiguous(), weight, None, "none", [], ""), None, None
+        return context.weight.product(gradient.contiguous(), None, transposed=True), None, None
 
 
 class FrozenLinear(nn.Module):
@@ -70,14 +92,13 @@ class FrozenLinear(nn.Module):
         if inputs.requires_grad:
             outputs = _PackedProduct.apply(inputs, self.packed, self.offset)
             return F.gelu(outputs, approximate="tanh") if self.then_gelu else outputs
-        after: tuple[str, list[float], str] = ("gelu", [], "tanh") if self.then_gelu else ("none", [], "")
-        return torch.ops.mkldnn._linear_pointwise(inputs, self.packed.forward, self.offset, *after)
+        return self.packed.product(inputs, self.offset, self.then_gelu)
 
 
 def _matrix(layer: Any) -> Tensor:
     """The layer's weight as [out, in]."""
     if isinstance(layer, FrozenLinear):
-        return layer.packed.forward.to_dense()
+        return layer.packed.dense()
     return layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data
 
 

@@ -9,6 +9,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from valuetree import ValuetreeError
+from valuetree.core.kernels import FrozenLinear, for_inference
 from valuetree.decode import attention
 from valuetree.decode.network import verified
 from valuetree.decode.tree import Node, Task
@@ -83,3 +84,18 @@ def test_slots_are_freed_with_the_nodes_that_nothing_reaches():
     assert network.pool.positions == 80 + 2
     del node
     assert network.pool.positions == 0
+
+
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+@pytest.mark.parametrize("rows", [3, 200])
+def test_frozen_layers_give_the_plain_outputs_and_gradients(capability, rows, monkeypatch):
+    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        pytest.skip("weights are packed on x86 only")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    plain = tiny.language_model("gpt2").transformer.h[0].mlp.eval().requires_grad_(False)
+    fast = for_inference(tiny.language_model("gpt2").requires_grad_(False)).transformer.h[0].mlp
+    inputs = torch.randn(rows, plain.c_fc.nx, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    assert isinstance(fast.c_fc, FrozenLinear)
+    torch.testing.assert_close(fast(inputs.detach()), plain(inputs), atol=1e-4, rtol=1e-4)
+    ours, theirs = (torch.autograd.grad(each(inputs).square().mean(), inputs)[0] for each in (fast, plain))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
