@@ -152,9 +152,9 @@ class Bench:
         plain, best = ((one + other) / 2 for one, other in zip(before, self.matrix_rates(), strict=True))
         rate = self.useful_flops() / search
         return [
-            ("S = k = 50, 25 samples: useful FLOP/s / best large-matrix rate", rate / best, ">= 0.6"),
-            ("  the same / torch's default large-matrix rate", rate / plain, ""),
-            ("  best large-matrix rate, GFLOP/s", best / 1e9, ""),
+            ("S = k = 50, 25 samples: useful FLOP/s / large-matrix rate", rate / best, ">= 0.6"),
+            ("  that rate, GFLOP/s", best / 1e9, ""),
+            ("  torch's rate without packed weights, GFLOP/s", plain / 1e9, ""),
         ]
 
     def single(self) -> list[Row]:

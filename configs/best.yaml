@@ -3,7 +3,7 @@ decode:
   method: steer
   top_p: 0.5
 
-# It against best-of-n at equal cost: valuetree compare --config best --checkpoint runs/demo --prompts FILE ...
+# It against best-of-n: valuetree compare --config best --checkpoint runs/demo --prompts FILE --output_dir OUT
 compare:
   prompts: "{prompts}"
   limit: 512
@@ -14,7 +14,7 @@ compare:
   baseline: PPO
   methods:
     - {name: PPO, method: sample}
-    - {name: best-of-n by reward, method: best-of-n, guide: reward, candidates: [2, 4, 8]}
+    - {name: best-of-n by reward, method: best-of-n, guide: reward, candidates: [2, 3, 6]}
     - {name: PPO-MCTS, method: mcts}
-    - {name: best, method: steer, critic: refit}
-    - {name: "best, one pass", method: steer, critic: refit, plain_attempts: 0, steered_attempts: 1, proposals: 2}
+    - {name: steer, method: steer}
+    - {name: "steer, one pass", method: steer, plain_attempts: 0, steered_attempts: 1, proposals: 2}
