@@ -1,6 +1,7 @@
 """Faster stand-ins for frozen layers. They compute the same functions in the same precision."""
 
 from functools import cached_property
+from math import pi, sqrt
 from typing import Any
 
 import torch
@@ -31,6 +32,12 @@ def _pack(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
 
 
+def _gelu(x: Tensor) -> Tensor:
+    """GELU's tanh form, by 1 + tanh(u) = 2 sigmoid(2u): torch's sigmoid is several times faster than its tanh."""
+    scale = 2 * sqrt(2 / pi)
+    return torch.addcmul(x.new_tensor(scale), x, x, value=0.044715 * scale).mul_(x).sigmoid_().mul_(x)
+
+
 class PackedWeight:
     """A weight [out, in] in oneDNN's layout. A plain product lays it out again on every call.
 
@@ -57,9 +64,10 @@ class PackedWeight:
         return self.forward.to_dense() if self.plain is None else self.plain
 
     def product(self, inputs: Tensor, bias: Tensor | None, gelu: bool = False, transposed: bool = False) -> Tensor:
+        if self.plain is not None and gelu:  # With only AVX2, the fused GELU costs half as much as its product.
+            return _gelu(self.product(inputs, bias))
         if self.plain is not None and inputs.shape[:-1].numel() >= _MANY_ROWS:
-            outputs = F.linear(inputs, self.plain.T if transposed else self.plain, bias)
-            return F.gelu(outputs, approximate="tanh") if gelu else outputs
+            return F.linear(inputs, self.plain.T if transposed else self.plain, bias)
         after: tuple[str, list[float], str] = ("gelu", [], "tanh") if gelu else ("none", [], "")
         return torch.ops.mkldnn._linear_pointwise(inputs, self.backward if transposed else self.forward, bias, *after)
 
