@@ -42,11 +42,11 @@ class PackedWeight:
     """A weight [out, in] in oneDNN's layout. A plain product lays it out again on every call.
 
     With only AVX2, MKL's plain product is still about 15% faster once there are many rows, so there both are kept.
-    That does not hold for a projection onto the vocabulary.
+    That does not hold for a projection onto the vocabulary. Where `few_rows` are rare, the packed copy is not made.
     """
 
-    def __init__(self, weight: Tensor) -> None:
-        self.dtype = weight.dtype
+    def __init__(self, weight: Tensor, few_rows: bool) -> None:
+        self.dtype, self.many_rows = weight.dtype, _MANY_ROWS if few_rows else 0
         both = torch.backends.cpu.get_cpu_capability() == "AVX2" and torch.backends.mkl.is_available()
         self.plain = weight if both and weight.dtype == torch.float32 and len(weight) < _VOCABULARY else None
         if self.plain is None:
@@ -66,7 +66,7 @@ class PackedWeight:
     def product(self, inputs: Tensor, bias: Tensor | None, gelu: bool = False, transposed: bool = False) -> Tensor:
         if self.plain is not None and gelu:  # With only AVX2, the fused GELU costs half as much as its product.
             return _gelu(self.product(inputs, bias))
-        if self.plain is not None and inputs.shape[:-1].numel() >= _MANY_ROWS:
+        if self.plain is not None and inputs.shape[:-1].numel() >= self.many_rows:
             return F.linear(inputs, self.plain.T if transposed else self.plain, bias)
         after: tuple[str, list[float], str] = ("gelu", [], "tanh") if gelu else ("none", [], "")
         return torch.ops.mkldnn._linear_pointwise(inputs, self.backward if transposed else self.forward, bias, *after)
@@ -127,7 +127,9 @@ def _merged(layer: Any) -> nn.Module:
     return plain
 
 
-def speed_up(module: nn.Module, shared: dict[int, PackedWeight] | None = None, merge: bool = False) -> None:
+def speed_up(
+    module: nn.Module, shared: dict[int, PackedWeight] | None = None, merge: bool = False, few_rows: bool = True
+) -> None:
     """Swap the frozen layers of a model of our own, in place. Models given one `shared` pack a weight once."""
     if isinstance(module, BaseTunerLayer) and (type(module) is not LoraLinear or module.lora_variant):
         return  # DoRA and other adapters read their base layer's weight.
@@ -140,12 +142,12 @@ def speed_up(module: nn.Module, shared: dict[int, PackedWeight] | None = None, m
         if type(layer) in (nn.Linear, Conv1D) and not layer.weight.requires_grad and _packable(layer.weight):
             known, key = {} if shared is None else shared, layer.weight.data_ptr()
             if key not in known:
-                known[key] = PackedWeight(_matrix(layer))
+                known[key] = PackedWeight(_matrix(layer), few_rows)
             child = FrozenLinear(known[key], layer.bias)
         elif type(child) is NewGELUActivation:  # Written as eight operations; torch has it as one.
             child = nn.GELU("tanh")
         else:
-            speed_up(child, shared, merge)
+            speed_up(child, shared, merge, few_rows)
         setattr(module, name, child)
     mlp: Any = module
     if type(mlp) is GPT2MLP and isinstance(mlp.c_fc, FrozenLinear) and getattr(mlp.act, "approximate", "") == "tanh":

@@ -127,7 +127,7 @@ class TreePass:
         weights = _capped(scores.float(), cap).add_(mask).softmax(-1).to(values.dtype)
         mixed = reader.mix(weights[..., stem_end:], values)
         for span, rows in spans:
-            mixed[:, rows] += torch.bmm(weights[:, rows, : span.tokens], span.stem["v", layer])
+            mixed[:, rows].add_(torch.bmm(weights[:, rows, : span.tokens], span.stem["v", layer]))
         return mixed.unflatten(1, (-1, groups)).transpose(0, 1).flatten(1, 2)  # [R, heads, D]
 
 

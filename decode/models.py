@@ -20,7 +20,7 @@ from valuetree.decode.tree import Node, Options
 Scorer = Callable[["Models", Sequence[Node]], Tensor]
 """Scores [nodes, vocabulary] for the next token."""
 Asked = Sequence[tuple[Node, Iterable[Node]]]
-_FREE_ROWS = 24
+_FREE_ROWS, _STEM_A_ROW = 24, 256
 
 
 def policy_logits(models: "Models", nodes: Sequence[Node]) -> Tensor:
@@ -113,6 +113,9 @@ class Models:
         nodes = dict.fromkeys(node for node, _ in asked)
         # Below this many rows, a pass costs what it takes to read the weights, whatever the rows.
         idle = (_FREE_ROWS if self.policy.device.type == "cpu" else 8 * _FREE_ROWS) - len(nodes)
+        # A long prompt's KV is read once a pass too, and that can cost more than a row: a guess may save a pass.
+        stems = {node.prefix.task: node.prefix.task.stem // _STEM_A_ROW for node in nodes if node.prefix.task.stem}
+        idle = max(idle, sum(min(rows, 3) + 1 for rows in stems.values()) - len(nodes))
         guesses: dict[Node, None] = {}
         for node in chain.from_iterable(zip_longest(*(then for _, then in asked))) if idle > 0 else ():
             if node is not None and node not in nodes and getattr(node, unknown) is None:

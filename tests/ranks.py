@@ -28,7 +28,9 @@ if __name__ == "__main__":
     weights = [weight for module in trainer.trained.values() for weight in trainable(module)]
     for name, trainer.world in (("", world), (" alone", alone)):
         gradients = found[f"gradients{name}"] = []
-        trainer.optimizer.step = lambda gradients=gradients: gradients.extend(weight.grad.clone() for weight in weights)
+        trainer.optimizer.step = lambda gradients=gradients: gradients.extend(
+            weight.grad.clone() for weight in weights if weight.grad is not None
+        )
         found[f"row{name}"] = trainer.update(4, episodes)
 
     trainer = tiny.trainer(world=world)

@@ -147,3 +147,15 @@ def test_a_tight_budget_runs_fewer_searches_and_changes_nothing():
         assert tight <= peak / 3
     with pytest.raises(ValuetreeError, match="raise --kv_budget_gb"):
         decode(Mcts(), 90 * policy.position_bytes)
+
+
+def test_guesses_after_a_long_prompt_change_no_result(monkeypatch):
+    monkeypatch.setattr("valuetree.decode.models._FREE_ROWS", 0)
+    found, guessed = [], []
+    for stem_a_row in (10_000, 32):
+        monkeypatch.setattr("valuetree.decode.models._STEM_A_ROW", stem_a_row)
+        critic = Toy()
+        found.append(tiny.decode(Models(Toy(), critic), Mcts(branching=6), [[1] * 80, [2] * 80], 4))
+        guessed.append(critic.speculative_rows)
+    assert found[0] == found[1]
+    assert guessed[0] == 0 < guessed[1]

@@ -85,5 +85,9 @@ def test_the_real_sentiment_reward_and_a_search_with_it():
     assert values("sentiment:positive", texts) == pytest.approx([1, 0], abs=0.01)
     decoder = valuetree.Decoder("distilbert/distilgpt2", reward="sentiment:negative")
     prompts = ["The film was", "My new phone is", "We had dinner there, and it was"]
-    rows = decoder.decode(prompts, "mcts", guide="reward", simulations=10, visit_temperature=0, max_new_tokens=6)
-    assert valuetree.evaluate(rows, reward="sentiment:negative", metrics=["goal_rate"])["goal_rate"] == 100
+    rows = decoder.decode(prompts, "mcts", guide="reward", visit_temperature=0, max_new_tokens=6)
+    searched, greedy = (
+        valuetree.evaluate(each, reward="sentiment:negative", metrics=["goal_rate"])["goal_rate"]
+        for each in (rows, decoder.decode(prompts, "greedy", max_new_tokens=6))
+    )
+    assert searched == 100 > greedy

@@ -145,7 +145,7 @@ def test_the_reference_includes_a_starting_adapter(assets, tmp_path):
 
 
 def test_an_episode_reads_the_same_alone_and_in_a_ragged_batch():
-    trainer = tiny.trainer()
+    trainer = tiny.trainer(value_lam=0.9)
     trainer.update(1, trainer.collect(1))
     for episode in trainer.collect(2):
         together = episode.reference + episode.values
@@ -153,12 +153,22 @@ def test_an_episode_reads_the_same_alone_and_in_a_ragged_batch():
         assert episode.reference + episode.values == pytest.approx(together, abs=1e-4)
 
 
+def test_advantages_use_values_from_before_the_critic_learnt_the_episode():
+    trainer = tiny.trainer(value_lam=0.9, minibatches=1, epochs=2)
+    trainer.update(1, trainer.collect(1))
+    episodes = trainer.collect(2)
+    before = column(episodes, "values")
+    trainer.update(2, episodes)
+    torch.testing.assert_close(column(episodes, "values"), before, atol=1e-5, rtol=0)
+    assert (column(trainer.read(episodes), "values") - before).abs().max() > 1e-3
+
+
 def gradients(**changes):
     trainer = tiny.trainer(tiny.language_model("opt", dropout=0.5), minibatches=1, **changes)
     for module in trainer.trained.values():  # LoRA's B and the head start at 0, which would hide most gradients.
         for weight in trainable(module):
             weight.data += 0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
-    trainer.descend = lambda step: None
+    trainer.descend = lambda step, weights: None
     trainer.update(2, trainer.collect(2))
     return [weight.grad for module in trainer.trained.values() for weight in trainable(module)]
 

@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -30,6 +30,9 @@ from valuetree.train import objectives
 from valuetree.train.networks import ValueHead, trainable_copy
 from valuetree.train.rollouts import Episode, column, deal, hidden_states, microbatches, prompt_order, sample_episodes
 from valuetree.train.settings import FitSettings
+
+Backward = Callable[[Sequence[Episode], Sequence[Episode], int], dict[str, float]]
+"""Adds a microbatch's part of its minibatch's gradient, in this epoch, and returns its part of the figures."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class CriticTrainer:
             torch.default_generator.manual_seed(Random(f"{self.settings.seed}/{role}").getrandbits(63))
             learner = trainable_copy(model, self.settings)
         if self.settings.lora:
-            speed_up(learner, self.packed)
+            speed_up(learner, self.packed, few_rows=False)
         elif role == "critic":
             unwrapped(learner).requires_grad_(False).base_model.requires_grad_(True)
         return learner
@@ -138,60 +141,71 @@ class CriticTrainer:
             episode.targets = [self.scale(episode.score.value)] * (len(episode.tokens) + 1)
 
     def update(self, step: int, episodes: Sequence[Episode]) -> dict[str, float]:
-        settings = self.settings
-        self.set_targets(episodes)
-        remaining = 1 - (step - 1) / settings.steps if settings.lr_schedule == "linear" else 1
+        remaining = 1 - (step - 1) / self.settings.steps if self.settings.lr_schedule == "linear" else 1
         for group in self.optimizer.param_groups[1:]:
             group["lr"] = group["peak_lr"] * remaining
+        losses = self.learn(step, episodes)
+        return {**self.describe(episodes), **losses}
+
+    def learn(self, step: int, episodes: Sequence[Episode]) -> dict[str, float]:
+        """Update the critic, and leave on each episode the values that it gave just before learning from it."""
+        self.set_targets(episodes)
+        seen: dict[int, list[float]] = {}
+
+        def backward(batch: Sequence[Episode], minibatch: Sequence[Episode], epoch: int) -> dict[str, float]:
+            with self.autocast():
+                hidden = hidden_states(self.critic, batch, finished=True)
+            values, count = self.head(hidden), sum(len(episode.targets) for episode in minibatch)
+            loss = objectives.value_loss(values, column(batch, "targets", self.device)).sum() / count
+            loss.backward()
+            if epoch == 0:
+                deal(values.detach(), batch, "values", extra=1)
+                seen.update({episode.number: episode.values for episode in batch})
+            return {"loss/value": loss.item()}
+
+        losses = self.run_epochs(step, episodes, backward, [*trainable(self.critic), *trainable(self.head)])
+        values = {number: own for share in self.world.gather(seen) for number, own in share.items()}
+        for episode in episodes:
+            episode.values = values[episode.number]
+        return losses
+
+    def run_epochs(
+        self, step: int, episodes: Sequence[Episode], backward: Backward, weights: list[nn.Parameter]
+    ) -> dict[str, float]:
+        """One update of `weights` a minibatch. Returns the means of what `backward` reports."""
+        settings, rng = self.settings, Random(f"{self.settings.seed}/minibatches/{step}")
         sums: Counter[str] = Counter()
-        rng = Random(f"{settings.seed}/minibatches/{step}")
-        for _ in range(settings.epochs):
+        for epoch in range(settings.epochs):
             shuffled = rng.sample(episodes, len(episodes))
             for minibatch in (shuffled[index :: settings.updates] for index in range(settings.updates)):
-                tokens = sum(len(episode.tokens) for episode in minibatch)
                 for batch in microbatches(self.world.share(minibatch), settings.batch_size, self.device):
-                    sums.update(self.backward(batch, tokens, len(minibatch)))
-                self.descend(step)
+                    sums.update(backward(batch, minibatch, epoch))
+                self.descend(step, weights)
         totals: Counter[str] = Counter()
         for share in self.world.gather(sums):
             totals.update(share)
-        means = {name: total / (settings.epochs * settings.updates) for name, total in totals.items()}
-        return {**self.describe(episodes), **means}
+        return {name: total / (settings.epochs * settings.updates) for name, total in totals.items()}
 
-    def backward(self, batch: Sequence[Episode], tokens: int, episodes: int) -> dict[str, float]:
-        """Add a microbatch's part of the gradient of a minibatch of this many tokens and episodes."""
-        with self.autocast():
-            hidden = hidden_states(self.critic, batch, finished=True)
-        values = self.head(hidden)
-        loss = objectives.value_loss(values, column(batch, "targets", self.device)).sum() / (tokens + episodes)
-        loss.backward()
-        if not batch[0].values:  # Taken before the critic has learnt from them, so they show how it generalises.
-            deal(values.detach(), batch, "values", extra=1)
-        return {"loss/value": loss.item()}
-
-    def descend(self, step: int) -> None:
-        weights = {name: trainable(module) for name, module in self.trained.items()}
-        everything = [weight for group in weights.values() for weight in group]
-        for weight in everything:
+    def descend(self, step: int, weights: list[nn.Parameter]) -> None:
+        for weight in weights:
             if weight.grad is None:  # This process had no episode in the minibatch.
                 weight.grad = torch.zeros_like(weight)
-        self.world.add_up([weight.grad for weight in everything if weight.grad is not None])
-        for group in filter(None, [weights["critic"] + weights["head"], weights.get("policy")]):
-            if not nn.utils.clip_grad_norm_(group, self.settings.max_grad_norm).isfinite():
-                raise ValuetreeError(
-                    f"gradients overflowed at step {step}: lower the learning rates; checkpoints are intact"
-                )
-        self.optimizer.step()
+        self.world.add_up([weight.grad for weight in weights if weight.grad is not None])
+        if not nn.utils.clip_grad_norm_(weights, self.settings.max_grad_norm).isfinite():
+            raise ValuetreeError(
+                f"gradients overflowed at step {step}: lower the learning rates; checkpoints are intact"
+            )
+        self.optimizer.step()  # It passes over the other network's weights, which have no gradient.
         self.optimizer.zero_grad()
 
     def describe(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        known = {each.number: each for share in self.world.gather([e for e in episodes if e.values]) for each in share}
-        valued = [known[number] for number in sorted(known)]
         row = {
             "reward": fmean(episode.score.value for episode in episodes),
             "length": fmean(len(episode.tokens) for episode in episodes),
             "empty_or_looping": 100 * fmean(not each.completion.strip() or loops(each.completion) for each in episodes),
-            "explained_variance": objectives.explained_variance(column(valued, "values"), column(valued, "targets")),
+            "explained_variance": objectives.explained_variance(
+                column(episodes, "values"), column(episodes, "targets")
+            ),
         }
         if episodes[0].score.goal is not None:
             row["goal_rate"] = 100 * fmean(bool(episode.score.goal) for episode in episodes)

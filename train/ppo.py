@@ -17,7 +17,7 @@ from valuetree.core.processes import World
 from valuetree.decode.models import Models
 from valuetree.decode.network import Network
 from valuetree.train import objectives
-from valuetree.train.critic import CriticTrainer, Start
+from valuetree.train.critic import CriticTrainer, Start, trainable
 from valuetree.train.rollouts import Episode, column, deal, hidden_states, log_distribution, microbatches
 from valuetree.train.settings import PpoSettings
 
@@ -31,7 +31,7 @@ class PpoTrainer(CriticTrainer):
         self.policy = self.learner(start.model, "policy")
         self.add_to_optimizer("policy", self.policy, settings.learning_rate)
         self.reference = twin(start.model)
-        speed_up(self.reference, self.packed)
+        speed_up(self.reference, self.packed, few_rows=False)
 
     def sampler(self) -> Models:
         """A snapshot of the policy as it is now, dropped after the rollouts with all that it cached."""
@@ -44,8 +44,10 @@ class PpoTrainer(CriticTrainer):
                 deal(self.logprobs(self.reference, batch), batch, "reference")
                 if self.settings.dtype != "float32":  # The sampler's rounding would show up as KL.
                     deal(self.logprobs(self.policy, batch), batch, "logprobs")
-                hidden = hidden_states(self.critic, batch, finished=True)
-            deal(self.head(hidden), batch, "values", extra=1)
+            if self.settings.value_lam < 1:  # Only then do the critic's targets depend on its values.
+                with self.autocast():
+                    hidden = hidden_states(self.critic, batch, finished=True)
+                deal(self.head(hidden), batch, "values", extra=1)
         return episodes
 
     def logprobs(self, model: Any, batch: Sequence[Episode]) -> Tensor:
@@ -58,26 +60,35 @@ class PpoTrainer(CriticTrainer):
     def _distribution(self, model: Any, hidden: Tensor) -> Tensor:
         return log_distribution(model, hidden, self.settings.temperature, self.banned)
 
-    def set_targets(self, episodes: Sequence[Episode]) -> None:
+    def tables(self, episodes: Sequence[Episode]) -> tuple[Tensor, Tensor, Tensor]:
+        """Rewards, values (0 while they are unknown) and the mask, each [episodes, tokens]."""
+
         def table(name: str) -> Tensor:
             return pad_sequence([torch.tensor(getattr(each, name)[: len(each.tokens)]) for each in episodes], True)
 
-        settings, values = self.settings, table("values")
         mask = pad_sequence([torch.ones(len(episode.tokens)) for episode in episodes], True)
         scores = torch.tensor([self.scale(episode.score.value) for episode in episodes])
-        rewards = objectives.token_rewards(table("logprobs"), table("reference"), scores, mask, settings.kl_coef)
-        advantages = objectives.whiten(objectives.gae(rewards, values, mask, settings.gamma, settings.lam), mask)
-        deal(advantages[mask.bool()], episodes, "advantages")
-        deal(
-            objectives.returns(rewards, values, mask, settings.gamma, settings.value_lam)[mask.bool()],
-            episodes,
-            "targets",
-        )
-        # Textbook PPO never trains the finished text's value, but search and best-of-n ask for it.
-        for episode, score in zip(episodes, scores.tolist(), strict=True):
-            episode.targets.append(score)
+        rewards = objectives.token_rewards(table("logprobs"), table("reference"), scores, mask, self.kl_coef)
+        return rewards, table("values") if episodes[0].values else torch.zeros_like(mask), mask
 
-    def backward(self, batch: Sequence[Episode], tokens: int, episodes: int) -> dict[str, float]:
+    def set_targets(self, episodes: Sequence[Episode]) -> None:
+        rewards, values, mask = self.tables(episodes)
+        returns = objectives.returns(rewards, values, mask, self.gamma, self.settings.value_lam)
+        deal(returns[mask.bool()], episodes, "targets")
+        # Textbook PPO never trains the finished text's value, but search and best-of-n ask for it.
+        for episode in episodes:
+            episode.targets.append(self.scale(episode.score.value))
+
+    def learn(self, step: int, episodes: Sequence[Episode]) -> dict[str, float]:
+        """The critic goes first: its pass yields the values that advantages need, which spares a pass of their own."""
+        losses = super().learn(step, episodes)
+        rewards, values, mask = self.tables(episodes)
+        advantages = objectives.whiten(objectives.gae(rewards, values, mask, self.gamma, self.settings.lam), mask)
+        deal(advantages[mask.bool()], episodes, "advantages")
+        return self.run_epochs(step, episodes, self.backward, trainable(self.policy)) | losses
+
+    def backward(self, batch: Sequence[Episode], minibatch: Sequence[Episode], epoch: int) -> dict[str, float]:
+        tokens = sum(len(episode.tokens) for episode in minibatch)
         with self.autocast():
             hidden = hidden_states(self.policy, batch, finished=False)
         chosen, old, advantages = (column(batch, name, self.device) for name in ("tokens", "logprobs", "advantages"))
@@ -99,7 +110,7 @@ class PpoTrainer(CriticTrainer):
                 )
             sums.update(dict(zip(("loss/policy", "clip_fraction", "entropy", "ratio"), figures.tolist(), strict=True)))
         hidden.backward(states.grad)
-        return {**sums, **super().backward(batch, tokens, episodes)}
+        return {**sums}
 
     def describe(self, episodes: Sequence[Episode]) -> dict[str, float]:
         return {
