@@ -58,7 +58,7 @@ class PackedWeight:
 
     @cached_property
     def backward(self) -> Tensor:
-        return _pack(self.dense().T)
+        return _pack(self.dense().T.contiguous())  # In two steps, so that the first copy is gone by then.
 
     def dense(self) -> Tensor:
         return self.forward.to_dense() if self.plain is None else self.plain
