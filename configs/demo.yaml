@@ -8,8 +8,8 @@ train:
   max_new_tokens: 20
   ban_eos: true
   # Together these hold the policy near 5 nats from the base model; at 0.05 and a constant rate, KL swings up to 10.
-  kl_coef: 0.11
-  learning_rate: 6e-4
+  kl_coef: 0.125
+  learning_rate: 5.5e-4
   critic_learning_rate: 9e-4
   lr_schedule: linear
 
