@@ -7,6 +7,7 @@ from importlib.resources import files
 from itertools import islice
 from typing import Any
 
+from valuetree.core.console import warn
 from valuetree.core.errors import ValuetreeError
 from valuetree.core.records import Record, plain_name, read_records
 from valuetree.core.settings import MAX_PROMPT_CHARACTERS, PromptSelection
@@ -48,6 +49,8 @@ def read_prompts(source: str, selection: PromptSelection) -> list[Prompt]:
     prompts = [to_prompt(record, wanted) for record in islice(records, selection.offset, end)]
     if not prompts:
         raise ValuetreeError(f"{source} holds no prompts" + (" past --offset" if selection.offset else ""))
+    if empty := [prompt for prompt in prompts if not prompt.text.strip()]:
+        warn(f"{empty[0].where}: the prompt is blank ({len(empty)} in all), so the model starts a text of its own")
     return prompts
 
 

@@ -6,10 +6,10 @@ train:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   limit: 48
   max_new_tokens: 24
-  steps: 10
+  steps: 8
   episodes_per_step: 32
   calibration_episodes: 32
-  learning_rate: 6e-4
+  learning_rate: 8e-4
 
 compare:
   offset: 48  # The 16 topics that training did not see.

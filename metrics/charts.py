@@ -90,6 +90,7 @@ def trade_offs(results: Sequence[Result]) -> list[dict[str, Any]]:
                     traces,
                     340,
                     type="log" if x == "seconds" else "linear",
+                    minorloglabels="complete",
                 )
             )
     return charts

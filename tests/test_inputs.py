@@ -152,3 +152,9 @@ def test_prompt_plus_completion_is_the_whole_text():
 def test_whole_texts_split_into_prompt_and_reference():
     [prompt] = Codec(tiny.tokenizer(), tiny.language_model("gpt2")).split([Prompt("<|endoftext|> the cat sat")], 7)
     assert (prompt.content, prompt.reference) == ("the cat", " sat")
+
+
+def test_a_blank_prompt_cell_draws_a_warning(tmp_path, capsys):
+    (tmp_path / "prompts.csv").write_text("id,prompt\n1,a\n2,\n")
+    assert len(read_prompts(str(tmp_path / "prompts.csv"), PromptSelection())) == 2
+    assert "line 3: the prompt is blank" in capsys.readouterr().err
