@@ -48,9 +48,9 @@ def main() -> None:
         folder = Path(name)
         search = ["--checkpoint", options.checkpoint, "--prompts", "demo:train/positive", "--method", "mcts"]
         search += ["--simulations", "10", "--max_new_tokens", "10"]
-        few = decode(folder / "few.jsonl", *search, "--limit", 64, "--batch_size", 32)
-        many = decode(folder / "many.jsonl", *search, "--limit", 640, "--batch_size", 32)
-        print(f"640 prompts / 64: time {many[0] / few[0]:.1f}, peak memory {many[1] / few[1]:.2f}")
+        few = decode(folder / "few.jsonl", *search, "--limit", 32, "--batch_size", 32)
+        many = decode(folder / "many.jsonl", *search, "--limit", 320, "--batch_size", 32)
+        print(f"320 prompts / 32: time {many[0] / few[0]:.1f}, peak memory {many[1] / few[1]:.2f}")
         wider = decode(folder / "wider.jsonl", *search, "--limit", 320)
         print(f"rows equal at batch sizes 32 and 256: {sum(map(str.__eq__, many[2], wider[2]))} of {len(wider[2])}")
 

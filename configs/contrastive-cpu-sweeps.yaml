@@ -2,7 +2,7 @@
 extends: contrastive-cpu
 compare:
   prompts: "{prompts}/wikinews.jsonl"
-  limit: 24
+  limit: 16
   max_new_tokens: 64
   metrics: [div, coherence, perplexity, degenerate]
   methods:
