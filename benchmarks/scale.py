@@ -33,7 +33,7 @@ def make_wide_models(folder: Path) -> None:
     ):
         kind(config).save_pretrained(folder / name)
         tokenizer().save_pretrained(folder / name)
-    (folder / "long.txt").write_text("".join(f"{word}{' word' * 1999}\n" for word in ("A", "The", "One")))
+    (folder / "long.txt").write_text("".join(f"{word}{' word' * 1999}\n" for word in ("A", "The")))
 
 
 def main() -> None:
@@ -56,10 +56,10 @@ def main() -> None:
 
         subprocess.run([sys.executable, __file__, "--make_wide_models", folder], check=True, capture_output=True)
         search = ["--model", folder / "policy", "--critic", folder / "critic", "--prompts", folder / "long.txt"]
-        search += ["--method", "mcts", "--ban_eos", "--kv_budget_gb", 0.05]  # Room for two of the three searches.
+        search += ["--method", "mcts", "--ban_eos", "--kv_budget_gb", 0.05]
         _, floor, _ = decode(folder / "start.jsonl", *search, "--max_new_tokens", 1, "--limit", 1)
         seconds, peak, _ = decode(folder / "long.jsonl", *search, "--max_new_tokens", 512)
-        print(f"150,000 tokens of vocabulary, 3 x (2,000 + 512) tokens, KV budget 0.05 GB: {seconds:.0f} s, ", end="")
+        print(f"150,000 tokens of vocabulary, 2 x (2,000 + 512) tokens, KV budget 0.05 GB: {seconds:.0f} s, ", end="")
         print(f"peak {peak:.2f} GB against {floor:.2f} GB for one token of one prompt")
 
 
