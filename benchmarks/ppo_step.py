@@ -15,7 +15,7 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
-STEPS = 3  # The first warms up.
+STEPS = 4  # The first warms up.
 
 
 def ours(options: argparse.Namespace, prompts: list[list[int]]) -> list[float]:

@@ -24,7 +24,7 @@ import torch
 from sizes import SIZES, language_model, tokenizer
 
 from valuetree.core.critics import linear_head
-from valuetree.core.kernels import speed_up
+from valuetree.core.kernels import for_inference
 from valuetree.core.models import device_of
 from valuetree.core.prompts import read_prompts
 from valuetree.core.settings import PromptSelection, Runtime
@@ -79,10 +79,17 @@ class Bench:
         self.seconds |= {name: median(each) for name, each in times.items()}
         return [self.seconds[name] for name in works]
 
-    def decode(self, method: Method, prompts: Sequence[list[int]], samples: int = 1, tokens: int = TOKENS) -> None:
+    def decode(
+        self,
+        method: Method,
+        prompts: Sequence[list[int]],
+        samples: int = 1,
+        tokens: int = TOKENS,
+        meanwhile: Callable[[float], None] | None = None,
+    ) -> None:
         models = Models(self.policy, self.critic if method.needs() else None, banned=[self.tokenizer.eos_token_id])
         jobs = [Job(number, Task(ids, tokens), range(samples)) for number, ids in enumerate(prompts)]
-        list(Engine(models, method, 0, 256, self.options.kv_budget_gb).run(jobs))
+        list(Engine(models, method, 0, 256, self.options.kv_budget_gb).run(jobs, meanwhile))
 
     def generate(self, prompts: Sequence[list[int]], tokens: int = TOKENS) -> None:
         self.tokenizer.pad_token = self.tokenizer.eos_token
@@ -110,20 +117,34 @@ class Bench:
         rows = sum(each.rows + each.prefill_rows - each.speculative_rows for each in (self.policy, self.critic))
         return 2.0 * (layers * rows + vocabulary * (self.policy.logit_rows - self.policy.speculative_rows))
 
-    def matrix_rates(self) -> tuple[float, float]:
-        """FLOP/s on a large product: torch's own, and with packed weights where those are used."""
+    def search_and_rate(self, name: str, search: Callable[[Callable[[float], None]], None]) -> tuple[float, float]:
+        """A search's seconds, and the FLOP/s of large products timed all through it, with the faster kind of weights."""
         size = 2048 if self.model.device.type == "cpu" else 8192
-        layer = torch.nn.Sequential(
-            torch.nn.Linear(size, size, device=self.model.device, dtype=self.model.dtype)
-        ).requires_grad_(False)
-        inputs, rates = torch.randn_like(next(layer.parameters())), []
-        for name in ("plain_product", "packed_product"):
-            rates.append(2 * size**3 / self.race(15, **{name: lambda: layer(inputs).sum().item() * 0})[0])
-            speed_up(layer)
-        return rates[0], max(rates)
+        options = {"device": self.model.device, "dtype": self.model.dtype, "requires_grad": False}
+        inputs, layer = (
+            torch.randn(size, size, **options),
+            torch.nn.Linear(size, size).to(self.model.device, self.model.dtype),
+        )
+        plain = torch.nn.Sequential(layer.requires_grad_(False))
+        packed = for_inference(plain)
+        times: dict[torch.nn.Module, list[float]] = {plain: [], packed: []}
+        due = 0.0
+
+        def multiply(_: float) -> None:
+            nonlocal due
+            if self.clock() > due:
+                for each, own in times.items():
+                    started = self.clock()
+                    each(inputs)
+                    own.append(self.clock() - started)
+                due = self.clock() + 3
+
+        [seconds] = self.race(1, **{name: lambda: search(multiply) or sum(map(sum, times.values()))})
+        return seconds, 2 * size**3 / min(map(median, times.values()))
 
     def batch(self) -> list[Row]:
         prompts = self.prompts[:64]
+        _, rate = self.search_and_rate("warm_up", lambda meanwhile: self.decode(Mcts(), prompts, 1, 10, meanwhile))
         generate, sample, search = self.race(
             generate_64=lambda: self.generate(prompts),
             sample_64=lambda: self.decode(Sample(top_k=50), prompts),
@@ -132,7 +153,7 @@ class Bench:
         emitted, networks = len(prompts) * TOKENS, {"critic": self.critic, "policy": self.policy}
         return [
             ("mcts / model.generate, 64 prompts", search / generate, "<= 4"),
-            ("  its arithmetic alone / model.generate", self.useful_flops() / self.matrix_rates()[1] / generate, ""),
+            ("  its arithmetic alone / model.generate", self.useful_flops() / rate / generate, ""),
             ("  mcts / our own sample", search / sample, ""),
             *(
                 (f"  {name} rows a token", (each.rows - each.speculative_rows) / emitted, f"<= {most}")
@@ -145,16 +166,17 @@ class Bench:
         ]
 
     def wide(self) -> list[Row]:
-        before = self.matrix_rates()
-        [search] = self.race(
-            1, mcts_wide=lambda: self.decode(Mcts(simulations=50, branching=50), self.prompts[:10], 25)
+        method = Mcts(simulations=50, branching=50)
+        seconds, rate = self.search_and_rate(
+            "mcts_wide", lambda meanwhile: self.decode(method, self.prompts[:10], 25, TOKENS, meanwhile)
         )
-        plain, best = ((one + other) / 2 for one, other in zip(before, self.matrix_rates(), strict=True))
-        rate = self.useful_flops() / search
         return [
-            ("S = k = 50, 25 samples: useful FLOP/s / large-matrix rate", rate / best, ">= 0.6"),
-            ("  that rate, GFLOP/s", best / 1e9, ""),
-            ("  torch's rate without packed weights, GFLOP/s", plain / 1e9, ""),
+            (
+                "S = k = 50, 25 samples: useful FLOP/s / large-matrix rate",
+                self.useful_flops() / seconds / rate,
+                ">= 0.6",
+            ),
+            ("  that rate, GFLOP/s", rate / 1e9, ""),
         ]
 
     def single(self) -> list[Row]:

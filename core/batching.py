@@ -7,9 +7,14 @@ import torch
 from torch import Tensor
 
 
+def most_tokens(device: torch.device) -> int:
+    """Beyond this many tokens, a batch of texts is no faster and only takes more memory."""
+    return 768 if device.type == "cpu" else 16_384
+
+
 def by_length(lengths: Sequence[int], device: torch.device, size: int | None = None) -> list[list[int]]:
     """Indices in batches of similar length. Once a batch fills the device, it takes no text that would pad it much."""
-    enough, most = (224, 768) if device.type == "cpu" else (4096, 16_384)
+    enough, most = 224 if device.type == "cpu" else 4096, most_tokens(device)
     batches: list[list[int]] = [[]] if lengths else []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
         if batch := batches[-1]:

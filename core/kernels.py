@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from valuetree.core.models import twin, unwrapped
 
-_MANY_ROWS, _VOCABULARY = 128, 30_000
+_MANY_ROWS, _VOCABULARY = 256, 30_000
 
 
 def _packable(weight: Tensor) -> bool:
@@ -41,14 +41,14 @@ def _gelu(x: Tensor) -> Tensor:
 class PackedWeight:
     """A weight [out, in] in oneDNN's layout. A plain product lays it out again on every call.
 
-    With only AVX2, MKL's plain product is still about 15% faster once there are many rows, so there both are kept.
+    With only AVX2, MKL's plain product is still up to 15% faster once there are many rows, so there both are kept.
     That does not hold for a projection onto the vocabulary. Where `few_rows` are rare, the packed copy is not made.
     """
 
     def __init__(self, weight: Tensor, few_rows: bool) -> None:
         self.dtype, self.many_rows = weight.dtype, _MANY_ROWS if few_rows else 0
         both = torch.backends.cpu.get_cpu_capability() == "AVX2" and torch.backends.mkl.is_available()
-        self.plain = weight if both and weight.dtype == torch.float32 and len(weight) < _VOCABULARY else None
+        self.plain = weight if both and weight.dtype == torch.float32 else None
         if self.plain is None:
             self.forward = _pack(weight)
 
@@ -66,7 +66,10 @@ class PackedWeight:
     def product(self, inputs: Tensor, bias: Tensor | None, gelu: bool = False, transposed: bool = False) -> Tensor:
         if self.plain is not None and gelu:  # With only AVX2, the fused GELU costs half as much as its product.
             return _gelu(self.product(inputs, bias))
-        if self.plain is not None and inputs.shape[:-1].numel() >= self.many_rows:
+        if self.plain is not None and len(self.plain) >= _VOCABULARY:
+            if transposed:  # MKL is as fast as oneDNN this way round, and a second packed copy is spared.
+                return (self.plain.T @ inputs.flatten(0, -2).T).T.reshape(*inputs.shape[:-1], -1)
+        elif self.plain is not None and inputs.shape[:-1].numel() >= self.many_rows:
             return F.linear(inputs, self.plain.T if transposed else self.plain, bias)
         after: tuple[str, list[float], str] = ("gelu", [], "tanh") if gelu else ("none", [], "")
         return torch.ops.mkldnn._linear_pointwise(inputs, self.backward if transposed else self.forward, bias, *after)

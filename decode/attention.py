@@ -127,7 +127,7 @@ class TreePass:
         weights = _capped(scores.float(), cap).add_(mask).softmax(-1).to(values.dtype)
         mixed = reader.mix(weights[..., stem_end:], values)
         for span, rows in spans:
-            mixed[:, rows].add_(torch.bmm(weights[:, rows, : span.tokens], span.stem["v", layer]))
+            mixed[:, rows].add_(torch.bmm(span.stem["v", layer].mT, weights[:, rows, : span.tokens].mT).mT)
         return mixed.unflatten(1, (-1, groups)).transpose(0, 1).flatten(1, 2)  # [R, heads, D]
 
 
@@ -140,21 +140,49 @@ class StemPass:
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, cap: float | None
     ) -> Tensor:
-        # Keys lie transposed in memory: a row's scores are then one sweep along the prompt.
-        self.stem["k", layer], self.stem["v", layer] = key.mT.contiguous().mT, value.contiguous()
-        key, value = (each.repeat_interleave(len(query) // len(each), 0) for each in (key, value))
-        if window is None and cap is None:
-            return F.scaled_dot_product_attention(query[None], key[None], value[None], is_causal=True, scale=1)[
-                0
-            ].transpose(0, 1)
-        positions = torch.arange(key.shape[1], device=key.device)
-        blocks = []
-        for queries, at in zip(query.split(256, 1), positions.split(256), strict=True):
-            behind = at[:, None] - positions
-            hidden = (behind < 0) | (behind >= (window or len(positions)))
-            weights = _capped((queries @ key.mT).float(), cap).masked_fill_(hidden, float("-inf")).softmax(-1)
-            blocks.append(weights.to(value.dtype) @ value)
-        return torch.cat(blocks, 1).transpose(0, 1)
+        # Both lie transposed in memory: a product with one row is then a few long sweeps along the prompt.
+        self.stem["k", layer], self.stem["v", layer] = key.mT.contiguous().mT, value.mT.contiguous().mT
+        return _causal(query[None], key[None], value[None], window, cap)[0].transpose(0, 1)
+
+
+class TextsPass:
+    """Whole texts laid end to end, each attending to itself. Only here are they padded. Gradients pass through."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        sizes, places = np.array(lengths)[:, None], np.arange(max(lengths))
+        # Past its end a text repeats its last row, where causal attention never looks.
+        rows = sizes.cumsum(0) - sizes + np.minimum(places, sizes - 1)
+        self.shape, self.rows = rows.shape, torch.from_numpy(rows.ravel()).to(device)
+        self.real = torch.from_numpy(np.flatnonzero(places < sizes)).to(device)
+        self.positions = self.real % len(places)
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, cap: float | None
+    ) -> Tensor:
+        query, key, value = (
+            each.transpose(0, 1).index_select(0, self.rows).unflatten(0, self.shape).transpose(1, 2)
+            for each in (query, key, value)
+        )
+        return _causal(query, key, value, window, cap).transpose(1, 2).flatten(0, 1).index_select(0, self.real)
+
+
+Pass = TreePass | StemPass | TextsPass
+
+
+def _causal(query: Tensor, key: Tensor, value: Tensor, window: int | None, cap: float | None) -> Tensor:
+    """Each is [texts, heads, tokens, D], and the queries are already scaled."""
+    if (groups := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    if cap is None and (window is None or window >= key.shape[2]):
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=1)
+    positions = torch.arange(key.shape[2], device=key.device)
+    blocks = []
+    for queries, at in zip(query.split(256, 2), positions.split(256), strict=True):
+        behind = at[:, None] - positions
+        hidden = (behind < 0) | (behind >= (window or len(positions)))
+        weights = _capped((queries @ key.mT).float(), cap).masked_fill_(hidden, float("-inf")).softmax(-1)
+        blocks.append(weights.to(value.dtype) @ value)
+    return torch.cat(blocks, 2)
 
 
 def _capped(scores: Tensor, cap: float | None) -> Tensor:
@@ -168,7 +196,7 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    tree_pass: TreePass | StemPass,
+    tree_pass: Pass,
     tree_windows: Sequence[int | None],
     scaling: float | None = None,
     softcap: float | None = None,

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from math import inf, log, sqrt
 from random import Random
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from valuetree.core.settings import NonNegative, Positive, Width
 from valuetree.decode.method import Guide, Method, Need, Search, Steps, softmax_choice
@@ -31,6 +31,12 @@ class State:
         self.visits = 1
         self.options: Options | None = None
         self.children: list[State] = []  # The visited ones: always the first of the node's options.
+
+    def copy(self) -> State:
+        twin = State(self.node, self.value, self.prior, self.reward)
+        twin.mean, twin.q, twin.visits = self.mean, self.q, self.visits
+        twin.children = [child.copy() for child in self.children]
+        return twin
 
 
 class Mcts(Method):
@@ -88,7 +94,7 @@ class Mcts(Method):
                 index = self.select(state, options.probabilities)
                 if index == len(state.children):
                     leaf = state.node.child(options.tokens[index])
-                    value = yield from self.evaluate(models, leaf, likely_leaves(path))
+                    value = yield from self.evaluate(models, leaf, self.rehearse(root, "value"))
                     reward = -models.kl_coef * options.log_ratios[index]
                     state.children.append(State(leaf, value, options.probabilities[index], reward))
                     state = state.children[index]
@@ -114,7 +120,7 @@ class Mcts(Method):
 
     def expand(self, models: Models, state: State, root: State) -> Steps[Options]:
         state.options = yield from models.options(
-            state.node, self.branching, self.prior_temperature, likely_parents(root)
+            state.node, self.branching, self.prior_temperature, self.rehearse(root, "options")
         )
         return state.options
 
@@ -134,25 +140,40 @@ class Mcts(Method):
             state.visits += 1
             child = state
 
+    def rehearse(self, root: State, wanted: Literal["value", "options"]) -> Iterator[Node]:
+        """Guess which nodes will be asked about next, for a batch to take along. It changes no result.
+
+        The remaining simulations run on a copy of the tree, where an unknown value is taken to be the parent's.
+        """
+        root = root.copy()
+        while root.visits <= self.simulations:
+            state, path = root, []
+            while options := state.node.options:
+                path.append(state)
+                index = self.select(state, options.probabilities)
+                if index == len(state.children):
+                    leaf = state.node.child(options.tokens[index])
+                    known = leaf.value if self.guide == "critic" else leaf.score
+                    state.children.append(
+                        State(leaf, state.value if known is None else known, options.probabilities[index])
+                    )
+                    state = state.children[index]
+                    if wanted == "value":
+                        yield leaf
+                    break
+                state = state.children[index]
+            else:
+                state.visits += 1
+                if wanted == "options" and not state.node.done:
+                    yield state.node
+            self.backup(path, state, 1.0)
+
     def emit(self, root: State, rng: Random) -> State:
         prefix = root.node.prefix
         temperature = self.visit_temperature * (1 - prefix.depth / prefix.task.max_new_tokens if self.anneal else 1)
         if temperature == 0:
             return max(root.children, key=lambda child: (child.visits, -child.node.prefix.token))
         return root.children[softmax_choice([log(child.visits) / temperature for child in root.children], rng)]
-
-
-def likely_leaves(path: list[State]) -> Iterator[Node]:
-    """A guess at the next nodes to be evaluated: the next unvisited children along the path. It changes no result."""
-    for ahead in range(4):
-        for state in reversed(path):
-            if state.options and (index := len(state.children) + ahead) < len(state.options.tokens):
-                yield state.node.child(state.options.tokens[index])
-
-
-def likely_parents(root: State) -> Iterator[Node]:
-    """A guess at the next nodes to be expanded."""
-    yield from (child.node for child in sorted(root.children, key=lambda child: -child.q)[:3] if not child.node.done)
 
 
 def describe(state: State, root: bool = True) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """All that a method may ask of the networks. Answers are computed in batches and remembered on the nodes."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, zip_longest
 from math import inf, isnan
 from random import Random
 
@@ -20,7 +20,7 @@ from valuetree.decode.tree import Node, Options
 Scorer = Callable[["Models", Sequence[Node]], Tensor]
 """Scores [nodes, vocabulary] for the next token."""
 Asked = Sequence[tuple[Node, Iterable[Node]]]
-_FREE_ROWS, _STEM_A_ROW = 24, 256
+_FREE_ROWS, _STEM_A_ROW = 64, 160
 
 
 def policy_logits(models: "Models", nodes: Sequence[Node]) -> Tensor:
@@ -110,17 +110,20 @@ class Models:
 
     def _filled(self, asked: Asked, unknown: str) -> tuple[list[Node], list[Node]]:
         """The nodes asked about, once each, and guesses to fill the idle rows, taken from each search in turn."""
-        nodes = dict.fromkeys(node for node, _ in asked)
-        # Below this many rows, a pass costs what it takes to read the weights, whatever the rows.
-        idle = (_FREE_ROWS if self.policy.device.type == "cpu" else 8 * _FREE_ROWS) - len(nodes)
+        nodes = dict(asked)
+        # Below this many rows, a pass spends so much on reading the weights that a fair guess pays for its row.
+        idle = (_FREE_ROWS if self.policy.device.type == "cpu" else 3 * _FREE_ROWS) - len(nodes)
         # A long prompt's KV is read once a pass too, and that can cost more than a row: a guess may save a pass.
         stems = {node.prefix.task: node.prefix.task.stem // _STEM_A_ROW for node in nodes if node.prefix.task.stem}
-        idle = max(idle, sum(min(rows, 3) + 1 for rows in stems.values()) - len(nodes))
+        idle = max(idle, sum(min(rows, 4) + 1 for rows in stems.values()) - len(nodes))
         guesses: dict[Node, None] = {}
-        for node in chain.from_iterable(zip_longest(*(then for _, then in asked))) if idle > 0 else ():
-            if node is not None and node not in nodes and getattr(node, unknown) is None:
-                guesses[node] = None
-                if len(guesses) == idle:
+        turns = deque(map(iter, nodes.values()))
+        while turns and len(guesses) < idle:
+            then = turns.popleft()
+            for node in then:
+                if getattr(node, unknown) is None and node not in nodes and node not in guesses:
+                    guesses[node] = None
+                    turns.append(then)
                     break
         return list(nodes), list(guesses)
 

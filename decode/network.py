@@ -13,7 +13,7 @@ from valuetree.core.batching import even_slices
 from valuetree.core.errors import ValuetreeError, brief
 from valuetree.core.kernels import for_inference
 from valuetree.core.models import backbone, project, twin, unwrapped
-from valuetree.decode.attention import IMPLEMENTATION, Span, StemPass, TreePass
+from valuetree.decode.attention import IMPLEMENTATION, Pass, Span, StemPass, TextsPass, TreePass
 from valuetree.decode.kv import Pool
 from valuetree.decode.tree import Node, Prefix, Task
 
@@ -138,14 +138,8 @@ class Network:
         paths = np.where(np.arange(paths.shape[1]) < lengths[:, None], paths, np.array(slots)[:, None])
         return TreePass(self.pool, self._tensor(slots), paths, lengths, spans)
 
-    def _forward(self, tokens: Tensor, positions: Tensor, attention: TreePass | StemPass) -> Tensor:
-        return self.body(
-            input_ids=tokens[None],
-            position_ids=positions[None],
-            use_cache=False,
-            tree_pass=attention,
-            tree_windows=self._windows,
-        ).last_hidden_state
+    def _forward(self, tokens: Tensor, positions: Tensor, attention: Pass) -> Tensor:
+        return _forward(self.body, tokens, positions, attention, self._windows)
 
     def _position(self, prefix: Prefix) -> int:
         return prefix.depth if self.last_token_only else len(prefix.task.ids) - 1 + prefix.depth
@@ -155,6 +149,21 @@ class Network:
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.from_numpy(np.asarray(values)).to(self.device)
+
+
+def read_texts(model: Any, texts: Sequence[Sequence[int]]) -> Tensor:
+    """Last hidden states [tokens, width] of texts end to end, with gradients. The model keeps our attention."""
+    body = backbone(model)
+    body.config._attn_implementation = IMPLEMENTATION
+    tokens = torch.tensor([token for text in texts for token in text], device=body.get_input_embeddings().weight.device)
+    attention = TextsPass([len(text) for text in texts], tokens.device)
+    return _forward(body, tokens, attention.positions, attention, _layer_windows(body.config))[0]
+
+
+def _forward(body: Any, tokens: Tensor, positions: Tensor, attention: Pass, windows: list[int | None]) -> Tensor:
+    return body(
+        input_ids=tokens[None], position_ids=positions[None], use_cache=False, tree_pass=attention, tree_windows=windows
+    ).last_hidden_state
 
 
 def _layer_windows(config: Any) -> list[int | None]:

@@ -23,6 +23,7 @@ class _Classifier:
         self.model = load_model(model, runtime, "AutoModelForSequenceClassification")
         self.fingerprint = digest(self.model)
         speed_up(self.model)
+        _narrow_last_layer(self.model)
         self.window = window_of(self.model.config, self.tokenizer) or MAX_TOKENS
         # A decoder finds its last token by the pad id. Without one, batches hold texts of equal length.
         self.pad = self.model.config.pad_token_id
@@ -110,6 +111,18 @@ class ZeroShotReward(_Classifier):
     def __call__(self, samples: Sequence[Sample]) -> list[Score]:
         logits, cuts = zip(*(self.logits(samples, hypothesis) for hypothesis in self.hypotheses), strict=True)
         return _class_scores(torch.stack([each[:, self.entailment] for each in logits], dim=1), 0, cuts[0])
+
+
+def _narrow_last_layer(model: Any) -> None:
+    """These classifiers read their first token's state alone, so the last feed-forward layer need see no other."""
+    if model.config.model_type == "distilbert":
+        attended = model.base_model.transformer.layer[-1].sa_layer_norm
+    elif model.config.model_type in ("bert", "roberta"):
+        attended = model.base_model.encoder.layer[-1].attention.output
+    else:
+        return
+    if type(model).__module__.startswith("transformers.models."):  # A model's own code might pool otherwise.
+        attended.register_forward_hook(lambda module, inputs, states: states[:, :1])
 
 
 def _class_scores(logits: Tensor, index: int, cut: Sequence[bool]) -> list[Score]:

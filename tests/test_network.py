@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from valuetree import ValuetreeError
 from valuetree.core.kernels import FrozenLinear, for_inference
 from valuetree.decode import attention
-from valuetree.decode.network import verified
+from valuetree.decode.network import read_texts, verified
 from valuetree.decode.tree import Node, Task
 
 KINDS = ["gpt2", "opt", "llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "gpt_neox"]
@@ -87,7 +87,7 @@ def test_slots_are_freed_with_the_nodes_that_nothing_reaches():
 
 
 @pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
-@pytest.mark.parametrize("rows", [3, 200])
+@pytest.mark.parametrize("rows", [3, 300])
 def test_frozen_layers_give_the_plain_outputs_and_gradients(capability, rows, monkeypatch):
     if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         pytest.skip("weights are packed on x86 only")
@@ -99,3 +99,25 @@ def test_frozen_layers_give_the_plain_outputs_and_gradients(capability, rows, mo
     torch.testing.assert_close(fast(inputs.detach()), plain(inputs), atol=1e-4, rtol=1e-4)
     ours, theirs = (torch.autograd.grad(each(inputs).square().mean(), inputs)[0] for each in (fast, plain))
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_texts_laid_end_to_end_give_each_its_own_states_and_gradients(kind):
+    stock, ours, rng = tiny.language_model(kind), tiny.language_model(kind), random.Random(0)
+    stock.config._attn_implementation = "eager"
+    texts = [rng.choices(range(tiny.VOCABULARY), k=length) for length in (7, 1, 30, 12)]
+    embeddings = [model.get_input_embeddings().weight.requires_grad_() for model in (ours, stock)]
+    found = read_texts(ours, texts)
+    expected = torch.cat([stock.base_model(torch.tensor([text])).last_hidden_state[0] for text in texts])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    weights = torch.randn(found.shape, generator=torch.Generator().manual_seed(0))
+    gradients = [torch.autograd.grad(*each, weights)[0] for each in zip((found, expected), embeddings, strict=True)]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_a_projection_onto_a_large_vocabulary_gives_the_plain_gradient():
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(torch.nn.Linear(8, 30_001)).requires_grad_(False)
+    inputs, weights = torch.randn(2, 3, 8, requires_grad=True), torch.randn(2, 3, 30_001)
+    ours, theirs = (torch.autograd.grad(each(inputs), inputs, weights)[0] for each in (for_inference(plain), plain))
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)

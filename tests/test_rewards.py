@@ -1,7 +1,7 @@
 import pytest
 import tiny
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 import valuetree
 from valuetree.core.prompts import Prompt, from_memory
@@ -49,6 +49,18 @@ def test_a_long_text_is_cut_from_the_left(assets):
 @pytest.mark.parametrize("pad", [None, 1])
 def test_a_decoder_reward_model_scores_a_batch_as_it_scores_each_text(tmp_path, pad):
     model = tiny.language_model("llama", 0, AutoModelForSequenceClassification, num_labels=1, pad_token_id=pad)
+    alone = [
+        model(torch.tensor([tiny.tokenizer()(each.prompt.text + each.completion).input_ids])).logits.item()
+        for each in SAMPLES
+    ]
+    assert values(f"model:{tiny.save(model, tmp_path)}") == pytest.approx(alone, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta"])
+def test_an_encoder_scores_as_it_does_in_transformers(tmp_path, kind):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+    config = AutoConfig.for_model(kind, vocab_size=tiny.VOCABULARY, num_labels=1, initializer_range=0.3, **sizes)
+    model = AutoModelForSequenceClassification.from_config(config).eval()
     alone = [
         model(torch.tensor([tiny.tokenizer()(each.prompt.text + each.completion).input_ids])).logits.item()
         for each in SAMPLES

@@ -46,6 +46,17 @@ def test_clipping_takes_the_gradient_only_where_the_step_has_gone_far_enough():
     assert clipped.tolist() == (logprobs.grad == 0).tolist() == [True, False, False, True]
 
 
+def test_log_probabilities_entropy_and_gradient_equal_autograds():
+    torch.manual_seed(0)
+    logits, tokens, weights = torch.randn(4, 9, requires_grad=True), torch.tensor([3, 0, 3, 8]), torch.randn(4)
+    logprobs, entropy = objectives.logprobs_and_entropy(logits, tokens)
+    expected = torch.distributions.Categorical(logits=logits)
+    torch.testing.assert_close((logprobs, entropy), (expected.log_prob(tokens), expected.entropy().sum()))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, logits, weights) for each in (logprobs, expected.log_prob(tokens)))
+    )
+
+
 def test_an_end_token_counts_and_the_padding_after_it_does_not():
     mask, zeros = torch.tensor([[1.0, 1.0, 0.0]]), torch.zeros(1, 3)
     rewards = objectives.token_rewards(zeros, zeros, torch.ones(1), mask, 0)

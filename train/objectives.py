@@ -1,5 +1,7 @@
 """PPO's arithmetic, as pure functions. B episodes of at most T tokens; a mask is 1 on real tokens."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -29,6 +31,29 @@ def returns(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: fl
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
     real = values[mask.bool()]
     return (values - real.mean()) / (real.std(correction=0) + 1e-8) * mask
+
+
+class _Chosen(torch.autograd.Function):
+    """Autograd's own way makes and reads three more tensors of the logits' size."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        logs = logits.log_softmax(1)
+        logprobs, probabilities = logs.gather(1, tokens[:, None])[:, 0], logs.exp()
+        entropy = -torch.dot(logs.flatten(), probabilities.flatten())
+        context.save_for_backward(probabilities, tokens)
+        context.mark_non_differentiable(entropy)
+        return logprobs, entropy
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor, None]:
+        probabilities, tokens = context.saved_tensors
+        return probabilities.mul_(-gradient[:, None]).scatter_add_(1, tokens[:, None], gradient[:, None]), None
+
+
+def logprobs_and_entropy(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's log-probability of its token, and the rows' summed entropy, which has no gradient."""
+    return _Chosen.apply(logits, tokens)
 
 
 def clipped_policy_loss(logprobs: Tensor, old: Tensor, advantages: Tensor, clip_range: float) -> tuple[Tensor, Tensor]:

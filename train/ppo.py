@@ -18,7 +18,7 @@ from valuetree.decode.models import Models
 from valuetree.decode.network import Network
 from valuetree.train import objectives
 from valuetree.train.critic import CriticTrainer, Start, trainable
-from valuetree.train.rollouts import Episode, column, deal, hidden_states, log_distribution, microbatches
+from valuetree.train.rollouts import Episode, column, deal, hidden_states, microbatches, tempered_logits
 from valuetree.train.settings import PpoSettings
 
 
@@ -54,11 +54,11 @@ class PpoTrainer(CriticTrainer):
         hidden, tokens = hidden_states(model, batch, finished=False), column(batch, "tokens", self.device)
         parts = logit_slices(len(tokens), self.device)
         return torch.cat(
-            [self._distribution(model, hidden[part]).gather(1, tokens[part, None])[:, 0] for part in parts]
+            [self._logits(model, hidden[part]).log_softmax(1).gather(1, tokens[part, None])[:, 0] for part in parts]
         )
 
-    def _distribution(self, model: Any, hidden: Tensor) -> Tensor:
-        return log_distribution(model, hidden, self.settings.temperature, self.banned)
+    def _logits(self, model: Any, hidden: Tensor) -> Tensor:
+        return tempered_logits(model, hidden, self.settings.temperature, self.banned)
 
     def tables(self, episodes: Sequence[Episode]) -> tuple[Tensor, Tensor, Tensor]:
         """Rewards, values (0 while they are unknown) and the mask, each [episodes, tokens]."""
@@ -97,14 +97,13 @@ class PpoTrainer(CriticTrainer):
         sums: Counter[str] = Counter()
         for part in logit_slices(len(chosen), self.device):
             with self.autocast():
-                distribution = self._distribution(self.policy, states[part])
-            logprobs = distribution.gather(1, chosen[part, None])[:, 0]
+                logits = self._logits(self.policy, states[part])
+            logprobs, entropy = objectives.logprobs_and_entropy(logits, chosen[part])
             losses, clipped = objectives.clipped_policy_loss(
                 logprobs, old[part], advantages[part], self.settings.clip_range
             )
             (losses.sum() / tokens).backward()
             with torch.no_grad():
-                entropy = -distribution.exp().mul_(distribution).sum()
                 figures = (
                     torch.stack([losses.sum(), clipped.sum(), entropy, (logprobs - old[part]).exp().sum()]) / tokens
                 )

@@ -3,17 +3,19 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import accumulate
 from random import Random
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from valuetree.core.batching import by_length, padded
+from valuetree.core.batching import most_tokens
 from valuetree.core.codec import Codec
-from valuetree.core.models import backbone, project
+from valuetree.core.models import project
 from valuetree.decode.engine import Engine, Job
 from valuetree.decode.models import Models
+from valuetree.decode.network import read_texts
 from valuetree.decode.sample import Sample as Sampling
 from valuetree.rewards.reward import Reward, Sample, Score
 
@@ -65,36 +67,38 @@ def sample_episodes(
     ]
 
 
-def microbatches(episodes: Sequence[Episode], size: int, device: torch.device) -> Iterator[list[Episode]]:
-    lengths = [len(episode.prompt_ids) + len(episode.tokens) for episode in episodes]
-    return ([episodes[index] for index in batch] for batch in by_length(lengths, device, size))
+def microbatches(episodes: Sequence[Episode], size: int, device: torch.device) -> Iterator[Sequence[Episode]]:
+    """At most `size` episodes at a time, and fewer if they are long."""
+    ordered = sorted(episodes, key=_length)
+    while ordered:
+        count = min(size, max(1, most_tokens(device) // _length(ordered[-1])))
+        yield ordered[-count:]
+        del ordered[-count:]
+
+
+def _length(episode: Episode) -> int:
+    return len(episode.prompt_ids) + len(episode.tokens)
 
 
 def hidden_states(model: Any, episodes: Sequence[Episode], finished: bool) -> Tensor:
     """[tokens, width]: the state before each generated token and, if `finished`, the one after the last."""
-    body = backbone(model)
-    rows = [[*episode.prompt_ids, *(episode.tokens if finished else episode.tokens[:-1])] for episode in episodes]
-    # Padding is on the right, where causal attention never looks, so no mask is needed.
-    ids = padded(rows, body.get_input_embeddings().weight.device)["input_ids"]
-    hidden = body(input_ids=ids, use_cache=False).last_hidden_state
+    texts = [[*episode.prompt_ids, *(episode.tokens if finished else episode.tokens[:-1])] for episode in episodes]
     wanted = [
-        number * ids.shape[1] + position
-        for number, (episode, row) in enumerate(zip(episodes, rows, strict=True))
-        for position in range(len(episode.prompt_ids) - 1, len(row))
+        row
+        for episode, text, end in zip(episodes, texts, accumulate(map(len, texts)), strict=True)
+        for row in range(end - len(text) + len(episode.prompt_ids) - 1, end)
     ]
-    return hidden.flatten(0, 1).index_select(0, torch.tensor(wanted, device=ids.device))
+    hidden = read_texts(model, texts)
+    return hidden.index_select(0, torch.tensor(wanted, device=hidden.device))
 
 
-def log_distribution(model: Any, hidden: Tensor, temperature: float, banned: Sequence[int]) -> Tensor:
+def tempered_logits(model: Any, hidden: Tensor, temperature: float, banned: Sequence[int]) -> Tensor:
     """[tokens, vocabulary], in fp32."""
     logits = project(model, hidden)
     logits = logits if temperature == 1 else logits / temperature
-    if banned:  # Finite, so that 0 times it is 0 in the entropy.
-        offsets = logits.new_zeros(logits.shape[1]).index_fill_(
-            0, torch.tensor(list(banned), device=logits.device), -1e9
-        )
-        logits = logits + offsets
-    return logits.log_softmax(1)
+    # Finite, so that 0 times it is 0 in the entropy. Its gradient is 0 anyway, and autograd would copy the rest.
+    logits.detach().index_fill_(1, torch.tensor(list(banned), dtype=torch.long, device=logits.device), -1e9)
+    return logits
 
 
 def column(episodes: Sequence[Episode], name: str, device: torch.device | None = None) -> Tensor:
