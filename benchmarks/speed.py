@@ -118,7 +118,7 @@ class Bench:
         return 2.0 * (layers * rows + vocabulary * (self.policy.logit_rows - self.policy.speculative_rows))
 
     def search_and_rate(self, name: str, search: Callable[[Callable[[float], None]], None]) -> tuple[float, float]:
-        """A search's seconds, and the FLOP/s of large products timed all through it, with the faster kind of weights."""
+        """A search's seconds, and the FLOP/s of large products timed all through it, packed if that is faster."""
         size = 2048 if self.model.device.type == "cpu" else 8192
         options = {"device": self.model.device, "dtype": self.model.dtype, "requires_grad": False}
         inputs, layer = (

@@ -4,9 +4,10 @@ extends: paper
 
 train:
   model: distilbert/distilgpt2
-  steps: 15
+  steps: 12
   episodes_per_step: 64
-  learning_rate: 3e-4
+  learning_rate: 5e-4
+  critic_learning_rate: 9e-4
   kl_coef: 0.1
   calibration_episodes: 128
   batch_size: 16
@@ -15,12 +16,13 @@ run:
   trainings:
     positive: {reward: "sentiment:positive"}
     negative: {reward: "sentiment:negative"}
-    positive-4x: {continues: positive, steps: 60}
-    negative-4x: {continues: negative, steps: 60}
+    positive-4x: {continues: positive, steps: 48}
+    negative-4x: {continues: negative, steps: 48}
 
 compare:
   limit: 128
   samples: 4
+  judge_samples: 1
   fluency_model: openai-community/gpt2
   candidates: 10
   simulations: 20

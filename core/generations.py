@@ -158,8 +158,9 @@ class Journal:
         return ((part.stem, entry) for part in sorted(self.folder.glob("*.jsonl")) for entry in appended_lines(part))
 
     def _same(self, stored: dict[str, Any], identity: dict[str, Any]) -> None:
-        # Keys that a later release adds are absent from the stored ones, and their defaults keep its results.
-        if changed := [key for key in stored or ["settings"] if stored.get(key, ...) != identity.get(key)]:
+        # A setting that a later release adds is absent from the stored ones, so it must be off by default.
+        added = [key for key, value in identity.items() if value and key not in stored]
+        if changed := [key for key in stored or ["settings"] if stored.get(key, ...) != identity.get(key)] or added:
             raise ValuetreeError(
                 f"{self.output} was made with different {', '.join(changed[:4])}: "
                 "choose another place, or pass --overwrite"

@@ -7,13 +7,14 @@ one reward, and keep the policy's own wording.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import log
 from random import Random
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from valuetree.core.settings import NonNegative, Width
+from valuetree.core.settings import Fraction, NonNegative, Width
 from valuetree.decode.method import Need, Search, Steps
 from valuetree.decode.sample import Sample
 from valuetree.decode.tree import Node
@@ -35,6 +36,10 @@ class Steer(Sample):
     """How many of them are drawn for the critic to value."""
     policy_weight: NonNegative = 0.1
     """Weight of the policy's log-probability beside the value."""
+    floor: Fraction = 0.0
+    """Propose no token under this share of the likeliest one's probability."""
+    keep: Annotated[int, Field(ge=0)] = 0
+    """The first rewrite keeps this many tokens of the text that failed, and each later one half as many."""
 
     def needs(self) -> set[Need]:
         return {"critic", "reward"} if self.plain_attempts + self.steered_attempts > 1 else {"critic"}
@@ -45,26 +50,31 @@ class Steer(Sample):
     def decode(self, models: Models, node: Node, search: Search) -> Steps[Node]:
         if "reward" not in self.needs():
             return (yield from self.steered(models, node, search.rng))
-        scored = []
+        scored: list[tuple[float, Node]] = []
         for attempt in range(self.plain_attempts + self.steered_attempts):
             if attempt < self.plain_attempts:
                 text = yield from super().decode(models, node, search)
             else:
-                text = yield from self.steered(models, node, search.rng)
+                failed = scored[-1][1].prefix.generated()[:-1] if scored else []
+                opening = [each.token for each in failed[: self.keep >> (attempt - self.plain_attempts)]]
+                text = yield from self.steered(models, node, search.rng, opening)
             [score] = yield from models.values([text], "reward")
             scored.append((score, text))
             if score >= self.accept:
                 break
         return max(scored, key=lambda each: each[0])[1]
 
-    def steered(self, models: Models, node: Node, rng: Random) -> Steps[Node]:
-        written: list[int] = []
+    def steered(self, models: Models, node: Node, rng: Random, opening: Sequence[int] = ()) -> Steps[Node]:
+        written = list(opening)
+        for token in opening:
+            node = node.child(token)
         while not node.done:
             options = yield from models.options(node, self.branching)
             possible = [(token, p) for token, p in zip(options.tokens, options.probabilities, strict=True) if p > 0]
             # A critic likes praise just as much the second time, so no trigram may come twice.
             repeats = {written[i + 2] for i in range(len(written) - 2) if written[i : i + 2] == written[-2:]}
             fresh = [(token, p) for token, p in possible if token not in repeats] or possible
+            fresh = [(token, p) for token, p in fresh if p >= self.floor * fresh[0][1]]
             # The first arrivals of an exponential race are a sample without replacement.
             proposed = sorted(fresh, key=lambda option: rng.expovariate(option[1]))[: self.proposals]
             values = yield from models.values([node.child(token) for token, _ in proposed])

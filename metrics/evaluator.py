@@ -18,7 +18,7 @@ from valuetree.metrics.mauve_score import mauve_of
 from valuetree.metrics.readers import LanguageReader, SentenceEncoder
 from valuetree.metrics.settings import Scoring
 from valuetree.metrics.table import costs
-from valuetree.rewards.reward import Sample, score_all
+from valuetree.rewards.reward import Reward, Sample, Score, score_all
 from valuetree.rewards.specs import Spec, load_reward, runs_code, stored_reward
 
 _DEFAULT = ("goal_rate", "reward", "length", "perplexity", "dist_2", "dist_3", "degenerate")
@@ -52,6 +52,7 @@ class Evaluator:
         self._reward = cache(lambda spec, dtype: load_reward(spec, settings.model_copy(update={"dtype": dtype})))
         self._language = cache(lambda name: LanguageReader(name, settings, settings.batch_size))
         self._encoder = cache(lambda name: SentenceEncoder(name, settings, settings.batch_size))
+        self._verdicts: dict[Reward, dict[str, Score]] = {}
 
     def evaluate(
         self,
@@ -134,6 +135,13 @@ class Evaluator:
         summary |= costs(generations.meta)
         return result
 
+    def _judged(self, judge: Reward, samples: Sequence[Sample]) -> list[Score]:
+        """A judge is slow, and methods that start from the same seed share many texts. Each is judged once."""
+        known, keys = self._verdicts.setdefault(judge, {}), list(map(repr, samples))
+        new = {key: sample for key, sample in zip(keys, samples, strict=True) if key not in known}
+        known.update(zip(new, score_all(judge, list(new.values()), "judge"), strict=True))
+        return [known[key] for key in keys]
+
     def _add_rewards(
         self,
         result: Evaluation,
@@ -143,17 +151,21 @@ class Evaluator:
         judge: str | None,
         measured: Any,
     ) -> None:
-        def scored(role: str, spec: Spec, dtype: str) -> dict[str, Any]:
-            model = self._reward(spec, dtype)
+        def scored(role: str, spec: Spec, dtype: str, each_prompt: int | None = None) -> dict[str, Any]:
+            model, rows = self._reward(spec, dtype), generations.rows
 
             def score() -> dict[str, Any]:
-                scores = score_all(
-                    model, [Sample(row.prompt, row.completion, row.token_ids or ()) for row in generations.rows], role
-                )
-                goals = None if scores[0].goal is None else [100.0 * bool(each.goal) for each in scores]
-                return {**_columns([each.value for each in scores], sum(each.cut for each in scores)), "goals": goals}
+                chosen = _firsts(rows, each_prompt or len(rows))
+                samples = [Sample(rows[n].prompt, rows[n].completion, rows[n].token_ids or ()) for n in chosen]
+                scores = self._judged(model, samples) if role == "judge" else score_all(model, samples, role)
+                values: list[float | None] = [None] * len(rows)
+                goals = values.copy()
+                for number, each in zip(chosen, scores, strict=True):
+                    values[number], goals[number] = each.value, 100.0 * bool(each.goal)
+                cut = sum(each.cut for each in scores)
+                return {**_columns(values, cut), "goals": None if scores[0].goal is None else goals}
 
-            return measured(role, f"{model.name} {model.fingerprint}", score)
+            return measured(role, f"{model.name} {model.fingerprint} {each_prompt or ''}".rstrip(), score)
 
         asked, known = set(self.settings.metrics or ()), generations.meta.get("reward")
         if reward is None and known and not runs_code(known):
@@ -175,11 +187,22 @@ class Evaluator:
             if "reward" in metrics:
                 result.add("reward", found["values"])
         if judge:
-            if not (goals := scored("judge", judge, self.settings.judge_dtype or self.settings.dtype)["goals"]):
+            first = self.settings.judge_samples
+            if not (goals := scored("judge", judge, self.settings.judge_dtype or self.settings.dtype, first)["goals"]):
                 raise ValuetreeError(f"--judge {judge} has no classes: use a classifier or a zero-shot judge")
             metric = "judge_rate" if "goal_rate" in result.samples or "goal_rate" not in metrics else "goal_rate"
             result.add(metric, goals)
-            result.note(f"{metric} is by {judge}")
+            result.note(
+                f"{metric} is by {judge}" + (f", on each prompt's first {first} sample(s)" if None in goals else "")
+            )
+
+
+def _firsts(rows: Sequence[Row], count: int) -> list[int]:
+    """The places of each prompt's first `count` rows."""
+    places: dict[int, list[int]] = {}
+    for number, row in enumerate(rows):
+        places.setdefault(row.group, []).append(number)
+    return sorted(number for own in places.values() for number in own[:count])
 
 
 def _columns(values: Sequence[float | None], cut: int) -> dict[str, Any]:

@@ -18,6 +18,8 @@ class Scoring(Runtime):
     """A second classifier, reported as judge_rate beside goal_rate: nli:positive, or any reward with classes."""
     judge_dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """The judge's precision, if not --dtype."""
+    judge_samples: Count | None = None
+    """Judge only each prompt's first this many samples: a large judge can take longer than the decoding."""
     fluency_model: str = "openai-community/gpt2"
     """The language model for perplexity."""
     coherence_model: str = "sentence-transformers/all-MiniLM-L6-v2"

@@ -18,7 +18,7 @@ from valuetree.decode.mcts import Mcts
 from valuetree.decode.models import Models
 from valuetree.decode.network import verified
 from valuetree.decode.registry import METHODS
-from valuetree.decode.tree import Task
+from valuetree.decode.tree import Node, Options, Task
 
 CASES = tiny.rows(Path(__file__).parent / "fixtures" / "mcts_toy_cases.jsonl")
 PROMPTS = st.lists(st.lists(st.integers(0, tiny.VOCABULARY - 1), min_size=1, max_size=9), min_size=1, max_size=3)
@@ -147,6 +147,22 @@ def test_a_tight_budget_runs_fewer_searches_and_changes_nothing():
         assert tight <= peak / 3
     with pytest.raises(ValuetreeError, match="raise --kv_budget_gb"):
         decode(Mcts(), 90 * policy.position_bytes)
+
+
+def test_a_rehearsal_foresees_every_request_when_no_value_is_a_surprise():
+    method, models = Mcts(branching=6), Models(Toy(), Toy())
+    root = Node.root(Task([1], 2))
+    nodes = [root, *(root.child(token) for token in range(6))]
+    for node in nodes:
+        node.options = Options(list(range(6)), [0.4, 0.2, 0.15, 0.1, 0.08, 0.07], [0.0] * 6)
+    root.value = 0.5
+    asked, foreseen = [], []
+    for _, [(leaf, then)] in method.grow(models, root):
+        foreseen = foreseen or list(then)
+        asked.append(leaf)
+        leaf.value = 0.5
+    assert len(asked) > 10
+    assert foreseen == asked
 
 
 def test_guesses_after_a_long_prompt_change_no_result(monkeypatch):

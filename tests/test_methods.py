@@ -123,6 +123,22 @@ def test_steer_stops_at_the_first_accepted_text_or_keeps_the_best(scores, kept):
     assert bool(critic.asked) == (len(scores) > 1)
 
 
+@pytest.mark.parametrize(("keep", "kept"), [(0, [0]), (4, [4, 2, 1]), (99, [5])])
+def test_a_rewrite_keeps_an_ever_shorter_opening_and_proposes_nothing_under_the_floor(keep, kept):
+    judged = []
+
+    def reward(nodes):
+        judged.append([prefix.token for prefix in nodes[0].prefix.generated()])
+        return [0.0]
+
+    # Plain samples all but never take token 0, and over the floor there is nothing else.
+    policy = Toy(lambda tokens: [1.0] + [0.0] * 2999)
+    tiny.decode(Models(policy, Toy(), reward=reward), Steer(steered_attempts=len(kept), keep=keep, floor=0.5), [[1]], 6)
+    first, *rewrites = judged
+    assert 0 not in first
+    assert [text[: count + 1] for text, count in zip(rewrites, kept, strict=True)] == [[*first[:n], 0] for n in kept]
+
+
 @pytest.mark.parametrize("weight", [0.0, 3.0])
 def test_steer_takes_the_best_proposal_that_repeats_no_trigram(weight):
     logits = [1.0, 0.7, 0.4, 0.1, -9.0]

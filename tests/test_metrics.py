@@ -8,8 +8,12 @@ from transformers import AutoModel, AutoTokenizer
 
 import valuetree
 from valuetree.core.degeneracy import is_degenerate
+from valuetree.core.generations import read_generations
 from valuetree.metrics.diversity import distinct, div
+from valuetree.metrics.evaluator import Evaluator
 from valuetree.metrics.intervals import mean_with_interval, paired_difference
+from valuetree.metrics.settings import Scoring
+from valuetree.rewards.reward import Score
 
 ROWS = [
     {"prompt": prompt, "completion": " " + other}
@@ -109,6 +113,26 @@ def test_mauve_tells_texts_apart_and_says_when_it_cannot(assets, capsys):
     short = mauve("abcdef", 100)
     assert short["mauve"] is None
     assert "0 completions and 60 references are that long" in short["notes"][0]
+
+
+def test_a_judge_can_be_kept_to_each_prompts_first_samples_and_reads_no_text_twice(monkeypatch, tmp_path):
+    class Judge:
+        name, fingerprint = "judge", ""
+
+        def __call__(self, samples):
+            seen.extend(sample.completion for sample in samples)
+            return [Score(0.0, "yes" in sample.completion) for sample in samples]
+
+    seen, texts = [], {"a": ["yes", "no", "no!"], "b": ["yes!", "yes?", "no?"]}
+    rows = [{"prompt": prompt, "completion": own[n]} for n in range(3) for prompt, own in texts.items()]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    monkeypatch.setattr("valuetree.metrics.evaluator.load_reward", lambda *_: Judge())
+    evaluator = Evaluator(Scoring(metrics=["goal_rate"], judge_samples=2))
+    for _ in range(2):
+        summary = evaluator.evaluate(read_generations(tmp_path / "rows.jsonl"), judge="judge").summary
+        assert summary["goal_rate"] == 75
+        assert "first 2 sample" in str(summary["notes"])
+    assert seen == ["yes", "yes!", "no", "yes?"]
 
 
 def test_other_tools_output_is_scored_with_a_second_judge(assets, cli, tmp_path):

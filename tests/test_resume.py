@@ -128,6 +128,16 @@ def test_a_signal_saves_and_exits(train_flags, start, tmp_path, cause):
     assert open_checkpoint(tmp_path).manifest.step == lines(tmp_path / "metrics.jsonl")
 
 
+def test_a_file_from_before_a_setting_existed_counts_as_made_without_it(run, cli, tmp_path):
+    decode = ["decode", "--checkpoint", run, "--prompt", "a", "--method", "steer", "--output", tmp_path / "out.jsonl"]
+    cli(*decode)
+    meta = json.loads((tmp_path / "out.jsonl.meta.json").read_text())
+    del meta["identity"]["keep"]
+    (tmp_path / "out.jsonl.meta.json").write_text(json.dumps(meta))
+    assert "already finished" in cli(*decode).err
+    assert "different keep" in cli.fails(*decode, "--keep", 2)
+
+
 def test_nothing_is_overwritten_unasked_or_mixed(run, train_flags, assets, cli, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
     train = ["train", *train_flags, "--output_dir", copy]

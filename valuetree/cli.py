@@ -108,7 +108,8 @@ def _evaluate(config: Values, flags: Values) -> None:
 
 
 def _run_comparison(comparison: Comparison) -> None:
-    prompts = [read_inputs(entry.decode, entry.method) for entry in comparison.entries]
+    read: dict[Any, Any] = {}
+    prompts = [read_inputs(entry.decode, entry.method, read) for entry in comparison.entries]
     say(f"comparing {', '.join(entry.name for entry in comparison.entries)}")
 
     from valuetree.comparing import compare

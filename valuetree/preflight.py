@@ -2,11 +2,13 @@
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from valuetree.core.checkpoints import REFIT, Checkpoint, is_run, open_checkpoint
 from valuetree.core.errors import ValuetreeError
 from valuetree.core.generations import Journal
 from valuetree.core.prompts import Prompt, read_prompts, to_prompt
+from valuetree.core.settings import PromptSelection
 from valuetree.decode.method import Method
 from valuetree.rewards.specs import parse_spec, stored_reward
 from valuetree.settings import DecodeSettings, Source
@@ -39,8 +41,8 @@ def check_needs(source: Source, method: Method, in_memory: Collection[str] = ())
         raise ValuetreeError("this method needs --amateur ID, a smaller model with the same tokenizer")
 
 
-def read_inputs(settings: DecodeSettings, method: Method) -> list[Prompt]:
-    """The prompts, once the paths and specs that can be checked without a model have been."""
+def read_inputs(settings: DecodeSettings, method: Method, read: dict[Any, list[Prompt]] | None = None) -> list[Prompt]:
+    """The prompts, once all that can be checked without a model has been. Calls given one `read` read a file once."""
     check_needs(settings, method)
     if settings.reward:
         parse_spec(settings.reward)
@@ -50,4 +52,7 @@ def read_inputs(settings: DecodeSettings, method: Method) -> list[Prompt]:
         Journal(Path(settings.output)).refuse_to_clobber(settings.overwrite)
     if settings.prompts is None:
         return [to_prompt(("--prompt", {"prompt": settings.prompt}))]
-    return read_prompts(settings.prompts, settings)
+    read = {} if read is None else read
+    if (key := (settings.prompts, *(getattr(settings, name) for name in PromptSelection.model_fields))) not in read:
+        read[key] = read_prompts(settings.prompts, settings)
+    return read[key]
