@@ -139,7 +139,11 @@ class Bench:
                     own.append(self.clock() - started)
                 due = self.clock() + 3
 
-        [seconds] = self.race(1, **{name: lambda: search(multiply) or sum(map(sum, times.values()))})
+        def work() -> float:
+            search(multiply)
+            return sum(map(sum, times.values()))
+
+        [seconds] = self.race(1, **{name: work})
         return seconds, 2 * size**3 / min(map(median, times.values()))
 
     def batch(self) -> list[Row]:
