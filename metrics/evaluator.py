@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from statistics import median
 from typing import Any
@@ -137,7 +137,8 @@ class Evaluator:
 
     def _judged(self, judge: Reward, samples: Sequence[Sample]) -> list[Score]:
         """A judge is slow, and methods that start from the same seed share many texts. Each is judged once."""
-        known, keys = self._verdicts.setdefault(judge, {}), list(map(repr, samples))
+        known = self._verdicts.setdefault(judge, {})
+        keys = [repr(sample._replace(prompt=replace(sample.prompt, where=""))) for sample in samples]
         new = {key: sample for key, sample in zip(keys, samples, strict=True) if key not in known}
         known.update(zip(new, score_all(judge, list(new.values()), "judge"), strict=True))
         return [known[key] for key in keys]

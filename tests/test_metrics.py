@@ -125,11 +125,11 @@ def test_a_judge_can_be_kept_to_each_prompts_first_samples_and_reads_no_text_twi
 
     seen, texts = [], {"a": ["yes", "no", "no!"], "b": ["yes!", "yes?", "no?"]}
     rows = [{"prompt": prompt, "completion": own[n]} for n in range(3) for prompt, own in texts.items()]
-    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     monkeypatch.setattr("valuetree.metrics.evaluator.load_reward", lambda *_: Judge())
     evaluator = Evaluator(Scoring(metrics=["goal_rate"], judge_samples=2))
-    for _ in range(2):
-        summary = evaluator.evaluate(read_generations(tmp_path / "rows.jsonl"), judge="judge").summary
+    for path in (tmp_path / "one.jsonl", tmp_path / "other.jsonl"):
+        path.write_text("\n".join(map(json.dumps, rows)))
+        summary = evaluator.evaluate(read_generations(path), judge="judge").summary
         assert summary["goal_rate"] == 75
         assert "first 2 sample" in str(summary["notes"])
     assert seen == ["yes", "yes!", "no", "yes?"]
