@@ -1,12 +1,11 @@
 """Attention along tree paths, plugged into stock transformers models through `AttentionInterface`.
 
 The model sees one sequence of unrelated rows, so no layer computes on padding. Each row attends to its
-prompt's stem and to its own path of slots. Shapes: K key heads, R rows, Q = R times the query heads per
-key head, L the longest path, P the longest stem, D a head's width.
+prompt's stem and to its own path of slots. A pass's `attend` takes and returns [rows, heads, width].
 """
 
-import warnings
 from collections.abc import Sequence
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,66 +15,16 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from valuetree.decode.kv import Pool, Stem
+from valuetree.decode.readers import Gathered, InPlace, Span, Stems, additive, capped, reads_in_place
 
 IMPLEMENTATION = "valuetree_paths"
 
 
-class Span(NamedTuple):
-    """The adjacent rows that grow from one stem."""
-
-    stem: Stem
-    tokens: int
-    start: int
-    end: int
-
-
-class _InPlace:
-    """Reads paths where they lie, with sparse kernels. On a CPU, copying them would cost as much as the model."""
-
-    def __init__(self, paths: np.ndarray, visible: np.ndarray, groups: int, store: Tensor) -> None:
-        heads, capacity, _ = store.shape
-        paths, visible = paths.repeat(groups, 0), visible.repeat(groups, 0)
-        self.shape = (heads, *paths.shape)
-        self.filled = torch.from_numpy(np.flatnonzero(visible))
-        self.columns = torch.from_numpy((paths[visible] + capacity * np.arange(heads)[:, None]).ravel())
-        self.offsets = torch.from_numpy(np.concatenate([[0], np.tile(visible.sum(1), heads).cumsum()]))
-        size = (heads * len(paths), heads * capacity)
-        with warnings.catch_warnings(action="ignore"):  # "Sparse CSR tensor support is in beta state."
-            self.pattern = torch.sparse_csr_tensor(
-                self.offsets, self.columns, torch.zeros(len(self.columns)), size, check_invariants=False
-            )
-
-    def dots(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """[K, Q, D] and a store, to [K, Q, L]."""
-        dots = torch.sparse.sampled_addmm(self.pattern, queries.flatten(0, 1), keys.flatten(0, 1).T, beta=0)
-        dense = torch.zeros(self.shape)
-        dense.flatten(1).index_copy_(1, self.filled, dots.values().view(len(dense), -1))
-        return dense
-
-    def mix(self, weights: Tensor, values: Tensor) -> Tensor:
-        """[K, Q, L] and a store, to [K, Q, D]."""
-        weights = weights.flatten(1).index_select(1, self.filled).flatten()
-        mixed = F.embedding_bag(
-            self.columns, values.flatten(0, 1), self.offsets[:-1], mode="sum", per_sample_weights=weights
-        )
-        return mixed.view(*self.shape[:2], -1)
-
-
-class _Gathered:
-    """The same by copying each row's path, one layer at a time: for GPUs and half precision."""
-
-    def __init__(self, paths: np.ndarray, store: Tensor) -> None:
-        self.paths = torch.from_numpy(paths).to(store.device)
-
-    def dots(self, queries: Tensor, keys: Tensor) -> Tensor:
-        return (queries.unflatten(1, (len(self.paths), -1)) @ keys[:, self.paths].mT).flatten(1, 2)
-
-    def mix(self, weights: Tensor, values: Tensor) -> Tensor:
-        return (weights.unflatten(1, (len(self.paths), -1)) @ values[:, self.paths]).flatten(1, 2)
-
-
-def reads_in_place(store: Tensor) -> bool:
-    return store.device.type == "cpu" and store.dtype == torch.float32
+class _Plan(NamedTuple):
+    paths: InPlace | Gathered
+    mask: Tensor
+    """Additive, [rows, 1, longest path]."""
+    stems: Stems | None
 
 
 class TreePass:
@@ -85,29 +34,18 @@ class TreePass:
         self, pool: Pool, slots: Tensor, paths: np.ndarray, lengths: np.ndarray, spans: Sequence[Span]
     ) -> None:
         self.pool, self.slots, self.paths, self.lengths, self.spans = pool, slots, paths, lengths, spans
-        self.longest_stem = max((span.tokens for span in spans), default=0)
-        self._plans: dict[tuple[int | None, int, int], tuple[_InPlace | _Gathered, Tensor]] = {}
+        self._plans: dict[tuple[int | None, int, int], _Plan] = {}
 
-    def plan(self, window: int | None, groups: int, store: Tensor) -> tuple[_InPlace | _Gathered, Tensor]:
-        """A reader of the paths, and the additive mask [Q, P + L]."""
-        key = (window, groups, len(store))
+    def plan(self, window: int | None, heads: int, store: Tensor) -> _Plan:
+        key = (window, heads, store.shape[1])
         if key not in self._plans:
-            stems = np.zeros_like(self.lengths)
-            for span in self.spans:
-                stems[span.start : span.end] = span.tokens
-            # How far behind each row each column lies.
-            in_path = self.lengths[:, None] - 1 - np.arange(self.paths.shape[1])
-            in_stem = (stems + self.lengths)[:, None] - 1 - np.arange(self.longest_stem)
-            visible = np.hstack([in_stem >= self.lengths[:, None], in_path >= 0])
-            if window is not None:
-                visible &= np.hstack([in_stem, in_path]) < window
-            mask = torch.from_numpy(np.where(visible, np.float32(0), np.float32("-inf")).repeat(groups, 0))
-            reader: _InPlace | _Gathered
-            if reads_in_place(store):
-                reader = _InPlace(self.paths, visible[:, self.longest_stem :], groups, store)
-            else:
-                reader = _Gathered(self.paths, store)
-            self._plans[key] = reader, mask.to(store.device)
+            behind = self.lengths[:, None] - 1 - np.arange(self.paths.shape[1])
+            visible = (behind >= 0) & (behind < (window or inf))
+            self._plans[key] = _Plan(
+                InPlace(self.paths, visible, heads, store) if reads_in_place(store) else Gathered(self.paths, store),
+                additive(visible[:, None], store),
+                Stems(self.spans, self.lengths, window, heads, store) if self.spans else None,
+            )
         return self._plans[key]
 
     def attend(
@@ -115,20 +53,12 @@ class TreePass:
     ) -> Tensor:
         # All rows are written before any is read, so a row may be the ancestor of another in the same pass.
         keys, values = self.pool.write(("k", layer), self.slots, key), self.pool.write(("v", layer), self.slots, value)
-        groups, stem_end = len(query) // len(key), self.longest_stem
-        queries = query.unflatten(0, (-1, groups)).transpose(1, 2).flatten(1, 2)  # [K, Q, D]
-        reader, mask = self.plan(window, groups, keys)
-        scores = reader.dots(queries, keys)
-        spans = [(span, slice(span.start * groups, span.end * groups)) for span in self.spans]
-        if spans:
-            scores = F.pad(scores, (stem_end, 0))
-        for span, rows in spans:
-            scores[:, rows, : span.tokens] = torch.bmm(queries[:, rows], span.stem["k", layer].mT)
-        weights = _capped(scores.float(), cap).add_(mask).softmax(-1).to(values.dtype)
-        mixed = reader.mix(weights[..., stem_end:], values)
-        for span, rows in spans:
-            mixed[:, rows].add_(torch.bmm(span.stem["v", layer].mT, weights[:, rows, : span.tokens].mT).mT)
-        return mixed.unflatten(1, (-1, groups)).transpose(0, 1).flatten(1, 2)  # [R, heads, D]
+        paths, mask, stems = self.plan(window, query.shape[1], keys)
+        scores = capped(paths.dots(query, keys).float(), cap).add_(mask)
+        mixed = paths.mix(scores.softmax(-1).to(values.dtype), values)
+        if stems:
+            stems.merge(mixed, scores, query, layer, cap)
+        return mixed
 
 
 class StemPass:
@@ -140,8 +70,8 @@ class StemPass:
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, cap: float | None
     ) -> Tensor:
-        # Both lie transposed in memory: a product with one row is then a few long sweeps along the prompt.
-        self.stem["k", layer], self.stem["v", layer] = key.mT.contiguous().mT, value.mT.contiguous().mT
+        query, key, value = (each.transpose(0, 1) for each in (query, key, value))
+        self.stem["k", layer], self.stem["v", layer] = key.mT.contiguous(), value.contiguous()
         return _causal(query[None], key[None], value[None], window, cap)[0].transpose(0, 1)
 
 
@@ -160,8 +90,7 @@ class TextsPass:
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, cap: float | None
     ) -> Tensor:
         query, key, value = (
-            each.transpose(0, 1).index_select(0, self.rows).unflatten(0, self.shape).transpose(1, 2)
-            for each in (query, key, value)
+            each.index_select(0, self.rows).unflatten(0, self.shape).transpose(1, 2) for each in (query, key, value)
         )
         return _causal(query, key, value, window, cap).transpose(1, 2).flatten(0, 1).index_select(0, self.real)
 
@@ -180,13 +109,9 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, window: int | None, cap: 
     for queries, at in zip(query.split(256, 2), positions.split(256), strict=True):
         behind = at[:, None] - positions
         hidden = (behind < 0) | (behind >= (window or len(positions)))
-        weights = _capped((queries @ key.mT).float(), cap).masked_fill_(hidden, float("-inf")).softmax(-1)
+        weights = capped((queries @ key.mT).float(), cap).masked_fill_(hidden, float("-inf")).softmax(-1)
         blocks.append(weights.to(value.dtype) @ value)
     return torch.cat(blocks, 2)
-
-
-def _capped(scores: Tensor, cap: float | None) -> Tensor:
-    return scores if cap is None else cap * torch.tanh(scores / cap)
 
 
 def _attention(
@@ -204,9 +129,10 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if options.get("s_aux") is not None:
         raise NotImplementedError("it has attention sinks")
-    query = query[0] * (query.shape[-1] ** -0.5 if scaling is None else scaling)
+    query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+    query = query * (query.shape[-1] ** -0.5 if scaling is None else scaling)
     layer = module.layer_idx
-    return tree_pass.attend(layer, query, key[0], value[0], tree_windows[layer], softcap)[None], None
+    return tree_pass.attend(layer, query, key, value, tree_windows[layer], softcap)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

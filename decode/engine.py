@@ -70,7 +70,7 @@ class Engine:
         if not self._pending:
             return
         longest = max(len(job.task.ids) - job.task.stem + job.task.max_new_tokens for job in jobs)
-        wanted = sum(self._positions(job.task, len(job.samples)) for job in self._pending)
+        wanted = sum(self._positions(job.task, len(job.samples)) - job.task.stem for job in self._pending)
         widest = max(self._positions(job.task, 1) - job.task.stem for job in jobs)
         for network in self.networks:
             network.open(min(wanted, widest * self.batch_size, int(self.budget / self.position_bytes)), longest)

@@ -9,7 +9,7 @@ from torch import Tensor
 from valuetree.decode.tree import Task
 
 Stem = dict[Hashable, Tensor]
-"""A long prompt's states, [heads, tokens, width] under each name. Stored once, whatever grows from it."""
+"""A long prompt's states, stored once: keys [heads, width, tokens], values [heads, tokens, width]."""
 
 
 class Pool:
@@ -19,7 +19,7 @@ class Pool:
         self.free: list[int] = []
         self.issued = 0
         self.paths = np.zeros((capacity, longest_path), np.int32)  # A slot's ancestors, oldest first, then itself.
-        self.stores: dict[Hashable, Tensor] = {}  # [heads, capacity, width] under each name.
+        self.stores: dict[Hashable, Tensor] = {}  # [capacity, heads, width] under each name.
         self.stems: WeakKeyDictionary[Task, Stem] = WeakKeyDictionary()
 
     @property
@@ -42,13 +42,13 @@ class Pool:
         return slot
 
     def write(self, name: Hashable, slots: Tensor, states: Tensor) -> Tensor:
-        """Store `states` [heads, rows, width], and return the whole store."""
+        """Store `states` [rows, heads, width], and return the whole store."""
         if name not in self.stores:
-            self.stores[name] = states.new_empty(states.shape[0], len(self.paths), states.shape[2])
-        return self.stores[name].index_copy_(1, slots, states)
+            self.stores[name] = states.new_empty(len(self.paths), *states.shape[1:])
+        return self.stores[name].index_copy_(0, slots, states)
 
     def _grow(self, capacity: int) -> None:
         self.paths = np.pad(self.paths, ((0, capacity - len(self.paths)), (0, 0)))
         for name, old in self.stores.items():
-            self.stores[name] = old.new_empty(old.shape[0], capacity, old.shape[2])
-            self.stores[name][:, : old.shape[1]] = old
+            self.stores[name] = old.new_empty(capacity, *old.shape[1:])
+            self.stores[name][: len(old)] = old

@@ -13,8 +13,9 @@ from valuetree.core.batching import even_slices
 from valuetree.core.errors import ValuetreeError, brief
 from valuetree.core.kernels import for_inference
 from valuetree.core.models import backbone, project, twin, unwrapped
-from valuetree.decode.attention import IMPLEMENTATION, Pass, Span, StemPass, TextsPass, TreePass
+from valuetree.decode.attention import IMPLEMENTATION, Pass, StemPass, TextsPass, TreePass
 from valuetree.decode.kv import Pool
+from valuetree.decode.readers import Span
 from valuetree.decode.tree import Node, Prefix, Task
 
 # Bounds a pass's temporary tensors, which grow with rows times path length.
@@ -70,17 +71,17 @@ class Network:
     def hidden(self, prefixes: Sequence[Prefix]) -> Tensor:
         """Last-layer states [prefixes, width]."""
         self.run(prefixes)
-        return self.pool.stores["hidden"][0, self._tensor([prefix.slots[self.pool] for prefix in prefixes])]
+        return self.pool.stores["hidden"][self._tensor([prefix.slots[self.pool] for prefix in prefixes]), 0]
 
     @torch.inference_mode()
     def likeness(self, prefixes: Sequence[Prefix]) -> Tensor:
         """[prefixes]: the largest cosine between a last token's state and the state of any token before it."""
         states = F.normalize(self.hidden(prefixes), dim=1)
         tree, hidden = self._tree_pass(prefixes), self.pool.stores["hidden"]
-        reader, _ = tree.plan(None, 1, hidden)
-        norms = self.pool.stores["norm"][0, self._tensor(tree.paths), 0]
+        reader = tree.plan(None, 1, hidden).paths
+        norms = self.pool.stores["norm"][self._tensor(tree.paths), 0, 0]
         earlier = self._tensor(np.arange(tree.paths.shape[1]) < tree.lengths[:, None] - 1)
-        best = (reader.dots(states[None], hidden)[0] / norms).where(earlier, -1).amax(1)
+        best = (reader.dots(states[:, None], hidden)[:, 0] / norms).where(earlier, -1).amax(1)
         for stem, _, start, end in tree.spans:
             cosines = states[start:end] @ stem["hidden"].T / stem["norm"]
             best[start:end] = best[start:end].maximum(cosines.amax(1))
@@ -109,7 +110,7 @@ class Network:
     def _read(self, prefixes: Sequence[Prefix]) -> None:
         tree = self._tree_pass(prefixes)
         tokens, positions = self._tensor([[prefix.token for prefix in prefixes], list(map(self._position, prefixes))])
-        hidden = self._forward(tokens, positions, tree)
+        hidden = self._forward(tokens, positions, tree).transpose(0, 1)
         self.pool.write("hidden", tree.slots, hidden)
         self.pool.write("norm", tree.slots, hidden.norm(dim=2, keepdim=True))
         generated = sum(prefix.depth > 0 for prefix in prefixes)

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 from valuetree import ValuetreeError
 from valuetree.core.kernels import FrozenLinear, for_inference
-from valuetree.decode import attention
+from valuetree.decode import attention, readers
 from valuetree.decode.network import read_texts, verified
 from valuetree.decode.tree import Node, Task
 
@@ -24,7 +24,8 @@ def text_of(node):
 @pytest.mark.parametrize("in_place", [True, False], ids=["cpu-kernels", "gpu-kernels"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_tree_in_any_order_equals_an_uncached_pass(kind, in_place, monkeypatch):
-    monkeypatch.setattr(attention, "reads_in_place", lambda store: in_place)
+    for module in (attention, readers):
+        monkeypatch.setattr(module, "reads_in_place", lambda store: in_place)
     model, rng = tiny.language_model(kind), random.Random(0)
     torch.manual_seed(0)
     policy = verified(model)
