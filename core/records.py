@@ -129,9 +129,8 @@ def _find_header(path: Path, lines: list[str], wanted: Sequence[str]) -> tuple[i
             if any(plain_name(cell) in wanted for cell in cells):
                 found.append((sum(bool(cell.strip()) for cell in cells) == 1, number, delimiter))
     if not found:
-        raise ValuetreeError(
-            f"{path} has no header with a column named {' or '.join(wanted)}: add one, or use --column"
-        )
+        otherwise = ", or use --column" if "prompt" in wanted else ""  # Only prompt files have that flag.
+        raise ValuetreeError(f"{path} has no header with a column named {' or '.join(wanted)}: add one{otherwise}")
     return min(found, key=lambda candidate: candidate[:2])[1:]
 
 
