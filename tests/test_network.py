@@ -122,3 +122,14 @@ def test_a_projection_onto_a_large_vocabulary_gives_the_plain_gradient():
     inputs, weights = torch.randn(2, 3, 8, requires_grad=True), torch.randn(2, 3, 30_001)
     ours, theirs = (torch.autograd.grad(each(inputs), inputs, weights)[0] for each in (for_inference(plain), plain))
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2"])
+def test_half_precision_reads_long_and_short_prompts_in_one_pass(kind):
+    model, rng = tiny.language_model(kind), random.Random(0)
+    nodes = [Node.root(Task(rng.choices(range(tiny.VOCABULARY), k=length), 5)).child(3) for length in (90, 4, 70)]
+    expected = torch.stack([plain.logits(model, text_of(node)) for node in nodes]).float()
+    network = verified(tiny.language_model(kind).bfloat16())
+    network.open(16, 8)
+    errors = (network.logits([node.prefix for node in nodes]) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < 0.1
