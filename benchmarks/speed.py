@@ -86,10 +86,11 @@ class Bench:
         samples: int = 1,
         tokens: int = TOKENS,
         meanwhile: Callable[[float], None] | None = None,
+        batch_size: int = 256,
     ) -> None:
         models = Models(self.policy, self.critic if method.needs() else None, banned=[self.tokenizer.eos_token_id])
         jobs = [Job(number, Task(ids, tokens), range(samples)) for number, ids in enumerate(prompts)]
-        list(Engine(models, method, 0, 256, self.options.kv_budget_gb).run(jobs, meanwhile))
+        list(Engine(models, method, 0, batch_size, self.options.kv_budget_gb).run(jobs, meanwhile))
 
     def generate(self, prompts: Sequence[list[int]], tokens: int = TOKENS) -> None:
         self.tokenizer.pad_token = self.tokenizer.eos_token
@@ -170,9 +171,10 @@ class Bench:
         ]
 
     def wide(self) -> list[Row]:
+        # A prompt's samples share most rows, so it takes twice the default batch to fill a pass.
         method = Mcts(simulations=50, branching=50)
         seconds, rate = self.search_and_rate(
-            "mcts_wide", lambda meanwhile: self.decode(method, self.prompts[:10], 25, TOKENS, meanwhile)
+            "mcts_wide", lambda meanwhile: self.decode(method, self.prompts[:64], 25, TOKENS, meanwhile, batch_size=512)
         )
         return [
             (
