@@ -195,13 +195,17 @@ class Engine:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Trees have no cycles, yet their many small objects would set off full collections all through a batch."""
+    """Trees have no cycles, yet their many small objects would set off collections all through a batch.
+
+    Afterwards only the batch's own objects are swept. Left to itself, the collector would go on to the older trees.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
         if enabled:
+            gc.collect(0)
             gc.enable()
 
 

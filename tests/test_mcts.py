@@ -1,5 +1,7 @@
 """PPO-MCTS against the authors' figures, and against a plain version."""
 
+import gc
+import weakref
 from functools import cache, lru_cache
 from pathlib import Path
 from random import Random
@@ -147,6 +149,21 @@ def test_a_tight_budget_runs_fewer_searches_and_changes_nothing():
         assert tight <= peak / 3
     with pytest.raises(ValuetreeError, match="raise --kv_budget_gb"):
         decode(Mcts(), 90 * policy.position_bytes)
+
+
+def test_cycles_that_a_reward_leaves_are_freed_before_its_next_batch():
+    made = []
+
+    def reward(nodes):
+        assert not any(each() for each in made)
+        cycle = Toy()
+        cycle.itself = cycle
+        made.append(weakref.ref(cycle))
+        return [0.0] * len(nodes)
+
+    tiny.decode(Models(Toy(), reward=reward), Mcts(simulations=3, guide="reward"), [[1]], 2)
+    assert len(made) > 1
+    assert gc.isenabled()
 
 
 def test_a_rehearsal_foresees_every_request_when_no_value_is_a_surprise():
