@@ -1,5 +1,6 @@
 """A transformer that reads each tree position once and remembers it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -18,8 +19,9 @@ from valuetree.decode.kv import Pool
 from valuetree.decode.readers import Span
 from valuetree.decode.tree import Node, Prefix, Task
 
-# Bounds a pass's temporary tensors, which grow with rows times path length.
-_ROWS_TIMES_LENGTH = 2**17
+# Bounds a pass's temporary tensors, which grow with rows times path length. A stem's tokens count for less: they take
+# a score each, where a path's may be copied whole.
+_ROWS_TIMES_LENGTH, _STEM_WEIGHT = 2**17, 1 / 8
 
 
 class Network:
@@ -90,7 +92,8 @@ class Network:
     @torch.inference_mode()
     def run(self, prefixes: Sequence[Prefix]) -> None:
         """Read the prefixes, and those of their ancestors that have not been read, parents first."""
-        pool, unread = self.pool, []
+        pool = self.pool
+        by_task: defaultdict[Task, list[Prefix]] = defaultdict(list)
         for leaf in prefixes:
             chain, prefix = [], leaf
             while prefix is not None and pool not in prefix.slots:
@@ -98,14 +101,16 @@ class Network:
                 prefix = None if self.last_token_only and prefix.depth == 0 else prefix.parent  # type: ignore[assignment]
             parent = None if prefix is None else prefix.slots[pool]
             for prefix in reversed(chain):
-                parent = prefix.slots[pool] = pool.take(parent, self._position(prefix) - self._stem(prefix.task))
-                unread.append(prefix)
+                parent = prefix.slots[pool] = pool.take(parent, self._place(prefix))
+                by_task[prefix.task].append(prefix)
+        # A prompt's rows stay together, so that cutting a pass in parts does not read its stem in each of them.
+        unread = [prefix for rows in by_task.values() for prefix in rows]
         if not unread:
             return
-        longest = max(map(self._position, unread)) + 1
+        longest = max(map(self._place, unread)) + 1 + int(_STEM_WEIGHT * max(map(self._stem, by_task)))
         rows = min(512 if self.device.type == "cpu" else 8192, max(_ROWS_TIMES_LENGTH // longest, 16))
         for part in even_slices(len(unread), rows):
-            self._read(sorted(unread[part], key=lambda prefix: id(prefix.task)))
+            self._read(unread[part])
 
     def _read(self, prefixes: Sequence[Prefix]) -> None:
         tree = self._tree_pass(prefixes)
@@ -133,7 +138,7 @@ class Network:
                 spans.append(Span(self.pool.stems[task], task.stem, start, end))
             start = end
         slots = [prefix.slots[self.pool] for prefix in prefixes]
-        lengths = np.array([self._position(prefix) - self._stem(prefix.task) + 1 for prefix in prefixes])
+        lengths = np.array([self._place(prefix) + 1 for prefix in prefixes])
         paths = self.pool.paths[slots, : lengths.max()]
         # Past its end a path repeats its own slot: masked anyway, but a stale slot could hold NaN.
         paths = np.where(np.arange(paths.shape[1]) < lengths[:, None], paths, np.array(slots)[:, None])
@@ -144,6 +149,10 @@ class Network:
 
     def _position(self, prefix: Prefix) -> int:
         return prefix.depth if self.last_token_only else len(prefix.task.ids) - 1 + prefix.depth
+
+    def _place(self, prefix: Prefix) -> int:
+        """Where it stands in its path, which starts after the stem."""
+        return self._position(prefix) - self._stem(prefix.task)
 
     def _stem(self, task: Task) -> int:
         return 0 if self.last_token_only else task.stem

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from valuetree.decode.kv import Stem
 
-_FEW_QUERIES = 8
+# For this few queries, a weighted sum of rows is up to twice as fast as MKL's product, except on Intel's processors.
+_FEW_QUERIES = 0 if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else 8
 
 
 def reads_in_place(store: Tensor) -> bool:
@@ -97,7 +98,8 @@ class Stems:
 
     def merge(self, mixed: Tensor, scores: Tensor, queries: Tensor, layer: int, cap: float | None) -> None:
         """Turn `mixed`, the result of attending to the paths with `scores`, into that of attending to everything."""
-        asking = queries[self.rows].unflatten(1, (self.key_heads, -1)).transpose(0, 1).flatten(1, 2)
+        queries, scores, along_path = (each.index_select(0, self.rows) for each in (queries, scores, mixed))
+        asking = queries.unflatten(1, (self.key_heads, -1)).transpose(0, 1).flatten(1, 2)
         parts, top_scores, top_weights = [], [], []
         for stem, own, mask in zip(self.stems, asking.split(self.sizes, 1), self.masks, strict=True):
             dots = capped(self._product(own, stem["k", layer]).float(), cap)
@@ -106,15 +108,15 @@ class Stems:
             top_weights.append(weights.amax(2, keepdim=True))
             parts.append(self._product(weights.to(mixed.dtype), stem["v", layer]))
         mass = self._by_row(top_scores) - self._by_row(top_weights).log()  # The log of softmax's denominator.
-        share = (mass - scores[self.rows].logsumexp(2, keepdim=True)).sigmoid()
-        mixed[self.rows] = mixed[self.rows].float().lerp_(self._by_row(parts).float(), share).to(mixed.dtype)
+        share = (mass - scores.logsumexp(2, keepdim=True)).sigmoid()
+        mixed.index_copy_(0, self.rows, along_path.float().lerp_(self._by_row(parts).float(), share).to(mixed.dtype))
 
     def _by_row(self, parts: list[Tensor]) -> Tensor:
         """Each span's [K, queries, N], to [R, H, N]."""
         return torch.cat(parts, 1).unflatten(1, (-1, self.groups)).transpose(0, 1).flatten(1, 2)
 
     def _product(self, left: Tensor, right: Tensor) -> Tensor:
-        """[K, queries, N] @ [K, N, M]. For a few queries, a weighted sum of rows is up to twice as fast as MKL."""
+        """[K, queries, N] @ [K, N, M]"""
         heads, queries, _ = shape = left.shape
         if queries > _FEW_QUERIES or not self.in_place:
             return torch.bmm(left, right)

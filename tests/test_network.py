@@ -21,9 +21,10 @@ def text_of(node):
     return [*node.prefix.task.ids, *(prefix.token for prefix in node.prefix.generated())]
 
 
-@pytest.mark.parametrize("in_place", [True, False], ids=["cpu-kernels", "gpu-kernels"])
+@pytest.mark.parametrize(("in_place", "few_queries"), [(True, 8), (True, 0), (False, 0)], ids=["amd", "intel", "gpu"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_any_tree_in_any_order_equals_an_uncached_pass(kind, in_place, monkeypatch):
+def test_any_tree_in_any_order_equals_an_uncached_pass(kind, in_place, few_queries, monkeypatch):
+    monkeypatch.setattr(readers, "_FEW_QUERIES", few_queries)
     for module in (attention, readers):
         monkeypatch.setattr(module, "reads_in_place", lambda store: in_place)
     model, rng = tiny.language_model(kind), random.Random(0)
@@ -73,6 +74,19 @@ def test_adapters_count_and_the_model_is_left_alone(options):
         network.logits([Node.root(Task([4, 5, 6], 1)).prefix])[0], before.float(), atol=1e-4, rtol=0
     )
     assert torch.equal(plain.logits(model, [4, 5, 6]), before)
+
+
+def test_a_pass_that_is_cut_in_parts_reads_each_long_prompt_once(monkeypatch):
+    model = tiny.language_model("gpt2")
+    network, passes = verified(model), []
+    roots = [Node.root(Task([token] * 80, 5)) for token in range(4)]
+    nodes = [root.child(token) for token in range(7) for root in roots]  # As guesses come: from each search in turn.
+    monkeypatch.setattr("valuetree.decode.network._ROWS_TIMES_LENGTH", 0)
+    monkeypatch.setattr(attention, "Stems", lambda spans, *rest: passes.append(spans) or readers.Stems(spans, *rest))
+    network.open(32, 8)
+    expected = torch.stack([plain.logits(model, text_of(node)) for node in nodes]).float()
+    torch.testing.assert_close(network.logits([node.prefix for node in nodes]), expected, atol=1e-4, rtol=0)
+    assert [len(spans) for spans in passes] == [2, 2]
 
 
 def test_slots_are_freed_with_the_nodes_that_nothing_reaches():
