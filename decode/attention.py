@@ -71,7 +71,8 @@ class StemPass:
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, cap: float | None
     ) -> Tensor:
         query, key, value = (each.transpose(0, 1) for each in (query, key, value))
-        self.stem["k", layer], self.stem["v", layer] = key.mT.contiguous(), value.contiguous()
+        self.stem["k", layer] = F.pad(key.mT, (0, 1)).contiguous()
+        self.stem["v", layer] = F.pad(value, (0, 0, 0, 1)).contiguous()
         return _causal(query[None], key[None], value[None], window, cap)[0].transpose(0, 1)
 
 

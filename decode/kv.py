@@ -9,7 +9,10 @@ from torch import Tensor
 from valuetree.decode.tree import Task
 
 Stem = dict[Hashable, Tensor]
-"""A long prompt's states, stored once: keys [heads, width, tokens], values [heads, tokens, width]."""
+"""A long prompt's states, stored once: keys [heads, width, tokens], values [heads, tokens, width].
+
+Both end in one more token, of zeros, which `Stems.merge` uses.
+"""
 
 
 class Pool:

@@ -97,19 +97,27 @@ class Stems:
             self.masks = [mask[start * self.groups : end * self.groups, -tokens:] for _, tokens, start, end in spans]
 
     def merge(self, mixed: Tensor, scores: Tensor, queries: Tensor, layer: int, cap: float | None) -> None:
-        """Turn `mixed`, the result of attending to the paths with `scores`, into that of attending to everything."""
-        queries, scores, along_path = (each.index_select(0, self.rows) for each in (queries, scores, mixed))
-        asking = queries.unflatten(1, (self.key_heads, -1)).transpose(0, 1).flatten(1, 2)
-        parts, top_scores, top_weights = [], [], []
-        for stem, own, mask in zip(self.stems, asking.split(self.sizes, 1), self.masks, strict=True):
+        """Turn `mixed`, the result of attending to the paths with `scores`, into that of attending to everything.
+
+        A row's whole path enters the stem's softmax as its blank last token, scored the log-sum-exp of the path's.
+        """
+        path_scores = self._by_span(scores.logsumexp(2, keepdim=True))
+        from_stems, path_weights = [], []
+        for stem, own, path, mask in zip(self.stems, self._by_span(queries), path_scores, self.masks, strict=True):
             dots = capped(self._product(own, stem["k", layer]).float(), cap)
-            weights = (dots if mask is None else dots.add_(mask)).softmax(2)
-            top_scores.append(dots.amax(2, keepdim=True))
-            top_weights.append(weights.amax(2, keepdim=True))
-            parts.append(self._product(weights.to(mixed.dtype), stem["v", layer]))
-        mass = self._by_row(top_scores) - self._by_row(top_weights).log()  # The log of softmax's denominator.
-        share = (mass - scores.logsumexp(2, keepdim=True)).sigmoid()
-        mixed.index_copy_(0, self.rows, along_path.float().lerp_(self._by_row(parts).float(), share).to(mixed.dtype))
+            if mask is not None:
+                dots[..., :-1] += mask
+            dots[..., -1:] = path
+            weights = dots.softmax(2)
+            from_stems.append(self._product(weights.to(mixed.dtype), stem["v", layer]))
+            path_weights.append(weights[..., -1:])
+        whole = torch.addcmul(self._by_row(from_stems), self._by_row(path_weights), mixed.index_select(0, self.rows))
+        mixed.index_copy_(0, self.rows, whole.to(mixed.dtype))
+
+    def _by_span(self, rows: Tensor) -> Sequence[Tensor]:
+        """[R, H, N], to each span's [K, queries, N]."""
+        by_key = rows.index_select(0, self.rows).unflatten(1, (self.key_heads, -1)).transpose(0, 1)
+        return by_key.flatten(1, 2).split(self.sizes, 1)
 
     def _by_row(self, parts: list[Tensor]) -> Tensor:
         """Each span's [K, queries, N], to [R, H, N]."""
@@ -133,8 +141,8 @@ def _whole_heads(shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
 
 
 def additive(visible: np.ndarray, store: Tensor) -> Tensor:
-    """A mask to add to scores. It is finite, since a window can hide a whole stem, whose softmax would be NaN."""
-    return torch.from_numpy(np.where(visible, np.float32(0), np.float32(-1e30))).to(store.device)
+    """A mask to add to scores."""
+    return torch.from_numpy(np.where(visible, np.float32(0), np.float32(-np.inf))).to(store.device)
 
 
 def capped(scores: Tensor, cap: float | None) -> Tensor:
