@@ -17,6 +17,7 @@ from valuetree.decode.models import Models
 from valuetree.decode.tree import Node, Task
 
 GB = 2**30
+_SPELL = 0.5  # Seconds between reports of progress, and between sweeps of the garbage collector.
 
 
 class Job(NamedTuple):
@@ -78,14 +79,11 @@ class Engine:
         try:
             while self._pending or self._active:
                 self._admit()
-                if self._waiting:
-                    with _collector_paused():
-                        self._answer()
-                    self._keep_within_budget()
+                self._work(until=monotonic() + _SPELL)
                 yield from self._finished
                 finished += len(self._finished)
                 self._finished.clear()
-                if advance and (monotonic() > reported_at + 0.5 or not self._active):
+                if advance and (monotonic() > reported_at + _SPELL or not self._active):
                     progress = max(reported, finished + self._underway())
                     advance(progress - reported)
                     reported, reported_at = progress, monotonic()
@@ -135,6 +133,15 @@ class Engine:
         self._promised += self._bytes(job)
         for running in list(group):
             self._resume(running, None)
+
+    def _work(self, until: float) -> None:
+        """Answer batches until then, or until a search finishes and makes room for another."""
+        with _collector_paused():
+            while self._waiting:
+                self._answer()
+                self._keep_within_budget()
+                if self._finished or monotonic() > until:
+                    return
 
     def _answer(self) -> None:
         """Serve the longest queue. The others fill up meanwhile, which keeps every batch as large as it can be."""
@@ -197,7 +204,7 @@ class Engine:
 def _collector_paused() -> Iterator[None]:
     """Trees have no cycles, yet their many small objects would set off collections all through a batch.
 
-    Afterwards only the batch's own objects are swept. Left to itself, the collector would go on to the older trees.
+    Afterwards only the new objects are swept. Left to itself, the collector would go on to the older trees.
     """
     enabled = gc.isenabled()
     gc.disable()

@@ -145,10 +145,12 @@ class Models:
                 reference = self.logits(self.reference, nodes[chunk]).log_softmax(1).gather(1, tokens)
                 ratios = logits.log_softmax(1).gather(1, tokens) - reference
             probabilities = logits.div_(temperature).softmax(1).gather(1, tokens)
-            rows = torch.stack([best, tokens.float(), probabilities, ratios], 1).tolist()  # One transfer.
-            for node, (scores, ids, *rest) in zip(nodes[chunk], rows, strict=True):
-                count = _possible(scores)
-                node.options = Options([int(token) for token in ids[:count]], rest[0][:count], rest[1][:count])
+            best, tokens, *figures = torch.stack([best, tokens.float(), probabilities, ratios]).cpu()  # One transfer.
+            lists = (each.tolist() for each in (best, tokens.long(), *figures))
+            for node, scores, ids, *rest in zip(nodes[chunk], *lists, strict=True):
+                if (count := _possible(scores)) < len(scores):
+                    ids, *rest = (each[:count] for each in (ids, *rest))
+                node.options = Options(ids, *rest)
 
     def _best(self, nodes: Sequence[Node], k: int, scorer: Scorer) -> list[list[tuple[int, float]]]:
         found = []
