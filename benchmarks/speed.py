@@ -222,7 +222,7 @@ class Bench:
                 f"mcts_{length}_tokens_{count}x{samples}": partial(after, length, count, samples)
                 for length in (16, 512)
             }
-            short, long = self.race(**works)
+            short, long = self.race(self.options.repeats, **works)
             rows.append((f"mcts after 512 prompt tokens / after 16, {label}", long / short, "< 1.6"))
         return rows
 
