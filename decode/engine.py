@@ -140,7 +140,8 @@ class Engine:
             while self._waiting:
                 self._answer()
                 self._keep_within_budget()
-                if self._finished or monotonic() > until:
+                # A user's reward may leave large tensors in cycles, so then every batch is swept.
+                if self._finished or self.models.reward is not None or monotonic() > until:
                     return
 
     def _answer(self) -> None:

@@ -21,10 +21,10 @@ def text_of(node):
     return [*node.prefix.task.ids, *(prefix.token for prefix in node.prefix.generated())]
 
 
-@pytest.mark.parametrize(("in_place", "few_queries"), [(True, 8), (True, 0), (False, 0)], ids=["amd", "intel", "gpu"])
+@pytest.mark.parametrize("in_place", [True, False], ids=["cpu-kernels", "gpu-kernels"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_any_tree_in_any_order_equals_an_uncached_pass(kind, in_place, few_queries, monkeypatch):
-    monkeypatch.setattr(readers, "_FEW_QUERIES", few_queries)
+def test_any_tree_in_any_order_equals_an_uncached_pass(kind, in_place, monkeypatch):
+    monkeypatch.setattr(readers, "_FEW_QUERIES", 8)  # Both of a stem's products, on any processor.
     for module in (attention, readers):
         monkeypatch.setattr(module, "reads_in_place", lambda store: in_place)
     model, rng = tiny.language_model(kind), random.Random(0)
