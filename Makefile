@@ -38,13 +38,11 @@ decode: install
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
-# mypy does not follow setuptools' package-dir mapping, so it gets a tree of links in the installed layout.
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/lint && mkdir -p build/lint/valuetree
-	for path in valuetree/*.py configs core decode metrics rewards train; do ln -s ../../../$$path build/lint/valuetree; done
-	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache valuetree ../../benchmarks
+	$(BIN)/lint-imports
+	$(BIN)/mypy valuetree benchmarks
 
 # TRL 1.12 was the last with a PPO trainer, so it gets an environment of its own.
 .venv-trl/.installed:

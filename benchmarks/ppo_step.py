@@ -15,34 +15,41 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
+from valuetree.train.trainer import Trainer
+
 STEPS = 4  # The first warms up.
 
 
 def ours(options: argparse.Namespace, prompts: list[list[int]]) -> list[float]:
-    from valuetree.core.allocator import tune_allocator
 
-    tune_allocator()
     from sizes import language_model, tokenizer
 
-    from valuetree.core.codec import Codec
-    from valuetree.core.processes import World
-    from valuetree.core.prompts import from_memory
+    from valuetree.data.prompts import from_memory
+    from valuetree.models.tokenization import Tokenization
     from valuetree.rewards.specs import load_reward
-    from valuetree.train.critic import Start
-    from valuetree.train.ppo import PpoTrainer
+    from valuetree.runtime.processes import World
+    from valuetree.train import ppo
+    from valuetree.train.trainer import Start
+
+    pass
     from valuetree.train.settings import PpoSettings
 
     settings = PpoSettings(
         output_dir="", prompts=[""], ban_eos=True, device=options.device, dtype=options.dtype, calibration_episodes=16
     )
     model = language_model(options.size, options.dtype).to(options.device).requires_grad_(False)
-    codec = Codec(tokenizer(), model)
-    start = Start(model, codec, from_memory(map(codec.tokenizer.decode, prompts)), load_reward("sentiment", settings))
-    trainer = PpoTrainer(settings, start, World())
+    tokenization = Tokenization(tokenizer(), model)
+    start = Start(
+        model,
+        tokenization,
+        from_memory(map(tokenization.tokenizer.decode, prompts)),
+        load_reward("sentiment", settings),
+    )
+    trainer = Trainer(settings, start, World())
     trainer.calibrate()
     ends = [time.perf_counter()]
     for step in range(1, STEPS + 1):
-        trainer.update(step, trainer.collect(step))
+        ppo.update(trainer, step, ppo.rollout(trainer, step))
         ends.append(time.perf_counter())
     return ends
 

@@ -1,6 +1,5 @@
 """`make bench`: every speed target, each as a ratio of timings from this one run. See docs/performance.md."""
 
-# ruff: noqa: E402
 import argparse
 import json
 import platform
@@ -16,39 +15,36 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-from valuetree.core.allocator import tune_allocator
-
-tune_allocator()  # As the command line does. It serves `model.generate` too.
-
 import torch
 from sizes import SIZES, language_model, tokenizer
 
-from valuetree.core.critics import linear_head
-from valuetree.core.kernels import for_inference
-from valuetree.core.models import device_of
-from valuetree.core.prompts import read_prompts
-from valuetree.core.settings import PromptSelection, Runtime
-from valuetree.decode.engine import Engine, Job
-from valuetree.decode.mcts import Mcts
-from valuetree.decode.method import Method
-from valuetree.decode.models import Models
-from valuetree.decode.network import Network, verified
-from valuetree.decode.sample import Sample
+from valuetree.config.settings import Source
+from valuetree.data.prompts import read_prompts
+from valuetree.decode.answers import Models
+from valuetree.decode.backends.tree.runner import TreeRunner, verified
+from valuetree.decode.decoder import Driver
+from valuetree.decode.engine import Job
+from valuetree.decode.methods.base import Method
+from valuetree.decode.methods.mcts import Mcts
+from valuetree.decode.methods.sample import Sample
 from valuetree.decode.tree import Task
-from valuetree.lineup import Lineup
-from valuetree.settings import Source
+from valuetree.models.cpu import for_inference
+from valuetree.models.critics import linear_head
+from valuetree.models.loading import device_of
+from valuetree.runtime.settings import PromptSelection, Runtime
+from valuetree.workflows.bundle import ModelBundle
 
 Row = tuple[str, float, str]
 TOKENS = 20
 
 
-def load_subject(options: argparse.Namespace) -> tuple[Any, Any, Network, Network]:
+def load_subject(options: argparse.Namespace) -> tuple[Any, Any, TreeRunner, TreeRunner]:
     """A stock model for `generate`, its tokenizer, and the policy and critic that search uses."""
     if options.checkpoint:
-        lineup = Lineup(Source(checkpoint=options.checkpoint, device=options.device, dtype=options.dtype))
+        bundle = ModelBundle(Source(checkpoint=options.checkpoint, device=options.device, dtype=options.dtype))
         # `generate` gets the base model: as fast as the policy with its adapters merged.
-        base = Lineup(lineup.source.model_copy(update={"untrained": True})).policy
-        return base, lineup.codec.tokenizer, lineup.network("policy")[0], lineup.network("critic")[0]
+        base = ModelBundle(bundle.source.model_copy(update={"untrained": True})).policy
+        return base, bundle.tokenization.tokenizer, bundle.backend("policy")[0], bundle.backend("critic")[0]
     model = language_model(options.size, options.dtype).to(device_of(Runtime(device=options.device)))
     weight = torch.randn(1, model.config.hidden_size, generator=torch.Generator().manual_seed(0))
     head = linear_head(weight / weight.norm(), torch.zeros(1), model.device)
@@ -90,7 +86,7 @@ class Bench:
     ) -> None:
         models = Models(self.policy, self.critic if method.needs() else None, banned=[self.tokenizer.eos_token_id])
         jobs = [Job(number, Task(ids, tokens), range(samples)) for number, ids in enumerate(prompts)]
-        list(Engine(models, method, 0, batch_size, self.options.kv_budget_gb).run(jobs, meanwhile))
+        list(Driver(models, method, 0, batch_size, self.options.kv_budget_gb).run(jobs, meanwhile))
 
     def generate(self, prompts: Sequence[list[int]], tokens: int = TOKENS) -> None:
         self.tokenizer.pad_token = self.tokenizer.eos_token
@@ -115,8 +111,11 @@ class Bench:
             if weight.dim() == 2 and ".weight" in name
         )
         layers -= sum(each.weight.numel() for each in self.model.modules() if isinstance(each, torch.nn.Embedding))
-        rows = sum(each.rows + each.prefill_rows - each.speculative_rows for each in (self.policy, self.critic))
-        return 2.0 * (layers * rows + vocabulary * (self.policy.logit_rows - self.policy.speculative_rows))
+        rows = sum(
+            each.counters.generated + each.counters.prefill - each.counters.speculative
+            for each in (self.policy, self.critic)
+        )
+        return 2.0 * (layers * rows + vocabulary * (self.policy.counters.logits - self.policy.counters.speculative))
 
     def search_and_rate(self, name: str, search: Callable[[Callable[[float], None]], None]) -> tuple[float, float]:
         """A search's seconds, and the FLOP/s of large products timed all through it, packed if that is faster."""
@@ -161,11 +160,15 @@ class Bench:
             ("  its arithmetic alone / model.generate", self.useful_flops() / rate / generate, ""),
             ("  mcts / our own sample", search / sample, ""),
             *(
-                (f"  {name} rows a token", (each.rows - each.speculative_rows) / emitted, f"<= {most}")
+                (
+                    f"  {name} positions per token",
+                    (each.counters.generated - each.counters.speculative) / emitted,
+                    f"<= {most}",
+                )
                 for (name, each), most in zip(networks.items(), (14, 6), strict=True)
             ),
             *(
-                (f"  speculative {name} rows a token", each.speculative_rows / emitted, "")
+                (f"  speculative {name} positions per token", each.counters.speculative / emitted, "")
                 for name, each in networks.items()
             ),
         ]
@@ -204,15 +207,15 @@ class Bench:
                 [*islice(cycle(prose), 37 * n, 37 * n + 512), *ids][-length:]
                 for n, ids in enumerate(self.prompts[:count])
             ]
-            prefill, run = 0.0, Network.run
+            prefill, run = 0.0, TreeRunner.run
 
-            def timed(network: Network, prefixes: Any) -> None:
+            def timed(network: TreeRunner, prefixes: Any) -> None:
                 nonlocal prefill
-                started, before = self.clock(), network.prefill_rows
+                started, before = self.clock(), network.counters.prefill
                 run(network, prefixes)
-                prefill += (self.clock() - started) * (network.prefill_rows > before)
+                prefill += (self.clock() - started) * (network.counters.prefill > before)
 
-            with patch.object(Network, "run", timed):
+            with patch.object(TreeRunner, "run", timed):
                 self.decode(Mcts(), prompts, samples)
             return prefill
 
@@ -246,18 +249,16 @@ class Bench:
         def idle(*arguments: Any) -> None:
             """There is no cache to fill or free."""
 
-        free: Any = SimpleNamespace(
-            device=table.device, position_bytes=1, pool=SimpleNamespace(positions=0), speculative_rows=0
-        )
+        free: Any = SimpleNamespace(device=table.device, position_bytes=1, bytes_held=0)
         vars(free).update(
             logits=lambda prefixes: 3 * look_up(prefixes),
             values=lambda prefixes: look_up(prefixes)[:, 0] / 2,
             run=idle,
-            open=idle,
-            close=idle,
+            reserve=idle,
+            clear=idle,
         )
         jobs = [Job(number, Task([number], TOKENS), [0]) for number in range(256)]
-        [seconds] = self.race(bookkeeping=lambda: len(list(Engine(Models(free, free), Mcts(), 0, 256).run(jobs))) * 0)
+        [seconds] = self.race(bookkeeping=lambda: len(list(Driver(Models(free, free), Mcts(), 0, 256).run(jobs))) * 0)
         return [
             (
                 "bookkeeping, microseconds a simulation, 256 searches",
@@ -301,7 +302,9 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--size", default="distilgpt2", choices=SIZES, help="All but distilgpt2 have random weights.")
-    parser.add_argument("--checkpoint", help="Search with this run's policy and critic. Rows a token depend on them.")
+    parser.add_argument(
+        "--checkpoint", help="Search with this run's policy and critic. Positions per token depend on them."
+    )
     parser.add_argument("--prompts", default="demo:test/negative")
     parser.add_argument("--only", nargs="+", default=parts, choices=parts)
     parser.add_argument("--repeats", type=int, default=3)

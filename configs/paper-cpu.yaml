@@ -1,4 +1,4 @@
-# `paper` at a size for a CPU: one to two hours on two cores. docs/results.md has its table.
+# `paper` at a size for a CPU: one to two hours on two cores.
 #   valuetree run --config paper-cpu --prompts DIR --output_dir OUT
 extends: paper
 

@@ -1,23 +1,21 @@
-"""The scheduler: many searches advance independently, and their questions are answered in batches."""
+"""The scheduler: many searches advance independently, and their requests are answered in batches."""
 
-import gc
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
-from time import monotonic
 from typing import Any, NamedTuple
 
 import torch
 
-from valuetree.core.errors import ValuetreeError
-from valuetree.decode.method import Method, Query, Search, Steps
-from valuetree.decode.models import Models
+from valuetree.decode import prefetch
+from valuetree.decode.answers import Models
+from valuetree.decode.methods.base import Method
+from valuetree.decode.queries import OptionsQuery, Query, Request, Search, Steps, ValueQuery
 from valuetree.decode.tree import Node, Task
+from valuetree.errors import ValuetreeError
 
 GB = 2**30
-_SPELL = 0.5  # Seconds between reports of progress, and between sweeps of the garbage collector.
 
 
 class Job(NamedTuple):
@@ -44,7 +42,6 @@ class _Running:
     sample: int
     search: Search
     steps: Steps[Node]
-    asked: Sequence[Any] = ()
 
 
 class Engine:
@@ -54,167 +51,154 @@ class Engine:
         self, models: Models, method: Method, seed: int | str, batch_size: int, kv_budget_gb: float | None = None
     ) -> None:
         self.models, self.method, self.seed, self.batch_size = models, method, seed, batch_size
-        self.networks = list(models.networks.values())
-        self.position_bytes = sum(network.position_bytes for network in self.networks)
+        self.backends = list(models.backends.values())
         self.budget = kv_budget_gb * GB if kv_budget_gb else _default_budget(models.policy.device)
         self.peak_bytes = 0
+        self._room = self.budget / sum(backend.position_bytes for backend in self.backends)  # In positions.
+        self._width = 0.0  # The positions that a search is expected to keep for each token.
         self._pending: deque[Job] = deque()
-        self._active: dict[int, list[_Running]] = {}  # By job, oldest first.
-        self._waiting: dict[Query, list[_Running]] = {}
+        self._running: dict[_Running, None] = {}  # Oldest first.
+        self._waiting: dict[Query, dict[_Running, Request]] = {}
         self._finished: list[Finished] = []
-        self._searches = self._promised = 0
-        self._crowded = False
+        self._may_admit = True
 
-    def run(self, jobs: Sequence[Job], advance: Callable[[float], None] | None = None) -> Iterator[Finished]:
-        """Yields samples as they finish, in no fixed order. `advance` hears of progress, in samples."""
-        self._pending.extend(part for job in jobs for part in self._split(job))
-        if not self._pending:
-            return
-        longest = max(len(job.task.ids) - job.task.stem + job.task.max_new_tokens for job in jobs)
-        wanted = sum(self._positions(job.task, len(job.samples)) - job.task.stem for job in self._pending)
-        widest = max(self._positions(job.task, 1) - job.task.stem for job in jobs)
-        for network in self.networks:
-            network.open(min(wanted, widest * self.batch_size, int(self.budget / self.position_bytes)), longest)
-        finished, reported, reported_at = 0, 0.0, monotonic()
-        try:
-            while self._pending or self._active:
-                self._admit()
-                self._work(until=monotonic() + _SPELL)
-                yield from self._finished
-                finished += len(self._finished)
-                self._finished.clear()
-                if advance and (monotonic() > reported_at + _SPELL or not self._active):
-                    progress = max(reported, finished + self._underway())
-                    advance(progress - reported)
-                    reported, reported_at = progress, monotonic()
-        finally:
-            for network in self.networks:
-                network.close()
+    @property
+    def busy(self) -> bool:
+        return bool(self._pending or self._running)
 
-    def _underway(self) -> float:
+    def add(self, job: Job) -> None:
+        """Queue a job. Each of its samples comes back from some later `step`."""
+        least = (len(job.task.ids) + job.task.max_new_tokens) * self.models.policy.position_bytes
+        if least > self.budget:
+            raise self._too_small(job, least)
+        if not self._width:  # A method that starts by asking about several nodes, as best-of-n does, keeps them all.
+            self._width = len(next(self.method.decode(Node.root(job.task), Search(Random(0)))).nodes)
+        self._pending.append(job)
+        self._may_admit = True
+
+    def step(self) -> list[Finished]:
+        """Start the searches that there is room for, answer one batch, and return the samples that it finished."""
+        if self._may_admit:
+            self._admit()
+        if self._waiting:
+            self._answer()
+            self._keep_within_budget()
+        finished, self._finished = self._finished, []
+        return finished
+
+    def abort(self, number: int) -> None:
+        """Drop the unfinished samples of the job with this number."""
+        self._pending = deque(job for job in self._pending if job.number != number)
+        for running in [each for each in self._running if each.job.number == number]:
+            self._stop(running)
+        self._may_admit = True
+
+    def underway(self) -> float:
         """How many samples' worth the unfinished searches have done, by the depth that they are asking about."""
-        asked = (running.asked[0] for batch in self._waiting.values() for running in batch)
-        prefixes = [(item if isinstance(item, Node) else item[0]).prefix for item in asked]
+        prefixes = [request.nodes[0].prefix for batch in self._waiting.values() for request in batch.values()]
         return sum(max(prefix.depth - 1, 0) / prefix.task.max_new_tokens for prefix in prefixes)
 
-    def _positions(self, task: Task, samples: int) -> int:
-        return len(task.ids) + samples * self.method.positions(task.max_new_tokens)
-
-    def _bytes(self, job: Job) -> int:
-        return self._positions(job.task, len(job.samples)) * self.position_bytes
-
-    def _split(self, job: Job) -> list[Job]:
-        """Parts that fit. A search that is expected not to fit still gets its chance alone."""
-        if (least := (len(job.task.ids) + job.task.max_new_tokens) * self.models.policy.position_bytes) > self.budget:
-            raise self._too_small(job, least)
-        room = (self.budget / self.position_bytes - len(job.task.ids)) / self.method.positions(job.task.max_new_tokens)
-        size = max(1, min(self.batch_size, int(room)))
-        return [job._replace(samples=job.samples[start : start + size]) for start in range(0, len(job.samples), size)]
+    def _promised(self) -> float:
+        """The positions that the running searches are expected to need."""
+        prompts = {id(running.job): len(running.job.task.ids) for running in self._running}
+        return sum(prompts.values()) + self._width * sum(running.job.task.max_new_tokens for running in self._running)
 
     def _admit(self) -> None:
+        """A job's samples start together, as many as could ever fit. A search always gets its chance alone."""
+        self._may_admit, promised = False, self._promised() if self._pending else 0
         while self._pending:
             job = self._pending[0]
-            full = (
-                self._searches + len(job.samples) > self.batch_size or self._promised + self._bytes(job) > self.budget
-            )
-            if self._active and (full or self._crowded):
-                return
-            self._start(self._pending.popleft())
+            prompt, each = len(job.task.ids), self._width * job.task.max_new_tokens
+            count = max(1, min(len(job.samples), self.batch_size, int((self._room - prompt) / each)))
+            full = len(self._running) + count > self.batch_size or promised + prompt + count * each > self._room
+            if self._running and full:
+                break
+            self._pending.popleft()
+            if count < len(job.samples):
+                self._pending.appendleft(job._replace(samples=job.samples[count:]))
+            promised += prompt + count * each
+            self._start(job._replace(samples=job.samples[:count]))
+        for backend in self.backends:
+            backend.reserve(int(min(promised, self._room)))
 
     def _start(self, job: Job) -> None:
-        # A task object of its own ties the stem's lifetime to this tree, not to the caller's list of jobs.
-        root = Node.root(Task(**vars(job.task)))
-        group = []
+        root = Node.root(job.task)
         for sample in job.samples:
-            search = Search(Random(f"{self.seed}/{job.number}/{sample}"), recording=sample == job.recorded)
-            group.append(_Running(job, sample, search, self.method.decode(self.models, root, search)))
-        self._active[id(job)] = group
-        self._searches += len(group)
-        self._promised += self._bytes(job)
-        for running in list(group):
+            rng = Random(f"{self.seed}/{job.number}/{sample}")
+            search = Search(rng, self.models.kl_coef, self.models.gamma, recording=sample == job.recorded)
+            running = _Running(job, sample, search, self.method.decode(root, search))
+            self._running[running] = None
             self._resume(running, None)
-
-    def _work(self, until: float) -> None:
-        """Answer batches until then, or until a search finishes and makes room for another."""
-        with _collector_paused():
-            while self._waiting:
-                self._answer()
-                self._keep_within_budget()
-                # A user's reward may leave large tensors in cycles, so then every batch is swept.
-                if self._finished or self.models.reward is not None or monotonic() > until:
-                    return
 
     def _answer(self) -> None:
         """Serve the longest queue. The others fill up meanwhile, which keeps every batch as large as it can be."""
         query = max(self._waiting, key=lambda each: len(self._waiting[each]))
         batch = self._waiting.pop(query)
-        with torch.inference_mode():
-            answers = query[0]([item for running in batch for item in running.asked], *query[1:])
+        nodes = [node for request in batch.values() for node in request.nodes]
+        if isinstance(query, OptionsQuery | ValueQuery):
+            self._remember(query, {node: each.search for each, request in batch.items() for node in request.nodes})
+            answers: Sequence[Any] = [node.prefix.answers[query] for node in nodes]
+        else:
+            answers = self.models.answer(query, nodes, [each for request in batch.values() for each in request.details])
         start = 0
-        for running in batch:
-            end = start + len(running.asked)
-            self._resume(running, answers and answers[start:end])
-            start = end
+        for running, request in batch.items():
+            self._resume(running, answers[start : start + len(request.nodes)])
+            start += len(request.nodes)
+
+    def _remember(self, query: Query, asked: dict[Node, Search]) -> None:
+        """These answers depend on the prefix alone, so they are kept on it, and may be computed ahead of need."""
+        guesses = [] if query == ValueQuery("reward") else prefetch.choose(query, asked, self.models.policy.device)
+        self.models.count_speculative(query, len(guesses))
+        nodes = [*asked, *guesses]
+        for node, answer in zip(nodes, self.models.answer(query, nodes), strict=True):
+            (node.prefix.answers if node in asked else node.prefix.prefetched)[query] = answer
 
     def _resume(self, running: _Running, answer: Any) -> None:
         try:
-            query, running.asked = running.steps.send(answer)
+            request = running.steps.send(answer)
+            while len(request.nodes) == 1 and request.query in request.nodes[0].prefix.prefetched:
+                prefix = request.nodes[0].prefix
+                answer = prefix.answers[request.query] = prefix.prefetched.pop(request.query)
+                self.models.count_speculative(request.query, -1)
+                request = running.steps.send([answer])
         except StopIteration as end:
             path = end.value.prefix.generated()
             tokens, logprobs = [each.token for each in path], [each.logprob for each in path]
             self._finished.append(Finished(running.job.number, running.sample, tokens, logprobs, running.search.trees))
-            self._retire(running)
-            self._crowded = False
+            del self._running[running]
+            self._may_admit = True
         else:
-            self._waiting.setdefault(query, []).append(running)
+            self._waiting.setdefault(request.query, {})[running] = request
 
-    def _retire(self, running: _Running) -> None:
-        group = self._active[id(running.job)]
-        group.remove(running)
-        running.asked = ()
-        self._searches -= 1
-        if not group:
-            del self._active[id(running.job)]
-            self._promised -= self._bytes(running.job)
+    def _stop(self, running: _Running) -> None:
+        for batch in self._waiting.values():
+            batch.pop(running, None)
+        self._waiting = {query: batch for query, batch in self._waiting.items() if batch}
+        running.steps.close()
+        running.search.remaining = None
+        del self._running[running]
+
+    def _held(self) -> int:
+        return sum(backend.bytes_held for backend in self.backends)
 
     def _keep_within_budget(self) -> None:
-        """Trees can outgrow their estimate. Then the newest search starts again later, with the same result."""
-        while (held := sum(each.pool.positions * each.position_bytes for each in self.networks)) > self.budget:
-            newest = next(reversed(self._active.values()))[-1]
-            if self._searches == 1:
-                raise self._too_small(newest.job, held)
-            self._waiting = {
-                query: others
-                for query, batch in self._waiting.items()
-                if (others := [each for each in batch if each is not newest])
-            }
-            newest.steps.close()
-            self._retire(newest)
+        """If trees outgrow the estimate, it is raised, and the newest search restarts later to the same result."""
+        if self._held() > self.budget:
+            tokens = sum(running.job.task.max_new_tokens for running in self._running)
+            self._width += max(1.1 * self._room - self._promised(), 0) / max(tokens, 1)
+        while self._running and self._held() > self.budget:
+            newest = next(reversed(self._running))
+            if len(self._running) == 1:
+                raise self._too_small(newest.job, self._held())
+            self._stop(newest)
             self._pending.appendleft(newest.job._replace(samples=[newest.sample]))
-            self._crowded = True
-        self.peak_bytes = max(self.peak_bytes, held)
+        self.peak_bytes = max(self.peak_bytes, self._held())
 
     def _too_small(self, job: Job, needed: float) -> ValuetreeError:
         return ValuetreeError(
             f"{job.task.prompt.where}: one search needs over {needed / GB:.3g} GB of KV, and the budget is "
             f"{self.budget / GB:.3g} GB; raise --kv_budget_gb, or search less widely"
         )
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Trees have no cycles, yet their many small objects would set off collections all through a batch.
-
-    Afterwards only the new objects are swept. Left to itself, the collector would go on to the older trees.
-    """
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.collect(0)
-            gc.enable()
 
 
 def _default_budget(device: torch.device) -> float:

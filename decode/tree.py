@@ -2,20 +2,16 @@
 
 Nodes point only down and prefixes only up, so there are no cycles, and reference counts do the freeing.
 A search that steps to a child lets go of the siblings' subtrees, unless another search is still above
-them, while the child's prefix keeps the ancestors' KV alive. A method must therefore hold no node that
-it has finished with.
+them, while the child's prefix keeps the ancestors' KV alive.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
-from valuetree.core.prompts import Prompt
-
-if TYPE_CHECKING:
-    from valuetree.decode.kv import Pool
+from valuetree.data.prompts import Prompt
 
 LONG_PROMPT = 64
 
@@ -30,25 +26,33 @@ class Task:
     prompt: Prompt = Prompt("")  # noqa: RUF009
 
     @property
-    def stem(self) -> int:
-        """How many leading tokens are stored as one block. A short prompt is cheaper as ordinary tree positions."""
+    def shared(self) -> int:
+        """The length of the shared prefix, which is stored as one block. Short prompts are cheaper without one."""
         return len(self.ids) - 1 if len(self.ids) > LONG_PROMPT else 0
 
 
-class Prefix:
-    """A token after its parent's tokens. It owns a KV slot in each network that has read it."""
+class SlotOwner(Protocol):
+    """A back end's cache, as the tree sees it."""
 
-    __slots__ = ("depth", "logprob", "parent", "slots", "task", "token")
+    free: list[int]
+
+
+class Prefix:
+    """A token after its parent's tokens. It owns a slot in the cache of each back end that has read it."""
+
+    __slots__ = ("answers", "depth", "logprob", "parent", "prefetched", "slots", "task", "token")
 
     def __init__(self, task: Task, parent: Prefix | None, token: int, depth: int) -> None:
         self.task, self.parent, self.token = task, parent, token
         self.depth = depth  # Generated tokens: 0 at the prompt's last token, and negative before it.
         self.logprob = 0.0
-        self.slots: dict[Pool, int] = {}
+        self.slots: dict[SlotOwner, int] = {}
+        self.answers: dict[Hashable, Any] = {}  # By query, so that an answer serves only the question that was asked.
+        self.prefetched: dict[Hashable, Any] = {}  # Answers that no search has asked for yet.
 
     def __del__(self) -> None:
-        for pool, slot in self.slots.items():
-            pool.free.append(slot)
+        for cache, slot in self.slots.items():
+            cache.free.append(slot)
 
     def generated(self) -> list[Prefix]:
         """The positions after the prompt, in order."""
@@ -59,33 +63,25 @@ class Prefix:
             prefix = prefix.parent
         return path[::-1]
 
-
-class Options(NamedTuple):
-    """A node's likeliest next tokens, best first."""
-
-    tokens: list[int]
-    probabilities: list[float]
-    log_ratios: list[float]
-    """log p - log p_ref of each token; zeros where there is no reference model."""
+    def tokens(self) -> list[int]:
+        """The completion so far."""
+        return [prefix.token for prefix in self.generated()]
 
 
 class Node:
-    """A prefix, what the networks have said about it, and the continuations tried so far."""
+    """A prefix, and the continuations tried so far."""
 
-    __slots__ = ("children", "done", "options", "prefix", "score", "unused_options", "unused_value", "value")
+    __slots__ = ("children", "done", "prefix")
 
     def __init__(self, prefix: Prefix, done: bool = False) -> None:
         self.prefix, self.done = prefix, done
         self.children: dict[int, Node] = {}
-        self.options: Options | None = None
-        self.value: float | None = None  # The critic's.
-        self.score: float | None = None  # The reward's, normalised.
-        self.unused_options = self.unused_value = False  # Computed on a guess, and not asked for yet.
 
     @classmethod
     def root(cls, task: Task) -> Node:
+        task = replace(task)  # A copy ties the shared prefix's KV to this tree, not to the caller's list of tasks.
         prefix = None
-        for position in range(task.stem, len(task.ids)):
+        for position in range(task.shared, len(task.ids)):
             prefix = Prefix(task, prefix, task.ids[position], position + 1 - len(task.ids))
         assert prefix is not None, "a task has at least a start token"
         return cls(prefix)

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from valuetree.core.batching import by_length, padded
-from valuetree.core.errors import ValuetreeError
-from valuetree.core.kernels import speed_up
-from valuetree.core.models import digest, load_model, load_tokenizer, window_of
-from valuetree.core.settings import MAX_TOKENS, Runtime
+from valuetree.errors import ValuetreeError
+from valuetree.models.cpu import narrow_last_layer, speed_up
+from valuetree.models.loading import load_model, load_tokenizer
+from valuetree.models.structure import digest, window_of
 from valuetree.rewards.reward import Sample, Score
+from valuetree.runtime.batching import by_length, padded
+from valuetree.runtime.settings import MAX_TOKENS, Runtime
 
 
 class _Classifier:
@@ -23,7 +24,7 @@ class _Classifier:
         self.model = load_model(model, runtime, "AutoModelForSequenceClassification")
         self.fingerprint = digest(self.model)
         speed_up(self.model)
-        _narrow_last_layer(self.model)
+        narrow_last_layer(self.model)
         self.window = window_of(self.model.config, self.tokenizer) or MAX_TOKENS
         # A decoder finds its last token by the pad id. Without one, batches hold texts of equal length.
         self.pad = self.model.config.pad_token_id
@@ -111,18 +112,6 @@ class ZeroShotReward(_Classifier):
     def __call__(self, samples: Sequence[Sample]) -> list[Score]:
         logits, cuts = zip(*(self.logits(samples, hypothesis) for hypothesis in self.hypotheses), strict=True)
         return _class_scores(torch.stack([each[:, self.entailment] for each in logits], dim=1), 0, cuts[0])
-
-
-def _narrow_last_layer(model: Any) -> None:
-    """These classifiers read their first token's state alone, so the last feed-forward layer need see no other."""
-    if model.config.model_type == "distilbert":
-        attended = model.base_model.transformer.layer[-1].sa_layer_norm
-    elif model.config.model_type in ("bert", "roberta"):
-        attended = model.base_model.encoder.layer[-1].attention.output
-    else:
-        return
-    if type(model).__module__.startswith("transformers.models."):  # A model's own code might pool otherwise.
-        attended.register_forward_hook(lambda module, inputs, states: states[:, :1])
 
 
 def _class_scores(logits: Tensor, index: int, cut: Sequence[bool]) -> list[Score]:

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from valuetree.core.errors import ValuetreeError, brief, suggest
+from valuetree.errors import ValuetreeError, brief, suggest
 from valuetree.rewards.reward import Sample, Score
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from valuetree.core.console import progress
-from valuetree.core.prompts import Prompt
+from valuetree.data.prompts import Prompt
+from valuetree.runtime.console import progress
 
 
 class Sample(NamedTuple):

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from valuetree.core.errors import ValuetreeError
-from valuetree.core.settings import Runtime
+from valuetree.errors import ValuetreeError
 from valuetree.rewards.function import FunctionReward
 from valuetree.rewards.reward import Reward
+from valuetree.runtime.settings import Runtime
 
 Spec = str | Callable[..., Any]
 _SENTIMENT = "classifier:distilbert/distilbert-base-uncased-finetuned-sst-2-english"

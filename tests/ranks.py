@@ -10,37 +10,39 @@ import torch
 
 from valuetree import ValuetreeError
 from valuetree.cli import main
-from valuetree.core.processes import World
-from valuetree.train.critic import trainable
+from valuetree.runtime.processes import World
+from valuetree.train import ppo
+from valuetree.train.optimization import trainable
 
 if __name__ == "__main__":
     folder, world = Path(sys.argv[1]), World("cpu")
     trainer = tiny.trainer(world=world, episodes_per_step=7)
-    found = {"world": (world.rank, world.size), "before": copy.deepcopy(trainer.state())}
-    found["prompts"] = [episode.prompt for episode in trainer.sample(1, 0, 7)]
+    found = {"world": (world.rank, world.size), "before": copy.deepcopy(trainer.optimizer.state())}
+    found["prompts"] = [episode.prompt for episode in trainer.sample(1)]
     for step in (1, 2, 3):
-        trainer.update(step, trainer.collect(step))
-    found["after"] = copy.deepcopy(trainer.state())
+        tiny.ppo_step(trainer, step)
+    found["after"] = copy.deepcopy(trainer.optimizer.state())
 
     # The same rollouts and weights, on two processes and on one. Gradients are compared: Adam magnifies rounding.
-    episodes, alone = trainer.collect(4), copy.copy(world)
+    rollout, alone = ppo.rollout(trainer, 4), copy.copy(world)
     alone.rank, alone.size = 0, 1
-    weights = [weight for module in trainer.trained.values() for weight in trainable(module)]
+    weights = [weight for module in trainer.optimizer.modules.values() for weight in trainable(module)]
     for name, trainer.world in (("", world), (" alone", alone)):
+        trainer.optimizer.world = trainer.world
         gradients = found[f"gradients{name}"] = []
-        trainer.optimizer.step = lambda gradients=gradients: gradients.extend(
+        trainer.optimizer.adam.step = lambda gradients=gradients: gradients.extend(
             weight.grad.clone() for weight in weights if weight.grad is not None
         )
-        found[f"row{name}"] = trainer.update(4, episodes)
+        found[f"row{name}"] = ppo.update(trainer, 4, rollout)
 
     trainer = tiny.trainer(world=world)
     trainer.banned = [token for token in range(tiny.VOCABULARY) if (token == tiny.EOS) != (world.rank == 1)]
-    episodes = trainer.collect(1)
-    trainer.update(1, episodes)
-    found["lengths"] = [len(episode.tokens) for episode in episodes]
+    rollout = ppo.rollout(trainer, 1)
+    ppo.update(trainer, 1, rollout)
+    found["lengths"] = [len(episode.tokens) for episode in rollout.episodes]
     trainer.start.reward.function = lambda completions: [float("nan") if world.rank else 0] * len(completions)
     try:
-        trainer.collect(2)
+        ppo.rollout(trainer, 2)
     except ValuetreeError as error:
         found["error"] = str(error)
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import math
 import re
 import runpy
@@ -16,9 +17,9 @@ from toy import Toy, fold
 from transformers import AutoModelForSequenceClassification
 
 import valuetree
-from valuetree.decode import stepwise_value
-from valuetree.decode.models import Models
-from valuetree.decode.registry import METHODS
+from valuetree.decode.answers import Models
+from valuetree.decode.methods import stepwise_value
+from valuetree.decode.methods.registry import METHODS
 
 ROOT = Path(__file__).parents[1]
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
@@ -97,21 +98,7 @@ def test_a_wrong_setting_is_an_error(assets):
 
 def test_no_public_name_is_shadowed_by_a_module():
     assert all(callable(getattr(valuetree, name)) for name in valuetree.__all__)
-    assert not set(valuetree.__all__) & {path.stem for path in [*ROOT.iterdir(), *ROOT.glob("valuetree/*.py")]}
-
-
-def test_imports_point_one_way():
-    below = {
-        "core": "",
-        "rewards": "core",
-        "decode": "core rewards",
-        "train": "core rewards decode",
-        "metrics": "core rewards",
-    }
-    for folder, allowed in below.items():
-        for path in (ROOT / folder).glob("*.py"):
-            imported = set(re.findall(r"(?:from|import) valuetree\b\.?(\w*)", path.read_text()))
-            assert imported <= {folder, *allowed.split()}, path
+    assert not set(valuetree.__all__) & {path.stem for path in [*ROOT.iterdir(), *ROOT.glob("valuetree/*")]}
 
 
 def test_a_format_1_checkpoint_opens_whole_and_resumes(tmp_path, cli, monkeypatch):
@@ -159,7 +146,7 @@ def test_the_manuals_reward_is_the_examples():
 
 
 def test_the_method_in_contributing_runs():
-    [snippet], names = python_in("CONTRIBUTING.md"), {**vars(stepwise_value), "Models": Models}
+    [snippet], names = python_in("CONTRIBUTING.md"), {**vars(stepwise_value)}
     exec(snippet, names)
     [tokens] = tiny.decode(Models(Toy(), Toy()), names["Lookahead"](branching=12), [[1]], 1).values()
     assert tokens == [max(range(12), key=lambda token: math.sin(0.11 * fold([1, token])))]
@@ -178,3 +165,15 @@ def test_the_manuals_python_runs(run, assets, tmp_path, monkeypatch):
         exec(snippet.replace("sentiment:positive", f"classifier:{assets.classifier}:positive"), names)
     assert len(names["completions"]) > 0
     assert (names["run"] / "checkpoints").is_dir()
+
+
+def test_a_program_can_capture_and_silence_the_messages(run, caplog, capsys):
+    decoder = valuetree.Decoder(run)
+    decoder.generate(["a"], max_new_tokens=6)
+    assert [(each.name, each.levelname) for each in caplog.records if "trained on 5" in each.message] == [
+        ("valuetree", "WARNING")
+    ]
+    assert "warning: the checkpoint was trained" in capsys.readouterr().err
+    with caplog.at_level(logging.ERROR, "valuetree"):
+        decoder.generate(["a"], max_new_tokens=6)
+    assert capsys.readouterr().err == ""

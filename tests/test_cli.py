@@ -6,14 +6,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import plain
 import pytest
 import tiny
 import yaml
+from peft import AutoPeftModelForCausalLM
 
-from valuetree.config import load_config, presets, values_for
-from valuetree.core.checkpoints import open_checkpoint
-from valuetree.running import plan_run
-from valuetree.sweeps import plan_comparison
+import valuetree
+from valuetree.config.layers import decode_settings, layered, load_config, presets, values_for
+from valuetree.config.pipeline import plan_run
+from valuetree.config.settings import PromptsSettings
+from valuetree.config.sweeps import plan_comparison
+from valuetree.decode.methods.mcts import Mcts
+from valuetree.decode.methods.steer import Steer
+from valuetree.storage.checkpoints import open_checkpoint
+from valuetree.train.settings import CriticSettings, PpoSettings
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,7 +28,8 @@ ROOT = Path(__file__).parents[1]
 def test_help_and_mistakes_come_before_torch_is_imported():
     script = """
 import contextlib, sys
-from valuetree.cli import COMMANDS, main
+from valuetree.cli import main
+from valuetree.cli.commands import COMMANDS
 for command in COMMANDS:
     with contextlib.suppress(SystemExit):
         main([command, "--help"])
@@ -165,18 +173,56 @@ def test_prompts_from_a_corpus(assets, cli, tmp_path):
 
 
 @pytest.mark.parametrize("name", presets())
-def test_every_preset_is_valid(name, tmp_path):
-    config = load_config(name)
-    for file in ("negative_prompts", "neutral_prompts", "positive_prompts"):
-        (tmp_path / f"{file}.jsonl").write_text('{"prompt": "a"}\n' * 1000)
-    flags = {"output_dir": str(tmp_path), **({} if name == "demo" else {"prompts": str(tmp_path)})}
-    if "run" in config or name == "demo":
-        assert plan_run(config, flags)[1].entries
-    elif "compare" in config:
-        own = {} if "model" in config["compare"] else {"checkpoint": "run"}
-        assert plan_comparison(values_for("compare", config), flags | own).entries
-    else:
-        assert config.keys() & {"decode", "prompts", "train"}
+def test_every_section_of_every_preset_is_valid(name, tmp_path):
+    config, checked = load_config(name), []
+    flags = {"output_dir": str(tmp_path), "prompts": str(tmp_path)}
+    source = {} if "model" in config.get("compare", {}) else {"checkpoint": "run"}
+    parsers = {
+        "train": lambda values: PpoSettings.parse(layered(values, flags)),
+        "fit-critic": lambda values: CriticSettings.parse(layered(values, flags)),
+        "decode": lambda values: decode_settings(config, {"checkpoint": "run", "prompt": "a"}),
+        "compare": lambda values: plan_comparison(values, flags | source),
+        "run": lambda values: plan_run(config, flags),
+        "prompts": lambda values: PromptsSettings.parse(values | {"output_dir": "x"}),
+    }
+    for command, parse in parsers.items():
+        if isinstance(config.get(command), dict):
+            checked.append(parse(values_for(command, config)))
+    assert checked
+
+
+def test_the_presets_hold_the_settings_that_the_manual_gives():
+    _, best = decode_settings(load_config("best"), {"checkpoint": "run", "prompt": "a"})
+    assert best == Steer(top_p=0.5, keep=4, floor=0.05, proposals=4, policy_weight=0.05)
+    assert decode_settings(load_config("demo"), {"checkpoint": "run"})[1] == Mcts()
+    trainings, comparison = plan_run(load_config("paper"), {"output_dir": "out", "prompts": "data"})
+    assert [(each.settings.reward, each.settings.kl_coef) for each in trainings[:2]] == [
+        ("sentiment:positive", 0.15),
+        ("sentiment:negative", 0.15),
+    ]
+    search = next(each for each in comparison.entries if each.name == "negative: PPO-MCTS")
+    assert (search.decode.prompts, search.decode.checkpoint) == ("data/positive_prompts.jsonl", "out/negative")
+    assert (search.method.simulations, search.method.branching, search.decode.samples) == (50, 50, 25)
+
+
+def decoded(cli, *flags):
+    return [json.loads(line)["token_ids"] for line in cli("decode", *flags).out.splitlines()]
+
+
+def test_untrained_decodes_with_the_model_that_training_started_from(run, assets, cli):
+    flags = ["--prompts", assets.prompts, "--method", "sample", "--max_new_tokens", 5]
+    base = decoded(cli, *flags, "--model", assets.gpt2)
+    assert decoded(cli, *flags, "--checkpoint", run, "--untrained") == base != decoded(cli, *flags, "--checkpoint", run)
+
+
+def test_kl_term_charges_the_search_the_runs_own_penalty(run, assets):
+    decoder = valuetree.Decoder(run)
+    [free], [charged] = (decoder.decode(["we"], "mcts", simulations=1, trees=1, kl_term=flag) for flag in (False, True))
+    child, ids = charged["trees"][0]["children"][0], tiny.tokenizer()("we").input_ids
+    models = AutoPeftModelForCausalLM.from_pretrained(open_checkpoint(run).policy), tiny.language_model("gpt2")
+    policy, reference = (float(plain.logits(model, ids).log_softmax(0)[child["token"]]) for model in models)
+    assert abs(policy - reference) > 0.01
+    assert child["q"] - free["trees"][0]["children"][0]["q"] == pytest.approx(-0.05 * (policy - reference), abs=3e-5)
 
 
 @pytest.mark.parametrize(

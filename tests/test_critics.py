@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification
 
-from valuetree.core.checkpoints import open_checkpoint
-from valuetree.core.critics import critic_from, load_critic
-from valuetree.core.settings import Runtime
+from valuetree.models.critics import critic_from, load_critic
+from valuetree.runtime.settings import Runtime
+from valuetree.storage.checkpoints import open_checkpoint
 
 WEIGHT, BIAS = torch.linspace(-1, 1, 16)[None], torch.tensor([0.7])
 FORMATS = {
@@ -68,9 +68,15 @@ def test_a_missing_head_is_named_never_made_up(assets, run, tmp_path, cli):
 
 
 def test_an_amateur_may_pad_its_logits_but_not_change_the_tokens(assets, tmp_path, cli):
-    decode = ["decode", "--method", "contrastive-decoding", "--prompt", "a", "--alpha", 0]
-    wide = tiny.save(tiny.language_model("gpt2", 1, vocab_size=64), tmp_path / "wide")
-    cli(*decode, "--model", assets.gpt2, "--amateur", wide)
-    cli(*decode, "--model", wide, "--amateur", assets.gpt2)
+    decode = ["decode", "--method", "contrastive-decoding", "--prompts", assets.prompts, "--alpha", 0]
+    model = tiny.language_model("gpt2", 1)
+    model.resize_token_embeddings(64, mean_resizing=False)
+    model.lm_head.weight.data[tiny.VOCABULARY :] *= 30  # The padding would win, and distort the rest, if it counted.
+    wide = tiny.save(model, tmp_path / "wide")
+    for role, other in (("--amateur", "--model"), ("--model", "--amateur")):
+        assert (
+            cli(*decode, other, assets.gpt2, role, wide).out
+            == cli(*decode, other, assets.gpt2, role, assets.amateur).out
+        )
     other = tiny.save(tiny.language_model("gpt2", 1), tmp_path / "other", tiny.tokenizer(tiny.LETTERS[::-1]))
     assert "different tokenizer" in cli.fails(*decode, "--model", assets.gpt2, "--amateur", other)

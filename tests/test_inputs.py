@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from valuetree import ValuetreeError
-from valuetree.config import layered, load_config, values_for
-from valuetree.core.codec import Codec
-from valuetree.core.prompts import Prompt, read_prompts
-from valuetree.core.settings import PromptSelection
+from valuetree.config.layers import layered, load_config, values_for
+from valuetree.data.prompts import Prompt, read_prompts
+from valuetree.models.tokenization import Tokenization
+from valuetree.runtime.settings import PromptSelection
 from valuetree.train.settings import PpoSettings
 
 CLEAN = ["The café was", 'He said, "no"; then']
@@ -88,8 +88,8 @@ def test_parquet_data_sets_and_the_shipped_prompts(tmp_path):
         ("a.csv", b'id,prompt\n1,"open\n2,b\n', "line 2: unbalanced quotes"),
         ("a.csv", b"prompt,Prompt\na,b\n", "two columns"),
         ("a.csv", b"the cat\nthe dog\n", "no header"),
-        ("a.txt", "one\nПривет\n".encode("cp1251"), "line 2: .*--encoding"),
-        ("a.txt", "the café".encode("mac-roman"), "line 1: .*--encoding"),
+        ("a.txt", "one\nПривет\n".encode("cp1251"), "--encoding"),
+        ("a.txt", "映画はとても長くて".encode("shift_jis"), "--encoding"),
         ("a.txt", b"\n\n", "holds no prompts"),
         ("a.txt", b"a" * 1_000_001, "line 1: .*past the limit"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
@@ -142,15 +142,17 @@ def test_a_bad_config_is_named(tmp_path, text, message):
 
 def test_prompt_plus_completion_is_the_whole_text():
     tokenizer = tiny.sentencepiece_like()
-    codec = Codec(tokenizer, tiny.language_model("llama", vocab_size=len(tokenizer)))
-    prompt = codec.encode(Prompt("cat"), 1)
+    tokenization = Tokenization(tokenizer, tiny.language_model("llama", vocab_size=len(tokenizer)))
+    prompt = tokenization.encode(Prompt("cat"), 1)
     tokens = tokenizer("cat sat €").input_ids[len(prompt) :]
-    assert codec.completion(prompt, [*tokens, 0]) == " sat €"
-    assert codec.pieces(prompt, tokens) == [" sat", " ", "", "", "€"]
+    assert tokenization.completion(prompt, [*tokens, 0]) == " sat €"
+    assert tokenization.pieces(prompt, tokens) == [" sat", " ", "", "", "€"]
 
 
 def test_whole_texts_split_into_prompt_and_reference():
-    [prompt] = Codec(tiny.tokenizer(), tiny.language_model("gpt2")).split([Prompt("<|endoftext|> the cat sat")], 7)
+    [prompt] = Tokenization(tiny.tokenizer(), tiny.language_model("gpt2")).split(
+        [Prompt("<|endoftext|> the cat sat")], 7
+    )
     assert (prompt.content, prompt.reference) == ("the cat", " sat")
 
 
@@ -158,3 +160,11 @@ def test_a_blank_prompt_cell_draws_a_warning(tmp_path, capsys):
     (tmp_path / "prompts.csv").write_text("id,prompt\n1,a\n2,\n")
     assert len(read_prompts(str(tmp_path / "prompts.csv"), PromptSelection())) == 2
     assert "line 3: the prompt is blank" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("text", ["Déjà vu", "½ a cup", "£5 is", "20° outside", "It’s a “fine” day", "Größe"])
+def test_short_western_texts_are_detected_and_other_code_pages_can_be_named(tmp_path, text, capsys):
+    (tmp_path / "a.txt").write_bytes(text.encode("cp1252"))
+    assert texts(tmp_path / "a.txt") == [text]
+    assert "read as Windows-1252" in capsys.readouterr().err
+    assert texts(tmp_path / "a.txt", encoding="cp1251") == [text.encode("cp1252").decode("cp1251")]

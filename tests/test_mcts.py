@@ -1,7 +1,6 @@
 """PPO-MCTS against the authors' figures, and against a plain version."""
 
-import gc
-import weakref
+from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from random import Random
@@ -15,12 +14,17 @@ from hypothesis import strategies as st
 from toy import Toy, fold
 
 from valuetree import ValuetreeError
+from valuetree.decode.answers import Models
+from valuetree.decode.backends.tree.runner import verified
+from valuetree.decode.decoder import Driver
 from valuetree.decode.engine import GB, Engine, Job
-from valuetree.decode.mcts import Mcts
-from valuetree.decode.models import Models
-from valuetree.decode.network import verified
-from valuetree.decode.registry import METHODS
-from valuetree.decode.tree import Node, Options, Task
+from valuetree.decode.methods.base import Method
+from valuetree.decode.methods.mcts import Mcts
+from valuetree.decode.methods.registry import METHODS
+from valuetree.decode.prefetch import upcoming
+from valuetree.decode.queries import Options, OptionsQuery, Search, ValueQuery
+from valuetree.decode.tree import Node, Task
+from valuetree.runtime.batching import sizes_for
 
 CASES = tiny.rows(Path(__file__).parent / "fixtures" / "mcts_toy_cases.jsonl")
 PROMPTS = st.lists(st.lists(st.integers(0, tiny.VOCABULARY - 1), min_size=1, max_size=9), min_size=1, max_size=3)
@@ -52,10 +56,10 @@ def test_all_54_published_searches():
 
 def first_trees(models, method, jobs):
     class OneToken(Mcts):
-        def decode(self, models, node, search):
-            return (yield from self.step(models, node, search))
+        def decode(self, node, search):
+            return (yield from self.step(node, search))
 
-    return next(Engine(models, OneToken(**method.model_dump()), 0, 1).run(jobs)).trees
+    return next(Driver(models, OneToken(**method.model_dump()), 0, 1).run(jobs)).trees
 
 
 @cache
@@ -80,9 +84,7 @@ def test_it_picks_the_tokens_of_a_plain_version(kind, settings, prompts, stop, d
     models = Models(
         fast_policy, fast_critic, fast_reference if settings.kl_term else None, banned=banned, kl_coef=0.3, gamma=gamma
     )
-    models.reward = lambda nodes: [
-        score([*node.prefix.task.ids, *(each.token for each in node.prefix.generated())]) for node in nodes
-    ]
+    models.reward = lambda nodes: [score([*node.task.ids, *node.tokens()]) for node in nodes]
     found = tiny.decode(
         models, settings, prompts, length, stop, samples=2, batch_size=data.draw(st.sampled_from([1, 3, 64]))
     )
@@ -104,17 +106,25 @@ def test_it_picks_the_tokens_of_a_plain_version(kind, settings, prompts, stop, d
         )
 
 
+def no_free_rows(monkeypatch):
+    monkeypatch.setattr("valuetree.decode.prefetch.sizes_for", lambda device: sizes_for(device)._replace(free_rows=0))
+
+
 def test_no_prefix_is_read_twice_the_policy_is_lazy_and_guesses_are_counted_apart(monkeypatch):
     def decode():
         networks = Toy(), Toy()
         found = tiny.decode(Models(*networks), Mcts(), [[1, 2]], 10, samples=4)
         assert all(len(each.asked) == len(set(each.asked)) for each in networks)
-        return found, [len(each.asked) - each.speculative_rows for each in networks], networks[1].speculative_rows
+        return (
+            found,
+            [len(each.asked) - each.counters.speculative for each in networks],
+            networks[1].counters.speculative,
+        )
 
     found, (policy_rows, critic_rows), guessed = decode()
     assert policy_rows < 0.7 * critic_rows
     assert guessed > 0
-    monkeypatch.setattr("valuetree.decode.models._FREE_ROWS", 0)
+    no_free_rows(monkeypatch)
     assert decode() == (found, [policy_rows, critic_rows], 0)
 
 
@@ -124,71 +134,90 @@ def test_results_do_not_depend_on_the_batch(name):
 
     def decode(batch_size):
         models = Models(Toy(), Toy(), amateur=Toy(lambda tokens: [fold([*tokens, a]) / 5000 for a in range(12)]))
-        models.reward = lambda nodes: [score([each.token for each in node.prefix.generated()]) for node in nodes]
+        models.reward = lambda nodes: [score(node.tokens()) for node in nodes]
         return tiny.decode(models, METHODS[name](), prompts, 6, stop=[3], samples=3, batch_size=batch_size)
 
     assert decode(1) == decode(2) == decode(5) == decode(64)
 
 
-def test_a_tight_budget_runs_fewer_searches_and_changes_nothing():
-    class Underestimated(Mcts):
-        def positions(self, tokens):
-            return 2
+def drain(engine):
+    finished = []
+    while engine.busy:
+        finished += engine.step()
+    return sorted(each[:3] for each in finished)
 
+
+@pytest.mark.parametrize("name", ["mcts", "best-of-n", "stepwise-value"])
+def test_a_tight_budget_runs_fewer_searches_and_changes_nothing(name):
     _, (policy, critic, _) = networks("gpt2")
     jobs = [Job(number, Task([number + 3] * (70 if number == 2 else 4), 12), range(3)) for number in range(6)]
 
-    def decode(method, budget):
-        engine = Engine(Models(policy, critic), method, 0, 64, budget and budget / GB)
-        return sorted(each[:3] for each in engine.run(jobs)), engine.peak_bytes
+    def decode(budget):
+        engine = Engine(Models(policy.variant(), critic.variant()), METHODS[name](), 0, 64, budget and budget / GB)
+        for job in jobs:
+            engine.add(job)
+        return drain(engine), engine.peak_bytes
 
-    expected, peak = decode(Mcts(), None)
-    for method in (Mcts(), Underestimated()):
-        found, tight = decode(method, peak / 3)
-        assert found == expected
-        assert tight <= peak / 3
+    expected, peak = decode(None)
+    found, tight = decode(peak / 3)
+    assert found == expected
+    assert tight <= peak / 3
     with pytest.raises(ValuetreeError, match="raise --kv_budget_gb"):
-        decode(Mcts(), 90 * policy.position_bytes)
+        decode(90 * policy.position_bytes)
 
 
-def test_cycles_that_a_reward_leaves_are_freed_before_its_next_batch():
-    made = []
+def test_jobs_can_be_added_and_aborted_between_steps():
+    _, (policy, critic, _) = networks("gpt2")
+    engine = Engine(Models(policy.variant(), critic.variant()), Mcts(simulations=4), 0, 3)
+    first, dropped, late = (Job(number, Task([number + 3], 6), range(2)) for number in range(3))
+    engine.add(dropped)
+    engine.add(first)
+    assert [engine.step() for _ in range(3)] == [[]] * 3
+    engine.abort(dropped.number)
+    assert engine.models.policy.bytes_held == 0
+    engine.add(late)
+    expected = tiny.decode(Models(policy, critic), Mcts(simulations=4), [[3], [4], [5]], 6, samples=2)
+    assert drain(engine) == sorted((*key, tokens) for key, tokens in expected.items() if key[0] != 1)
 
-    def reward(nodes):
-        assert not any(each() for each in made)
-        cycle = Toy()
-        cycle.itself = cycle
-        made.append(weakref.ref(cycle))
-        return [0.0] * len(nodes)
 
-    tiny.decode(Models(Toy(), reward=reward), Mcts(simulations=3, guide="reward"), [[1]], 2)
-    assert len(made) > 1
-    assert gc.isenabled()
+def test_an_answer_serves_only_the_question_that_was_asked():
+    class Asks(Method):
+        def decode(self, node, search):
+            for k, temperature in [(2, 1.0), (5, 1.0), (5, 3.0), (2, 1.0)]:
+                found.append((yield from search.options(node, k, temperature)))
+            return node
+
+    found, policy = [], Toy()
+    tiny.decode(Models(policy), Asks(), [[1]], 1)
+    assert [len(each.tokens) for each in found] == [2, 5, 5, 2]
+    assert found[2].probabilities[0] < found[1].probabilities[0]
+    assert len(policy.asked) == 3
 
 
-def test_a_rehearsal_foresees_every_request_when_no_value_is_a_surprise():
-    method, models = Mcts(branching=6), Models(Toy(), Toy())
-    root = Node.root(Task([1], 2))
-    nodes = [root, *(root.child(token) for token in range(6))]
-    for node in nodes:
-        node.options = Options(list(range(6)), [0.4, 0.2, 0.15, 0.1, 0.08, 0.07], [0.0] * 6)
-    root.value = 0.5
-    asked, foreseen = [], []
-    for _, [(leaf, then)] in method.grow(models, root):
-        foreseen = foreseen or list(then)
-        asked.append(leaf)
-        leaf.value = 0.5
+def test_prefetch_foresees_every_request_when_no_value_is_a_surprise():
+    method, search, root = Mcts(branching=6), Search(Random(0)), Node.root(Task([1], 2))
+    for node in [root, *(root.child(token) for token in range(6))]:
+        options = Options(list(range(6)), [0.4, 0.2, 0.15, 0.1, 0.08, 0.07], [0.0] * 6)
+        node.prefix.answers[OptionsQuery(6, method.prior_temperature)] = options
+    root.prefix.answers[ValueQuery("critic")] = 0.5
+    steps, asked = method.grow(root, search), []
+    request = next(steps)
+    foreseen = list(upcoming(search, request.query))
+    with suppress(StopIteration):
+        while True:
+            asked += request.nodes
+            request = steps.send([0.5])
     assert len(asked) > 10
     assert foreseen == asked
 
 
 def test_guesses_after_a_long_prompt_change_no_result(monkeypatch):
-    monkeypatch.setattr("valuetree.decode.models._FREE_ROWS", 0)
+    no_free_rows(monkeypatch)
     found, guessed = [], []
-    for stem_a_row in (10_000, 32):
-        monkeypatch.setattr("valuetree.decode.models._STEM_A_ROW", stem_a_row)
+    for tokens_per_row in (10_000, 32):
+        monkeypatch.setattr("valuetree.decode.prefetch._SHARED_TOKENS_PER_ROW", tokens_per_row)
         critic = Toy()
         found.append(tiny.decode(Models(Toy(), critic), Mcts(branching=6), [[1] * 80, [2] * 80], 4))
-        guessed.append(critic.speculative_rows)
+        guessed.append(critic.counters.speculative)
     assert found[0] == found[1]
     assert guessed[0] == 0 < guessed[1]

@@ -14,16 +14,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toy import Toy, fold
 
-from valuetree.decode import choosing
-from valuetree.decode.best_of_n import BestOfN
-from valuetree.decode.contrastive_decoding import ContrastiveDecoding
-from valuetree.decode.contrastive_search import ContrastiveSearch
-from valuetree.decode.method import Filters
-from valuetree.decode.models import Models
-from valuetree.decode.network import verified
-from valuetree.decode.sample import Greedy, Sample
-from valuetree.decode.steer import Steer
-from valuetree.decode.stepwise_value import StepwiseValue
+from valuetree.decode import sampler
+from valuetree.decode.answers import Models
+from valuetree.decode.backends.tree.runner import verified
+from valuetree.decode.methods.best_of_n import BestOfN
+from valuetree.decode.methods.contrastive_decoding import ContrastiveDecoding
+from valuetree.decode.methods.contrastive_search import ContrastiveSearch
+from valuetree.decode.methods.sample import Greedy, Sample
+from valuetree.decode.methods.steer import Steer
+from valuetree.decode.methods.stepwise_value import StepwiseValue
+from valuetree.decode.queries import SamplingParams
 
 TOKEN = st.integers(0, tiny.VOCABULARY - 1)
 PROMPTS = st.lists(
@@ -75,7 +75,9 @@ def test_sampling_follows_transformers_warpers(filters):
         None, logits
     ).softmax(1)[0]
     seeds = np.random.default_rng(0).integers(2**64, size=40_000, dtype=np.uint64)
-    found = choosing.draw(logits.repeat(len(seeds), 1), seeds, Filters(**filters)).bincount(minlength=23) / len(seeds)
+    found = sampler.sample(logits.repeat(len(seeds), 1), seeds, SamplingParams(**filters)).bincount(minlength=23) / len(
+        seeds
+    )
     assert not found[expected == 0].any()
     torch.testing.assert_close(found, expected, atol=0.008, rtol=0)
 
@@ -84,13 +86,13 @@ def test_sampling_follows_transformers_warpers(filters):
 def test_top_k_by_blocks_is_exact(width, k, last_is_best):
     scores = torch.randperm(3 * width, generator=torch.Generator().manual_seed(width)).view(3, width).float()
     scores[:, -1] += 1e5 * last_is_best
-    torch.testing.assert_close(tuple(choosing.top_k(scores, k)), tuple(scores.topk(min(k, width))), atol=0, rtol=0)
+    torch.testing.assert_close(tuple(sampler.top_k(scores, k)), tuple(scores.topk(min(k, width))), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("guide", ["critic", "reward"])
 def test_best_of_n_keeps_the_best_finished_candidate(guide):
     judge = Toy()
-    models = Models(Toy(), judge, reward=lambda nodes: judge.values([node.prefix for node in nodes]).tolist())
+    models = Models(Toy(), judge, reward=lambda prefixes: judge.values(prefixes).tolist())
     [tokens] = tiny.decode(models, BestOfN(candidates=9, guide=guide), [[1]], 6, stop=[4]).values()
     assert len(judge.asked) == 9
     assert all(len(text) == 7 or text[-1] == 4 for text in judge.asked)
@@ -114,8 +116,8 @@ def test_stepwise_value_samples_with_values_as_logits(weight):
 def test_steer_stops_at_the_first_accepted_text_or_keeps_the_best(scores, kept):
     critic, judged = Toy(), []
 
-    def reward(nodes):
-        judged.append([prefix.token for prefix in nodes[0].prefix.generated()])
+    def reward(prefixes):
+        judged.append(prefixes[0].tokens())
         return [scores[len(judged) - 1]]
 
     [tokens] = tiny.decode(Models(Toy(), critic, reward=reward), Steer(steered_attempts=3), [[1]], 12).values()
@@ -127,8 +129,8 @@ def test_steer_stops_at_the_first_accepted_text_or_keeps_the_best(scores, kept):
 def test_a_rewrite_keeps_an_ever_shorter_opening_and_proposes_nothing_under_the_floor(keep, kept):
     judged = []
 
-    def reward(nodes):
-        judged.append([prefix.token for prefix in nodes[0].prefix.generated()])
+    def reward(prefixes):
+        judged.append(prefixes[0].tokens())
         return [0.0]
 
     # Plain samples all but never take token 0, and over the floor there is nothing else.

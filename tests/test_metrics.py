@@ -7,13 +7,13 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 import valuetree
-from valuetree.core.degeneracy import is_degenerate
-from valuetree.core.generations import read_generations
+from valuetree.data.degeneracy import is_degenerate
 from valuetree.metrics.diversity import distinct, div
 from valuetree.metrics.evaluator import Evaluator
 from valuetree.metrics.intervals import mean_with_interval, paired_difference
 from valuetree.metrics.settings import Scoring
 from valuetree.rewards.reward import Score
+from valuetree.storage.generations import read_generations
 
 ROWS = [
     {"prompt": prompt, "completion": " " + other}

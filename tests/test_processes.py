@@ -12,7 +12,7 @@ import tiny
 import torch
 import yaml
 
-from valuetree.core.tracking import choose_mode
+from valuetree.runtime.tracking import choose_mode
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback"),
@@ -178,7 +178,7 @@ def test_without_a_key_or_without_a_network_wandb_logs_offline_and_says_so_once(
     monkeypatch.delenv("WANDB_MODE")
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
     monkeypatch.setenv("NETRC", str(tmp_path / "none"))
-    monkeypatch.setattr("valuetree.core.tracking.getproxies", dict)
+    monkeypatch.setattr("valuetree.runtime.tracking.getproxies", dict)
     with socket.socket() as server, monkeypatch.context() as patch:
         server.bind(("127.0.0.1", 0))
         patch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.getsockname()[1]}")

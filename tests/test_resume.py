@@ -16,7 +16,7 @@ import torch
 import victim
 from filelock import FileLock
 
-from valuetree.core.checkpoints import checkpoints_in, open_checkpoint
+from valuetree.storage.checkpoints import checkpoints_in, open_checkpoint
 
 KILLS = int(os.environ.get("KILLS", "4"))
 
@@ -28,8 +28,8 @@ def start():
     context.set_forkserver_preload(
         [
             "valuetree.cli",
-            "valuetree.train.launch",
-            "valuetree.decoding",
+            "valuetree.workflows.launch",
+            "valuetree.workflows.decoding",
             "valuetree.rewards.classifier",
             "transformers.models.bert.modeling_bert",
         ]
@@ -190,8 +190,8 @@ def test_a_full_disk_is_named_and_loses_nothing(run, train_flags, assets, cli, t
         tmp_path / "out.jsonl",
     ]
     with monkeypatch.context() as patch:
-        patch.setattr("valuetree.train.loop.save_file", full)
-        patch.setattr("valuetree.core.files.sync", lambda path: full() if path.name == ".out.jsonl.tmp" else None)
+        patch.setattr("valuetree.train.trainer.save_file", full)
+        patch.setattr("valuetree.runtime.files.sync", lambda path: full() if path.name == ".out.jsonl.tmp" else None)
         assert "No space left" in cli.fails(*train)
         assert "No space left" in cli.fails(*decode)
     assert tiny.probe(copy) == tiny.probe(run)

@@ -4,10 +4,10 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 import valuetree
-from valuetree.core.prompts import Prompt, from_memory
-from valuetree.core.settings import Runtime
+from valuetree.data.prompts import Prompt, from_memory
 from valuetree.rewards.reward import Sample
 from valuetree.rewards.specs import load_reward
+from valuetree.runtime.settings import Runtime
 
 SAMPLES = [Sample(Prompt("the cat"), " sat"), Sample(Prompt("a"), ""), Sample(Prompt("we saw"), " a dark night")]
 
@@ -68,10 +68,16 @@ def test_an_encoder_scores_as_it_does_in_transformers(tmp_path, kind):
     assert values(f"model:{tiny.save(model, tmp_path)}") == pytest.approx(alone, abs=1e-4)
 
 
-def test_a_zero_shot_judge_gives_complementary_probabilities(tmp_path):
-    model = tiny.save_bert(tmp_path, ["contradiction", "entailment"])
-    pairs = zip(values(f"zero-shot:{model}:a,b"), values(f"zero-shot:{model}:b,a"), strict=True)
-    assert all(one != 0.5 and one + other == pytest.approx(1) for one, other in pairs)
+def test_a_zero_shot_judge_weighs_each_labels_entailment(tmp_path):
+    folder = tiny.save_bert(tmp_path, ["contradiction", "entailment", "neutral"])
+    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    samples = [Sample(Prompt("we"), " saw"), Sample(Prompt("a"), " cat")]
+    expected = []
+    for text in ("we saw", "a cat"):
+        inputs = tokenizer([text] * 2, ["This example is x.", "This example is y."], return_tensors="pt")
+        expected.append(model(**inputs).logits[:, 1].softmax(0)[0].item())
+    assert min(abs(each - 0.5) for each in expected) > 1e-3
+    assert values(f"zero-shot:{folder}:x,y", samples) == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_function_gets_what_trl_would_pass():

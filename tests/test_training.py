@@ -15,12 +15,12 @@ from tiny import QUICK, vowels
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import valuetree
-from valuetree.core.checkpoints import checkpoints_in, open_checkpoint
 from valuetree.rewards.reward import Score
-from valuetree.train import objectives
-from valuetree.train.critic import trainable
-from valuetree.train.ppo import PpoTrainer
-from valuetree.train.rollouts import Episode, column, hidden_states
+from valuetree.storage.checkpoints import checkpoints_in, open_checkpoint
+from valuetree.train import losses, ppo
+from valuetree.train.optimization import Optimizer, trainable
+from valuetree.train.rollouts import Episode, flatten
+from valuetree.train.trainer import Trainer
 
 
 def train(folder, model, reward=vowels, prompts=tiny.PROMPTS, **changes):
@@ -34,22 +34,22 @@ def test_gae_by_hand():
         torch.tensor([[1.0, 1.0, 0.0]]),
     )
     # Deltas: 1 + 0.9 * 1 - 0.5 = 1.4 and 2 - 1 = 1. Monte Carlo returns: 1 + 0.9 * 2 and 2.
-    assert objectives.gae(rewards, values, mask, 0.9, 0.5)[0].tolist() == pytest.approx([1.4 + 0.45, 1, 0])
-    assert objectives.returns(rewards, values, mask, 0.9, 1)[0].tolist() == pytest.approx([2.8, 2, 0])
+    assert losses.gae(rewards, values, mask, 0.9, 0.5)[0].tolist() == pytest.approx([1.4 + 0.45, 1, 0])
+    assert losses.returns(rewards, values, mask, 0.9, 1)[0].tolist() == pytest.approx([2.8, 2, 0])
 
 
 def test_clipping_takes_the_gradient_only_where_the_step_has_gone_far_enough():
     logprobs = torch.tensor([1.5, 1.5, 0.5, 0.5]).log().requires_grad_()
-    losses, clipped = objectives.clipped_policy_loss(logprobs, torch.zeros(4), torch.tensor([1.0, -1, 1, -1]), 0.2)
-    losses.sum().backward()
-    assert losses.tolist() == pytest.approx([-1.2, 1.5, -0.5, 0.8])
+    loss, clipped = losses.clipped_policy_loss(logprobs, torch.zeros(4), torch.tensor([1.0, -1, 1, -1]), 0.2)
+    loss.sum().backward()
+    assert loss.tolist() == pytest.approx([-1.2, 1.5, -0.5, 0.8])
     assert clipped.tolist() == (logprobs.grad == 0).tolist() == [True, False, False, True]
 
 
 def test_log_probabilities_entropy_and_gradient_equal_autograds():
     torch.manual_seed(0)
     logits, tokens, weights = torch.randn(4, 9, requires_grad=True), torch.tensor([3, 0, 3, 8]), torch.randn(4)
-    logprobs, entropy = objectives.logprobs_and_entropy(logits, tokens)
+    logprobs, entropy = losses.logprobs_and_entropy(logits, tokens)
     expected = torch.distributions.Categorical(logits=logits)
     torch.testing.assert_close((logprobs, entropy), (expected.log_prob(tokens), expected.entropy().sum()))
     torch.testing.assert_close(
@@ -59,20 +59,45 @@ def test_log_probabilities_entropy_and_gradient_equal_autograds():
 
 def test_an_end_token_counts_and_the_padding_after_it_does_not():
     mask, zeros = torch.tensor([[1.0, 1.0, 0.0]]), torch.zeros(1, 3)
-    rewards = objectives.token_rewards(zeros, zeros, torch.ones(1), mask, 0)
-    assert objectives.returns(rewards, torch.rand(1, 3), mask, 1, 1)[0].tolist() == pytest.approx([1, 1, 0])
-    trainer = tiny.trainer(kl_coef=0, lam=1)
-    trainer.scale = type(trainer.scale)()
-    episodes = [
-        Episode(n, [5, tiny.EOS, 6], tokens, "", "", Score(1.0), [0.0] * len(tokens))
-        for n, tokens in enumerate([[7, tiny.EOS], [7, 8, 9]])
-    ]
-    trainer.set_targets(trainer.read(episodes))
-    assert [episode.targets for episode in episodes] == [[1, 1, 1], [1, 1, 1, 1]]  # The last is the finished text's.
+    rewards = losses.token_rewards(zeros, zeros, torch.ones(1), mask, 0)
+    returns = losses.returns(rewards, torch.rand(1, 3), mask, 1, 1)
+    assert returns[0].tolist() == pytest.approx([1, 1, 0])
+    assert losses.value_targets(returns, torch.ones(1), mask)[0].tolist() == pytest.approx([1, 1, 1, 0])
     # The end token inside the prompt stays visible.
-    assert episodes[0].reference[0] == pytest.approx(
-        float(plain.logits(trainer.start.model, [5, tiny.EOS, 6]).log_softmax(0)[7]), abs=1e-4
+    trainer, episode = tiny.trainer(), Episode(0, [5, tiny.EOS, 6], [7, tiny.EOS], "", "", Score(1.0), [])
+    expected = plain.logits(trainer.start.model, [5, tiny.EOS, 6]).log_softmax(0)[7]
+    assert float(trainer.logprobs(trainer.reference, [episode])[0][0]) == pytest.approx(float(expected), abs=1e-4)
+
+
+def test_a_token_that_the_policy_likes_more_than_the_reference_does_is_charged():
+    logprobs, reference = torch.tensor([[-1.0, -2.0, 0.0]]), torch.tensor([[-3.0, -1.0, 5.0]])
+    rewards = losses.token_rewards(logprobs, reference, torch.tensor([7.0]), torch.tensor([[1.0, 1.0, 0.0]]), 0.5)
+    assert rewards[0].tolist() == [-1, 7.5, 0]
+
+
+def test_the_linear_schedule_starts_at_the_peak_and_ends_one_step_above_zero(assets, tmp_path, monkeypatch):
+    rates, step = [], Optimizer.step
+    monkeypatch.setattr(
+        Optimizer,
+        "step",
+        lambda self, *rest: (rates.append([group["lr"] for group in self.adam.param_groups[1:]]), step(self, *rest)),
     )
+    train(tmp_path, assets.gpt2, steps=4, minibatches=1, lr_schedule="linear", critic_learning_rate=0.02)
+    torch.testing.assert_close(
+        torch.tensor(rates[::2]), torch.tensor([[1], [0.75], [0.5], [0.25]]) * torch.tensor([0.02, 1e-3, 0.01])
+    )
+
+
+def test_the_policys_ratio_and_the_gradients_norm_are_clipped_as_set():
+    assert tiny.ppo_step(tiny.trainer(clip_range=1e-3), 1)["clip_fraction"] > 0.1
+    assert tiny.ppo_step(tiny.trainer(clip_range=1e3), 1)["clip_fraction"] == 0
+    trainer, norms = tiny.trainer(max_grad_norm=1e-3), []
+    weights = [weight for group in trainer.optimizer.adam.param_groups for weight in group["params"]]
+    trainer.optimizer.adam.step = lambda: norms.append(
+        float(torch.nn.utils.get_total_norm([each.grad for each in weights if each.grad is not None]))
+    )
+    tiny.ppo_step(trainer, 1)
+    assert norms == pytest.approx([1e-3] * 8, rel=1e-2)
 
 
 def test_it_learns_and_the_critic_explains_the_returns(assets, tmp_path):
@@ -96,13 +121,13 @@ def test_it_learns_and_the_critic_explains_the_returns(assets, tmp_path):
 def test_a_new_process_and_stock_loaders_get_the_same_numbers(assets, tmp_path, lora):
     trainers = []
     with pytest.MonkeyPatch.context() as patch:
-        export = PpoTrainer.export
-        patch.setattr(PpoTrainer, "export", lambda self, folder: (trainers.append(self), export(self, folder)))
+        export = Trainer.export
+        patch.setattr(Trainer, "export", lambda self, folder: (trainers.append(self), export(self, folder)))
         train(tmp_path, assets.gpt2, lora=lora)
     episode = Episode(0, [4, 5], [6, 7], "", "", Score(0), [])
     with torch.no_grad():
-        logprob = float(trainers[0].logprobs(trainers[0].policy, [episode])[-1])
-        value = float(trainers[0].head(hidden_states(trainers[0].critic, [episode], finished=True))[-1])
+        logprob = float(trainers[0].logprobs(trainers[0].policy, [episode])[0][-1])
+        value = float(trainers[0].values([episode])[0][-1])
     assert abs(value) > 1e-3
     folder = open_checkpoint(tmp_path).path
     policy = (AutoPeftModelForCausalLM if lora else AutoModelForCausalLM).from_pretrained(folder / "policy")
@@ -135,10 +160,10 @@ def test_at_learning_rate_0_the_ratio_is_1_and_kl_0(ban_eos):
         model, learning_rate=0, temperature=0.7, episodes_per_step=11, minibatches=2, batch_size=4, ban_eos=ban_eos
     )
     for step in (1, 2):
-        episodes = trainer.collect(step)
-        row = trainer.update(step, episodes)
+        rollout = ppo.rollout(trainer, step)
+        row = ppo.update(trainer, step, rollout)
         assert (row["ratio"], row["kl"], row["clip_fraction"]) == pytest.approx((1, 0, 0), abs=1e-4)
-        torch.testing.assert_close(column(episodes, "logprobs"), column(episodes, "reference"), atol=1e-4, rtol=0)
+        torch.testing.assert_close(rollout.logprobs, rollout.reference_logprobs, atol=1e-4, rtol=0)
 
 
 def test_the_reference_includes_a_starting_adapter(assets, tmp_path):
@@ -156,32 +181,44 @@ def test_the_reference_includes_a_starting_adapter(assets, tmp_path):
 
 
 def test_an_episode_reads_the_same_alone_and_in_a_ragged_batch():
-    trainer = tiny.trainer(value_lam=0.9)
-    trainer.update(1, trainer.collect(1))
-    for episode in trainer.collect(2):
-        together = episode.reference + episode.values
-        trainer.read([episode])
-        assert episode.reference + episode.values == pytest.approx(together, abs=1e-4)
+    trainer = tiny.trainer()
+    tiny.ppo_step(trainer, 1)
+    episodes = trainer.sample(2)
+    for read in (trainer.values, lambda some: trainer.logprobs(trainer.reference, some)):
+        alone = {episode.number: read([episode])[episode.number] for episode in episodes}
+        torch.testing.assert_close(alone, read(episodes), atol=1e-4, rtol=0)
 
 
-def test_advantages_use_values_from_before_the_critic_learnt_the_episode():
-    trainer = tiny.trainer(value_lam=0.9, minibatches=1, epochs=2)
-    trainer.update(1, trainer.collect(1))
-    episodes = trainer.collect(2)
-    before = column(episodes, "values")
-    trainer.update(2, episodes)
-    torch.testing.assert_close(column(episodes, "values"), before, atol=1e-5, rtol=0)
-    assert (column(trainer.read(episodes), "values") - before).abs().max() > 1e-3
+def test_advantages_are_whitened_gae_on_the_values_from_before_the_update(monkeypatch):
+    trainer, used = tiny.trainer(minibatches=1, epochs=2, kl_coef=0.4, gamma=0.9, lam=0.7, head_learning_rate=0.05), []
+    tiny.ppo_step(trainer, 1)
+    rollout = ppo.rollout(trainer, 2)
+    before, expected = trainer.values(rollout.episodes), []
+    for n, episode in enumerate(rollout.episodes):
+        length = len(episode.tokens)
+        rewards = (-0.4 * (rollout.logprobs[n] - rollout.reference_logprobs[n]))[:length].tolist()
+        rewards[-1] += trainer.scale(episode.score.value)
+        values = [*before[n][:length].flatten().tolist(), 0]
+        deltas = [rewards[t] + 0.9 * values[t + 1] - values[t] for t in range(length)]
+        expected += [sum(0.63**ahead * delta for ahead, delta in enumerate(deltas[t:])) for t in range(length)]
+    expected, backward = torch.tensor(expected), ppo.policy_backward
+    monkeypatch.setattr(ppo, "policy_backward", lambda *given: (used.append(given[2]), backward(*given))[1])
+    ppo.update(trainer, 2, rollout)
+    whitened = (expected - expected.mean()) / expected.std(correction=0)
+    torch.testing.assert_close(flatten(used[0], rollout.episodes), whitened, atol=1e-4, rtol=0)
+    assert (trainer.values(rollout.episodes)[0] - before[0]).abs().max() > 1e-2
 
 
 def gradients(**changes):
     trainer = tiny.trainer(tiny.language_model("opt", dropout=0.5), minibatches=1, **changes)
-    for module in trainer.trained.values():  # LoRA's B and the head start at 0, which would hide most gradients.
+    for (
+        module
+    ) in trainer.optimizer.modules.values():  # LoRA's B and the head start at 0, which would hide most gradients.
         for weight in trainable(module):
             weight.data += 0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
-    trainer.descend = lambda step, weights: None
-    trainer.update(2, trainer.collect(2))
-    return [weight.grad for module in trainer.trained.values() for weight in trainable(module)]
+    trainer.optimizer.step = lambda step, modules: None
+    tiny.ppo_step(trainer, 2)
+    return [weight.grad for module in trainer.optimizer.modules.values() for weight in trainable(module)]
 
 
 @pytest.mark.parametrize("lora", [True, False])
@@ -199,16 +236,18 @@ def test_checkpointing_and_microbatches_change_no_gradient(lora, monkeypatch):
 
 def test_packed_layers_pass_the_same_gradients(monkeypatch):
     fast = gradients()
-    monkeypatch.setattr("valuetree.core.kernels._packable", lambda weight: False)
+    monkeypatch.setattr("valuetree.models.cpu._packable", lambda weight: False)
     torch.testing.assert_close(gradients(), fast, atol=2e-4, rtol=1e-2)
 
 
 def test_three_prompts_and_a_batch_of_eight_make_real_updates():
     trainer = tiny.trainer(prompts=tiny.PROMPTS[:3], batch_size=8)
-    before = {name: weight.clone() for name, weight in trainer.state().items()}
+    before = {name: weight.clone() for name, weight in trainer.optimizer.state().items()}
     for step in (1, 2):
-        trainer.update(step, trainer.collect(step))
-    assert all(not torch.equal(trainer.state()[name], weight) for name, weight in before.items() if "lora" in name)
+        tiny.ppo_step(trainer, step)
+    assert all(
+        not torch.equal(trainer.optimizer.state()[name], weight) for name, weight in before.items() if "lora" in name
+    )
 
 
 @pytest.mark.parametrize(
@@ -243,13 +282,13 @@ def test_a_constant_reward_divides_nothing_by_zero(assets, tmp_path):
 @pytest.mark.parametrize("lora", [True, False])
 def test_bf16_keeps_what_learns_in_fp32(lora):
     trainer = tiny.trainer(tiny.language_model("llama").bfloat16(), dtype="bfloat16", lora=lora)
-    episodes = trainer.collect(1)
-    row = trainer.update(1, episodes)
+    row = tiny.ppo_step(trainer, 1)
     assert torch.tensor(list(row.values())).isfinite().all()
     assert abs(row["kl"]) < (1e-6 if lora else 0.1)
-    assert {weight.dtype for module in trainer.trained.values() for weight in trainable(module)} == {torch.float32}
-    with trainer.autocast():
-        assert trainer.logprobs(trainer.policy, episodes).dtype == torch.float32
+    assert {weight.dtype for module in trainer.optimizer.modules.values() for weight in trainable(module)} == {
+        torch.float32
+    }
+    assert trainer.logprobs(trainer.policy, trainer.sample(1))[0].dtype == torch.float32
 
 
 def test_four_times_the_rollouts_take_no_more_memory():
@@ -263,7 +302,7 @@ def test_four_times_the_rollouts_take_no_more_memory():
         )
         trainer.start.reward.function = lambda completions: list(map(len, completions))
         with torch.profiler.profile(profile_memory=True) as profile:
-            trainer.update(1, trainer.collect(1))
+            tiny.ppo_step(trainer, 1)
         changes = sorted(
             (event.start_ns(), event.nbytes())
             for event in profile.profiler.kineto_results.events()

@@ -9,18 +9,19 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from valuetree.core.checkpoints import open_checkpoint
-from valuetree.core.codec import Codec
-from valuetree.core.processes import World
-from valuetree.core.prompts import from_memory
-from valuetree.decode.engine import Engine, Job
+from valuetree.config.settings import Source
+from valuetree.data.prompts import from_memory
+from valuetree.decode.decoder import Driver
+from valuetree.decode.engine import Job
 from valuetree.decode.tree import Node, Task
-from valuetree.lineup import Lineup
+from valuetree.models.tokenization import Tokenization
 from valuetree.rewards.function import FunctionReward
-from valuetree.settings import Source
-from valuetree.train.critic import Start
-from valuetree.train.ppo import PpoTrainer
+from valuetree.runtime.processes import World
+from valuetree.storage.checkpoints import open_checkpoint
+from valuetree.train import ppo
 from valuetree.train.settings import PpoSettings
+from valuetree.train.trainer import Start, Trainer
+from valuetree.workflows.bundle import ModelBundle
 
 EOS = 0
 LETTERS = "abcdefghijklmnopqrstuvwxyz .,:\n"
@@ -105,7 +106,7 @@ def decode(models, method, prompts, length, stop=(), samples=1, seed=0, batch_si
     """Token ids by (prompt, sample), from the engine."""
     jobs = [Job(number, Task(ids, length, frozenset(stop)), range(samples)) for number, ids in enumerate(prompts)]
     return {
-        (each.number, each.sample): each.tokens for each in Engine(models, method, seed, batch_size, budget).run(jobs)
+        (each.number, each.sample): each.tokens for each in Driver(models, method, seed, batch_size, budget).run(jobs)
     }
 
 
@@ -120,10 +121,8 @@ def weights(run):
 
 def probe(run):
     """As our decoding loads a run: the log-probability of token 7 after 4, 5, 6, and the value of all four."""
-    lineup = Lineup(Source(checkpoint=str(run)))
-    (policy, _), (critic, _) = lineup.network("policy"), lineup.network("critic")
-    policy.open(4, 4)
-    critic.open(4, 4)
+    bundle = ModelBundle(Source(checkpoint=str(run)))
+    (policy, _), (critic, _) = bundle.backend("policy"), bundle.backend("critic")
     node = Node.root(Task([4, 5, 6], 1))
     return float(policy.logits([node.prefix]).log_softmax(1)[0, 7]), float(critic.values([node.child(7).prefix]))
 
@@ -138,10 +137,14 @@ def vowels(completions, **columns):
 def trainer(model=None, prompts=PROMPTS, world=None, **changes):
     model = (model or language_model("gpt2")).requires_grad_(False)
     settings = PpoSettings(output_dir="unused", prompts=["unused"], **{**QUICK, **changes})
-    made = PpoTrainer(
+    made = Trainer(
         settings,
-        Start(model, Codec(tokenizer(), model), from_memory(prompts), FunctionReward(vowels)),
+        Start(model, Tokenization(tokenizer(), model), from_memory(prompts), FunctionReward(vowels)),
         world or World(),
     )
     made.calibrate()
     return made
+
+
+def ppo_step(trainer, step):
+    return ppo.update(trainer, step, ppo.rollout(trainer, step))

@@ -1,9 +1,10 @@
-"""A network that is a formula."""
+"""A back end that is a formula."""
 
 from math import sin
-from types import SimpleNamespace
 
 import torch
+
+from valuetree.decode.backends.base import Counters
 
 
 def fold(tokens):
@@ -16,12 +17,11 @@ def fold(tokens):
 class Toy:
     """By default, the toy model of fixtures/mcts_toy_cases.jsonl."""
 
-    device, position_bytes, pool = torch.device("cpu"), 1, SimpleNamespace(positions=0)
-    speculative_rows = 0
+    device, position_bytes, bytes_held = torch.device("cpu"), 1, 0
 
     def __init__(self, logits=None):
         self.formula = logits or (lambda tokens: [2 * sin(0.37 * fold(tokens) * (a + 1)) for a in range(12)])
-        self.asked = []
+        self.asked, self.counters = [], Counters()
 
     def logits(self, prefixes):
         return torch.tensor([self.formula(tokens) for tokens in self._read(prefixes)])
@@ -30,11 +30,11 @@ class Toy:
         return torch.tensor([sin(0.11 * fold(tokens)) for tokens in self._read(prefixes)])
 
     def _read(self, prefixes):
-        texts = [(*prefix.task.ids, *(each.token for each in prefix.generated())) for prefix in prefixes]
+        texts = [(*prefix.task.ids, *prefix.tokens()) for prefix in prefixes]
         self.asked += texts
         return texts
 
-    def open(self, *sizes):
+    def reserve(self, *sizes):
         """It keeps no cache."""
 
-    run = close = open
+    run = clear = reserve

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 from trl import ModelConfig, get_peft_config
 
-from valuetree.core.errors import ValuetreeError, brief
-from valuetree.core.models import twin
+from valuetree.errors import ValuetreeError, brief
+from valuetree.models.structure import twin
 from valuetree.train.settings import FitSettings
 
 
@@ -32,13 +32,9 @@ def trainable_copy(start: Any, settings: FitSettings) -> Any:
             if "lora_" in name:
                 weight.data, weight.requires_grad = weight.data.float().clone(), True
     else:
-        options = ModelConfig(
-            use_peft=True,
-            lora_r=settings.lora_r,
-            lora_alpha=settings.lora_alpha,
-            lora_dropout=0.0,
-            lora_target_modules=settings.lora_target_modules or "all-linear",
-        )
+        targets = settings.lora_target_modules or ["all-linear"]
+        lora = {"lora_r": settings.lora_r, "lora_alpha": settings.lora_alpha, "lora_target_modules": targets}
+        options = ModelConfig(use_peft=True, lora_dropout=0.0, **lora)
         try:
             with warnings.catch_warnings(action="ignore"):  # peft remarks on GPT-2's transposed weights.
                 model = get_peft_model(twin(start), get_peft_config(options))

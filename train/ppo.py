@@ -1,126 +1,100 @@
-"""PPO: the policy's half of a step."""
+"""One step of PPO (Schulman et al. 2017): rollout, score, advantages, update.
 
-from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
-from statistics import fmean
-from typing import Any
+Tables have a row for each of B episodes, of at most T tokens. Two things depart from the textbook, for search's sake:
+the score's scale is fixed once, and the value of the finished text is trained too.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from valuetree.core.batching import logit_slices
-from valuetree.core.kernels import speed_up
-from valuetree.core.models import twin
-from valuetree.core.processes import World
-from valuetree.decode.models import Models
-from valuetree.decode.network import Network
-from valuetree.train import objectives
-from valuetree.train.critic import CriticTrainer, Start, trainable
-from valuetree.train.rollouts import Episode, column, deal, hidden_states, microbatches, tempered_logits
+from valuetree.runtime.batching import logit_slices
+from valuetree.train import losses
+from valuetree.train.fit_critic import update_critic
+from valuetree.train.rollouts import Episode, describe, flatten, in_order, to_table
 from valuetree.train.settings import PpoSettings
+from valuetree.train.trainer import Trainer
 
 
-class PpoTrainer(CriticTrainer):
-    settings: PpoSettings
+@dataclass(frozen=True)
+class Rollout:
+    """A step's episodes, and what the models said of them before the update. Each table is [B, T]."""
 
-    def __init__(self, settings: PpoSettings, start: Start, world: World) -> None:
-        super().__init__(settings, start, world)
-        self.kl_coef, self.gamma, self.frozen_policy = settings.kl_coef, settings.gamma, None
-        self.policy = self.learner(start.model, "policy")
-        self.add_to_optimizer("policy", self.policy, settings.learning_rate)
-        self.reference = twin(start.model)
-        speed_up(self.reference, self.packed, few_rows=False)
+    episodes: list[Episode]
+    mask: Tensor
+    logprobs: Tensor
+    reference_logprobs: Tensor
+    values: Tensor
+    """Zeros at `value_lam` 1, where the critic's targets do not depend on them."""
 
-    def sampler(self) -> Models:
-        """A snapshot of the policy as it is now, dropped after the rollouts with all that it cached."""
-        return Models(Network(self.policy), banned=self.banned, keep_logprobs=True)
 
-    @torch.no_grad()
-    def read(self, episodes: list[Episode]) -> list[Episode]:
-        for batch in microbatches(episodes, self.settings.batch_size, self.device):
-            with self.autocast():
-                deal(self.logprobs(self.reference, batch), batch, "reference")
-                if self.settings.dtype != "float32":  # The sampler's rounding would show up as KL.
-                    deal(self.logprobs(self.policy, batch), batch, "logprobs")
-            if self.settings.value_lam < 1:  # Only then do the critic's targets depend on its values.
-                with self.autocast():
-                    hidden = hidden_states(self.critic, batch, finished=True)
-                deal(self.head(hidden), batch, "values", extra=1)
-        return episodes
+def rollout(trainer: Trainer, step: int) -> Rollout:
+    """Each process samples and scores a shard of the episodes, and then holds all of them. No weight changes."""
+    settings = cast(PpoSettings, trainer.settings)
 
-    def logprobs(self, model: Any, batch: Sequence[Episode]) -> Tensor:
-        hidden, tokens = hidden_states(model, batch, finished=False), column(batch, "tokens", self.device)
-        parts = logit_slices(len(tokens), self.device)
-        return torch.cat(
-            [self._logits(model, hidden[part]).log_softmax(1).gather(1, tokens[part, None])[:, 0] for part in parts]
-        )
+    def shard() -> tuple[list[Episode], dict[int, Tensor], dict[int, Tensor], dict[int, Tensor]]:
+        episodes = trainer.sample(step)
+        if settings.dtype == "float32":
+            logprobs = {episode.number: torch.tensor(episode.logprobs) for episode in episodes}
+        else:  # The sampler's rounding would show up as KL.
+            logprobs = trainer.logprobs(trainer.policy, episodes)
+        values = trainer.values(episodes) if settings.value_lam < 1 else {}
+        return episodes, logprobs, trainer.logprobs(trainer.reference, episodes), values
 
-    def _logits(self, model: Any, hidden: Tensor) -> Tensor:
-        return tempered_logits(model, hidden, self.settings.temperature, self.banned)
+    shards, logprobs, reference, values = zip(*trainer.world.each(shard), strict=True)
+    episodes = in_order(shards)
+    mask = pad_sequence([torch.ones(len(episode.tokens)) for episode in episodes], batch_first=True)
+    old_values = to_table(values)[:, :-1] * mask if settings.value_lam < 1 else torch.zeros_like(mask)
+    return Rollout(episodes, mask, to_table(logprobs), to_table(reference), old_values)
 
-    def tables(self, episodes: Sequence[Episode]) -> tuple[Tensor, Tensor, Tensor]:
-        """Rewards, values (0 while they are unknown) and the mask, each [episodes, tokens]."""
 
-        def table(name: str) -> Tensor:
-            return pad_sequence([torch.tensor(getattr(each, name)[: len(each.tokens)]) for each in episodes], True)
+def update(trainer: Trainer, step: int, rollout: Rollout) -> dict[str, float]:
+    """Update the critic and then the policy, and return the step's figures."""
+    settings, episodes, mask = cast(PpoSettings, trainer.settings), rollout.episodes, rollout.mask
 
-        mask = pad_sequence([torch.ones(len(episode.tokens)) for episode in episodes], True)
-        scores = torch.tensor([self.scale(episode.score.value) for episode in episodes])
-        rewards = objectives.token_rewards(table("logprobs"), table("reference"), scores, mask, self.kl_coef)
-        return rewards, table("values") if episodes[0].values else torch.zeros_like(mask), mask
+    # Score: every token pays for its KL, and the last also gets the text's normalised reward.
+    scores = torch.tensor([trainer.scale(episode.score.value) for episode in episodes])
+    rewards = losses.token_rewards(rollout.logprobs, rollout.reference_logprobs, scores, mask, settings.kl_coef)
 
-    def set_targets(self, episodes: Sequence[Episode]) -> None:
-        rewards, values, mask = self.tables(episodes)
-        returns = objectives.returns(rewards, values, mask, self.gamma, self.settings.value_lam)
-        deal(returns[mask.bool()], episodes, "targets")
-        # Textbook PPO never trains the finished text's value, but search and best-of-n ask for it.
-        for episode in episodes:
-            episode.targets.append(self.scale(episode.score.value))
+    # The critic goes first: its pass yields the values that advantages need, which spares a pass of their own.
+    returns = losses.returns(rewards, rollout.values, mask, settings.gamma, settings.value_lam)
+    values, critic_figures = update_critic(trainer, step, episodes, losses.value_targets(returns, scores, mask))
 
-    def learn(self, step: int, episodes: Sequence[Episode]) -> dict[str, float]:
-        """The critic goes first: its pass yields the values that advantages need, which spares a pass of their own."""
-        losses = super().learn(step, episodes)
-        rewards, values, mask = self.tables(episodes)
-        advantages = objectives.whiten(objectives.gae(rewards, values, mask, self.gamma, self.settings.lam), mask)
-        deal(advantages[mask.bool()], episodes, "advantages")
-        return self.run_epochs(step, episodes, self.backward, trainable(self.policy)) | losses
+    # Advantages: GAE, whitened over the whole step.
+    advantages = losses.whiten(losses.gae(rewards, values[:, :-1] * mask, mask, settings.gamma, settings.lam), mask)
 
-    def backward(self, batch: Sequence[Episode], minibatch: Sequence[Episode], epoch: int) -> dict[str, float]:
-        tokens = sum(len(episode.tokens) for episode in minibatch)
-        with self.autocast():
-            hidden = hidden_states(self.policy, batch, finished=False)
-        chosen, old, advantages = (column(batch, name, self.device) for name in ("tokens", "logprobs", "advantages"))
-        # The loss is a sum over tokens, so each slice's logits can be used and dropped before the next are made.
-        states = hidden.detach().requires_grad_()
-        sums: Counter[str] = Counter()
-        for part in logit_slices(len(chosen), self.device):
-            with self.autocast():
-                logits = self._logits(self.policy, states[part])
-            logprobs, entropy = objectives.logprobs_and_entropy(logits, chosen[part])
-            losses, clipped = objectives.clipped_policy_loss(
-                logprobs, old[part], advantages[part], self.settings.clip_range
-            )
-            (losses.sum() / tokens).backward()
-            with torch.no_grad():
-                figures = (
-                    torch.stack([losses.sum(), clipped.sum(), entropy, (logprobs - old[part]).exp().sum()]) / tokens
-                )
-            sums.update(dict(zip(("loss/policy", "clip_fraction", "entropy", "ratio"), figures.tolist(), strict=True)))
-        hidden.backward(states.grad)
-        return {**sums}
+    # The policy: the clipped loss.
+    backward = partial(policy_backward, trainer, rollout.logprobs, advantages, settings.clip_range)
+    policy_figures = trainer.optimizer.run_epochs(step, episodes, backward, trainer.policy)
 
-    def describe(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        return {
-            **super().describe(episodes),
-            "kl": fmean(sum(each.logprobs) - sum(each.reference) for each in episodes),
-        }
+    kl = (rollout.logprobs - rollout.reference_logprobs).sum(1).mean().item()
+    return describe(episodes) | {"kl": kl} | critic_figures | policy_figures
 
-    def export(self, folder: Path) -> None:
-        super().export(folder)
-        # Left to guess whether the embeddings changed, peft asks the hub.
-        self.policy.save_pretrained(
-            str(folder / "policy"), **({"save_embedding_layers": False} if self.settings.lora else {})
-        )
-        (folder / "policy" / "README.md").unlink(missing_ok=True)  # An empty model card.
+
+def policy_backward(
+    trainer: Trainer,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    clip_range: float,
+    batch: Sequence[Episode],
+    minibatch: Sequence[Episode],
+    epoch: int,
+) -> Mapping[str, float]:
+    """Add a microbatch's part of the gradient of the minibatch's mean clipped loss."""
+    count = sum(len(episode.tokens) for episode in minibatch)
+    old, advantages = (flatten(table, batch).to(trainer.device) for table in (old_logprobs, advantages))
+    hidden, tokens = trainer.policy_states(trainer.policy, batch)
+    # The loss is a sum over tokens, so each slice's logits can be used and dropped before the next are made.
+    states, sums = hidden.detach().requires_grad_(), torch.zeros(4, device=trainer.device)
+    for part in logit_slices(len(tokens), trainer.device):
+        logprobs, entropy = losses.logprobs_and_entropy(trainer.logits(trainer.policy, states[part]), tokens[part])
+        loss, clipped = losses.clipped_policy_loss(logprobs, old[part], advantages[part], clip_range)
+        (loss.sum() / count).backward()
+        sums += torch.stack([loss.sum(), clipped.sum(), entropy, (logprobs - old[part]).exp().sum()]).detach()
+    hidden.backward(states.grad)
+    return dict(zip(("loss/policy", "clip_fraction", "entropy", "ratio"), (sums / count).tolist(), strict=True))

@@ -1,40 +1,37 @@
-"""Episodes: sampled by the decoding engine, scored by the reward, and read back by the networks."""
+"""Episodes: sampled by the decoding engine, scored by the reward, and read back by the models."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 from random import Random
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from valuetree.core.batching import most_tokens
-from valuetree.core.codec import Codec
-from valuetree.core.models import project
-from valuetree.decode.engine import Engine, Job
-from valuetree.decode.models import Models
-from valuetree.decode.network import read_texts
-from valuetree.decode.sample import Sample as Sampling
-from valuetree.rewards.reward import Reward, Sample, Score
+from valuetree.data.degeneracy import loops
+from valuetree.decode.backends.tree.runner import read_texts
+from valuetree.decode.decoder import Driver
+from valuetree.decode.engine import Job
+from valuetree.models.tokenization import Tokenization
+from valuetree.rewards.reward import Reward, Score
+from valuetree.runtime.batching import sizes_for
 
 
-@dataclass
+@dataclass(frozen=True)
 class Episode:
-    """Lists have an entry a token. Values and targets have one more, for the finished text."""
-
     number: int
+    """Its place among the step's episodes, and its row in their tables."""
     prompt_ids: Sequence[int]
     tokens: list[int]
     prompt: str
     completion: str
     score: Score
     logprobs: list[float]
-    reference: list[float] = field(default_factory=list)
-    values: list[float] = field(default_factory=list)
-    advantages: list[float] = field(default_factory=list)
-    targets: list[float] = field(default_factory=list)
+    """Of each token, as the sampler saw it."""
 
 
 @lru_cache(maxsize=2)
@@ -47,31 +44,22 @@ def prompt_order(count: int, seed: int, first: int, episodes: int) -> list[int]:
     return [_shuffled(count, seed, n // count)[n % count] for n in range(first, first + episodes)]
 
 
-def sample_episodes(
-    models: Models, sampling: Sampling, jobs: Sequence[Job], seed: str, width: int, codec: Codec, reward: Reward
-) -> list[Episode]:
-    tasks = {job.number: job.task for job in jobs}
-    done = sorted(Engine(models, sampling, seed, width).run(jobs))
-    samples = [Sample(tasks[n].prompt, codec.completion(tasks[n].ids, tokens), tokens) for n, _, tokens, *_ in done]
+def sample_episodes(driver: Driver, jobs: Sequence[Job], tokenization: Tokenization, reward: Reward) -> list[Episode]:
     return [
-        Episode(
-            each.number,
-            tasks[each.number].ids,
-            each.tokens,
-            sample.prompt.text,
-            sample.completion,
-            score,
-            each.logprobs,
-        )
-        for each, sample, score in zip(done, samples, reward(samples), strict=True)
+        Episode(job.number, job.task.ids, done.tokens, sample.prompt.text, sample.completion, score, done.logprobs)
+        for job, done, sample, score in driver.scored(jobs, tokenization, reward)
     ]
+
+
+def in_order(shards: Iterable[Iterable[Episode]]) -> list[Episode]:
+    return sorted((episode for shard in shards for episode in shard), key=lambda episode: episode.number)
 
 
 def microbatches(episodes: Sequence[Episode], size: int, device: torch.device) -> Iterator[Sequence[Episode]]:
     """At most `size` episodes at a time, and fewer if they are long."""
     ordered = sorted(episodes, key=_length)
     while ordered:
-        count = min(size, max(1, most_tokens(device) // _length(ordered[-1])))
+        count = min(size, max(1, sizes_for(device).most_tokens // _length(ordered[-1])))
         yield ordered[-count:]
         del ordered[-count:]
 
@@ -92,21 +80,30 @@ def hidden_states(model: Any, episodes: Sequence[Episode], finished: bool) -> Te
     return hidden.index_select(0, torch.tensor(wanted, device=hidden.device))
 
 
-def tempered_logits(model: Any, hidden: Tensor, temperature: float, banned: Sequence[int]) -> Tensor:
-    """[tokens, vocabulary], in fp32."""
-    logits = project(model, hidden)
-    logits = logits if temperature == 1 else logits / temperature
-    # Finite, so that 0 times it is 0 in the entropy. Its gradient is 0 anyway, and autograd would copy the rest.
-    logits.detach().index_fill_(1, torch.tensor(list(banned), dtype=torch.long, device=logits.device), -1e9)
-    return logits
+def flatten(table: Tensor, episodes: Sequence[Episode], finished: bool = False) -> Tensor:
+    """The episodes' rows of a step's table, end to end, as `hidden_states` lays out their states."""
+    return torch.cat([table[episode.number, : len(episode.tokens) + finished] for episode in episodes])
 
 
-def column(episodes: Sequence[Episode], name: str, device: torch.device | None = None) -> Tensor:
-    """One of the episodes' lists, end to end."""
-    return torch.tensor([entry for episode in episodes for entry in getattr(episode, name)], device=device)
+def unflatten(flat: Tensor, episodes: Sequence[Episode], finished: bool = False) -> dict[int, Tensor]:
+    """The inverse of `flatten`: rows by episode number."""
+    rows = flat.detach().cpu().split([len(episode.tokens) + finished for episode in episodes])
+    return {episode.number: row.clone() for episode, row in zip(episodes, rows, strict=True)}
 
 
-def deal(flat: Tensor, episodes: Sequence[Episode], name: str, extra: int = 0) -> None:
-    """The inverse of `column`."""
-    for episode, part in zip(episodes, flat.cpu().split([len(each.tokens) + extra for each in episodes]), strict=True):
-        setattr(episode, name, part.tolist())
+def to_table(shards: Iterable[Mapping[int, Tensor]]) -> Tensor:
+    """Every process's rows as one table, padded with zeros."""
+    rows = {number: row for shard in shards for number, row in shard.items()}
+    return pad_sequence([rows[number] for number in range(len(rows))], batch_first=True)
+
+
+def describe(episodes: Sequence[Episode]) -> dict[str, float]:
+    """The step's figures that need no model."""
+    row = {
+        "reward": fmean(episode.score.value for episode in episodes),
+        "length": fmean(len(episode.tokens) for episode in episodes),
+        "empty_or_looping": 100 * fmean(not each.completion.strip() or loops(each.completion) for each in episodes),
+    }
+    if episodes[0].score.goal is not None:
+        row["goal_rate"] = 100 * fmean(bool(episode.score.goal) for episode in episodes)
+    return row

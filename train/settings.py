@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from valuetree.core.settings import Count, Fraction, NonNegative, Output, Positive, PromptSelection, Runtime, Tokens
+from valuetree.runtime.settings import Count, Fraction, NonNegative, Output, Positive, PromptSelection, Runtime, Tokens
 
 
 class FitSettings(Runtime, PromptSelection, Output):

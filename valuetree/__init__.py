@@ -6,10 +6,11 @@ The names in `__all__` are the public API. Every module, here and in the subpack
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from valuetree.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from valuetree.api import Decoder, ValuetreeError, evaluate, fit_critic, train_ppo
 
-__version__ = "0.1.0"
 __all__ = ["Decoder", "ValuetreeError", "evaluate", "fit_critic", "train_ppo"]
 
 

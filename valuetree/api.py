@@ -5,15 +5,20 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from valuetree.core.checkpoints import is_run
-from valuetree.core.errors import ValuetreeError
-from valuetree.core.prompts import from_memory
-from valuetree.core.settings import Runtime
-from valuetree.decode.registry import METHOD_KEYS, build_method
-from valuetree.lineup import Lineup
-from valuetree.settings import Generation, Scoring, Source
+from valuetree.config.settings import Generation, Source
+from valuetree.data.prompts import from_memory
+from valuetree.decode.methods.registry import METHOD_KEYS, build_method
+from valuetree.errors import ValuetreeError
+from valuetree.metrics.evaluator import Evaluator
+from valuetree.metrics.settings import Scoring
+from valuetree.runtime.processes import World
+from valuetree.runtime.settings import Runtime
+from valuetree.storage.checkpoints import is_run
+from valuetree.storage.generations import read_generations, to_generations
 from valuetree.train.settings import FitSettings, PpoSettings
-from valuetree.training import critic_settings, run_training
+from valuetree.workflows.bundle import ModelBundle
+from valuetree.workflows.planning import plan_decoding
+from valuetree.workflows.training import critic_settings, run_training
 
 __all__ = ["Decoder", "ValuetreeError", "evaluate", "fit_critic", "train_ppo"]
 
@@ -54,9 +59,7 @@ class Decoder:
             if tokenizer is None:
                 raise ValuetreeError("a model in memory needs its tokenizer too: Decoder(model, tokenizer)")
             source["device"] = runtime.get("device", str(model.device))
-        elif is_run(Path(named["model"])):
-            named["checkpoint"] = named.pop("model")
-        self._lineup = Lineup(Source.parse(source | named), tokenizer=tokenizer, **given)
+        self._bundle = ModelBundle(Source.parse(source | named).run_or_model(), tokenizer=tokenizer, **given)
 
     def decode(self, prompts: Iterable[Any], method: str = "sample", **settings: Any) -> list[dict[str, Any]]:
         """Rows as in a generations file, in the order of the prompts and then of the samples.
@@ -70,9 +73,8 @@ class Decoder:
             own.setdefault("amateur", self._amateur)
         generation = Generation.pick({"trees": 0, **settings})
         inputs = from_memory([prompts] if isinstance(prompts, str) else prompts)
-        plan = self._lineup.plan(inputs, build_method(method, own), generation)
-        wanted = [(index, range(generation.samples)) for index in range(len(inputs))]
-        return sorted(self._lineup.rows(plan, wanted, method), key=lambda row: (row["index"], row["sample"]))
+        plan = plan_decoding(self._bundle, inputs, build_method(method, own), generation)
+        return plan.all_rows(World(alone=True), method)
 
     def generate(self, prompts: Iterable[Any], method: str = "sample", **settings: Any) -> list[str]:
         """Like `decode`, returning only the completions."""
@@ -86,7 +88,8 @@ def train_ppo(
 
     `model` is a name, a folder, or a model in memory, which is copied into the run. `prompts` is a file, or a list.
     """
-    return _fit(PpoSettings.parse, "model", model, prompts, reward, tokenizer, {"output_dir": output_dir, **settings})
+    settings["output_dir"] = output_dir
+    return _fit(PpoSettings.parse, settings, tokenizer, model=model, prompts=prompts, reward=reward)
 
 
 def fit_critic(
@@ -101,38 +104,24 @@ def fit_critic(
     """Fit a critic to a run's policy or to any model, as `valuetree fit-critic` does. Returns the new run directory."""
     key = "checkpoint" if _is_location(model) and is_run(Path(model)) else "model"
     settings |= {} if output_dir is None else {"output_dir": output_dir}
-    return _fit(critic_settings, key, model, prompts, reward, tokenizer, settings)
+    return _fit(critic_settings, settings, tokenizer, prompts=prompts, reward=reward, **{key: model})
 
 
-def _fit(
-    parse: Callable[[Mapping[str, Any]], FitSettings],
-    key: str,
-    model: Any,
-    prompts: Any,
-    reward: Any,
-    tokenizer: Any,
-    values: dict[str, Any],
-) -> Path:
-    values = {
-        **values,
-        key: model if _is_location(model) else _IN_MEMORY,
-        "prompts": prompts if _is_location(prompts) else _IN_MEMORY,
-    }
-    if reward is not None:
-        values["reward"] = reward if isinstance(reward, str) else _IN_MEMORY
-    inputs = None if _is_location(prompts) else from_memory(prompts)
-    return run_training(
-        parse(values), inputs, reward if callable(reward) else None, None if _is_location(model) else model, tokenizer
-    )
+def _fit(parse: Callable[..., FitSettings], values: dict[str, Any], tokenizer: Any, **inputs: Any) -> Path:
+    """Names go into the settings, and objects in memory beside them."""
+    given = {"tokenizer": tokenizer}
+    for key, value in inputs.items():
+        if _is_location(value):
+            values[key] = value
+        elif value is not None:
+            values[key], given[key] = _IN_MEMORY, from_memory(value) if key == "prompts" else value
+    return run_training(parse(values), **given)
 
 
 def evaluate(
     generations: Location | Iterable[Mapping[str, Any]], *, reward: RewardSpec | None = None, **settings: Any
 ) -> dict[str, Any]:
     """Score a generations file, or rows with `prompt` and `completion`, as `valuetree evaluate --json` does."""
-    from valuetree.core.generations import read_generations, to_generations
-    from valuetree.metrics.evaluator import Evaluator
-
     scoring = Scoring.parse(settings)
     if isinstance(generations, str | PathLike):
         read = read_generations(Path(generations))

@@ -1,1 +1,0 @@
-"""Models, checkpoints, files and tracking. Internal."""

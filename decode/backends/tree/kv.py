@@ -1,0 +1,76 @@
+"""Where a model's keys, values and last hidden states are kept."""
+
+from collections.abc import Hashable
+from itertools import pairwise
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from torch import Tensor
+
+from valuetree.decode.tree import Task
+from valuetree.runtime.settings import MAX_TOKENS
+
+SharedKV = dict[Hashable, Tensor]
+"""A long prompt's states, stored once: keys [heads, width, tokens], values [heads, tokens, width].
+
+Both end in one more token, of zeros, which `SharedAttention.merge` uses.
+"""
+
+
+class KVCache:
+    """One slot for each tree position. Freed slots are used again first, so touched memory follows the live trees."""
+
+    def __init__(self) -> None:
+        self.free: list[int] = []
+        self.issued = 0
+        # Row k holds each slot's 2^k-th ancestor, so a path of any length is read in a few steps.
+        self.ancestors = np.zeros((MAX_TOKENS.bit_length(), 0), np.int32)
+        self.stores: dict[Hashable, Tensor] = {}  # [capacity, heads, width] under each name.
+        self.shared: WeakKeyDictionary[Task, SharedKV] = WeakKeyDictionary()
+
+    @property
+    def capacity(self) -> int:
+        return self.ancestors.shape[1]
+
+    @property
+    def positions(self) -> int:
+        """How many token positions are alive, shared prefixes included."""
+        return self.issued - len(self.free) + sum(task.shared for task in self.shared)
+
+    def take(self, parent: int | None) -> int:
+        """A slot for the position after the slot `parent`. The first of a path is its own parent."""
+        if self.free:
+            slot = self.free.pop()
+        else:
+            slot = self.issued
+            self.reserve(slot + 1)
+            self.issued += 1
+        self.ancestors[0, slot] = slot if parent is None else parent
+        return slot
+
+    def link(self, slots: np.ndarray) -> None:
+        """Work out the further ancestors of slots that have just been taken."""
+        for nearer, further in pairwise(self.ancestors):
+            further[slots] = nearer[nearer[slots]]
+
+    def paths(self, slots: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """[slots, longest]: each one's ancestors, oldest first, then itself, repeated: a stale slot could hold NaN."""
+        behind, longest = slots[:, None], int(lengths.max())
+        for level in self.ancestors[: (longest - 1).bit_length()]:
+            behind = np.concatenate([behind, level[behind]], 1)
+        return np.take_along_axis(behind, np.maximum(lengths[:, None] - 1 - np.arange(longest), 0), 1)
+
+    def write(self, name: Hashable, slots: Tensor, states: Tensor) -> Tensor:
+        """Store `states` [rows, heads, width], and return the whole store."""
+        if name not in self.stores:
+            self.stores[name] = states.new_empty(self.capacity, *states.shape[1:])
+        return self.stores[name].index_copy_(0, slots, states)
+
+    def reserve(self, positions: int) -> None:
+        if positions <= self.capacity:
+            return
+        capacity = max(positions, self.capacity * 3 // 2)
+        self.ancestors = np.pad(self.ancestors, ((0, 0), (0, capacity - self.capacity)))
+        for name, old in self.stores.items():
+            self.stores[name] = old.new_empty(capacity, *old.shape[1:])
+            self.stores[name][: self.issued] = old[: self.issued]

@@ -1,0 +1,26 @@
+"""Draw n samples and keep the one that the guide likes best."""
+
+from valuetree.decode.methods.base import Method, Need
+from valuetree.decode.queries import Guide, SamplingParams, Search, Steps
+from valuetree.decode.tree import Node
+from valuetree.runtime.settings import Width
+
+
+class BestOfN(Method, SamplingParams):
+    candidates: Width = 10
+    """How many whole samples to choose among."""
+    guide: Guide = "critic"
+    """What values a text."""
+
+    def needs(self) -> set[Need]:
+        return {self.guide}
+
+    def decode(self, node: Node, search: Search) -> Steps[Node]:
+        growing = [node] * self.candidates
+        finished: list[Node] = []
+        while growing:
+            growing = yield from search.sample(growing, self)
+            finished += [each for each in growing if each.done]
+            growing = [each for each in growing if not each.done]
+        values = yield from search.values(finished, self.guide)
+        return finished[values.index(max(values))]

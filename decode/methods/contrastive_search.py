@@ -1,0 +1,24 @@
+"""Contrastive search (Su et al. 2022, arXiv 2202.06417): likely tokens that do not resemble earlier ones."""
+
+from valuetree.decode.methods.base import Method
+from valuetree.decode.queries import Search, Steps
+from valuetree.decode.tree import Node
+from valuetree.runtime.settings import Fraction, Width
+
+
+class ContrastiveSearch(Method):
+    branching: Width = 4
+    """How many of the likeliest next tokens to consider."""
+    penalty_alpha: Fraction = 0.6
+    """Weight of a token's likeness to earlier ones, against its probability."""
+
+    def decode(self, node: Node, search: Search) -> Steps[Node]:
+        while not node.done:
+            options = yield from search.options(node, self.branching)
+            likeness = yield from search.likeness([node.child(token) for token in options.tokens])
+            scores = [
+                (1 - self.penalty_alpha) * probability - self.penalty_alpha * cosine
+                for probability, cosine in zip(options.probabilities, likeness, strict=True)
+            ]
+            node = node.child(options.tokens[scores.index(max(scores))])
+        return node

@@ -1,1 +1,0 @@
-"""Scores, tables and the report. Internal."""

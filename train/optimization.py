@@ -1,0 +1,95 @@
+"""Epochs of minibatch updates, shared among processes, and the optimiser's state."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from random import Random
+
+import torch
+from torch import Tensor, nn
+
+from valuetree.errors import ValuetreeError
+from valuetree.runtime.processes import World
+from valuetree.train.rollouts import Episode, microbatches
+from valuetree.train.settings import FitSettings
+
+Backward = Callable[[Sequence[Episode], Sequence[Episode], int], Mapping[str, float]]
+"""Adds a microbatch's part of its minibatch's gradient, in this epoch, and returns its part of the figures."""
+
+
+class Optimizer:
+    """AdamW over named modules, each with a learning rate of its own.
+
+    Every process holds all of a step's episodes, so minibatches and losses are those of a single process. Only the
+    forward and backward passes are sharded, and their gradients summed.
+    """
+
+    def __init__(self, settings: FitSettings, world: World, device: torch.device) -> None:
+        self.settings, self.world, self.device = settings, world, device
+        self.adam = torch.optim.AdamW([{"params": []}], betas=(0.9, 0.99), weight_decay=0)
+        self.modules: dict[str, nn.Module] = {}
+
+    def add(self, name: str, module: nn.Module, learning_rate: float) -> None:
+        self.modules[name] = module
+        self.adam.add_param_group({"params": trainable(module), "lr": learning_rate, "peak_lr": learning_rate})
+
+    def schedule(self, step: int) -> None:
+        remaining = 1 - (step - 1) / self.settings.steps if self.settings.lr_schedule == "linear" else 1
+        for group in self.adam.param_groups[1:]:
+            group["lr"] = group["peak_lr"] * remaining
+
+    def run_epochs(
+        self, step: int, episodes: Sequence[Episode], backward: Backward, *modules: nn.Module
+    ) -> dict[str, float]:
+        """Update `modules` once for each minibatch. Returns the means of what `backward` reports."""
+        settings, rng = self.settings, Random(f"{self.settings.seed}/minibatches/{step}")
+        sums: Counter[str] = Counter()
+        for epoch in range(settings.epochs):
+            shuffled = rng.sample(episodes, len(episodes))
+            for minibatch in (shuffled[index :: settings.updates] for index in range(settings.updates)):
+                for batch in microbatches(self.world.shard(minibatch), settings.batch_size, self.device):
+                    sums.update(backward(batch, minibatch, epoch))
+                self.step(step, modules)
+        totals: Counter[str] = Counter()
+        for shard in self.world.gather(sums):
+            totals.update(shard)
+        return {name: total / (settings.epochs * settings.updates) for name, total in totals.items()}
+
+    def step(self, step: int, modules: Sequence[nn.Module]) -> None:
+        weights = [weight for module in modules for weight in trainable(module)]
+        for weight in weights:
+            if weight.grad is None:  # This process had no episode in the minibatch.
+                weight.grad = torch.zeros_like(weight)
+        self.world.all_reduce([weight.grad for weight in weights if weight.grad is not None])
+        if not nn.utils.clip_grad_norm_(weights, self.settings.max_grad_norm).isfinite():
+            raise ValuetreeError(
+                f"gradients overflowed at step {step}: lower the learning rates; checkpoints are intact"
+            )
+        self.adam.step()  # It passes over the other modules' weights, which have no gradient.
+        self.adam.zero_grad()
+
+    def state(self) -> dict[str, Tensor]:
+        """What an exact resume needs."""
+        state = self._buffers()
+        for name, weight in self._weights().items():
+            state[name] = weight.detach()
+            state |= {f"{name}/{key}": value for key, value in self.adam.state[weight].items()}
+        return state
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        for name, buffer in self._buffers().items():
+            buffer.copy_(state[name])
+        for name, weight in self._weights().items():
+            weight.data.copy_(state[name])
+            moments = {key: state[f"{name}/{key}"].to(self.device, copy=True) for key in ("exp_avg", "exp_avg_sq")}
+            self.adam.state[weight] = {**moments, "step": state[f"{name}/step"].clone()}
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return dict(self.modules["head"].named_buffers("head"))
+
+    def _weights(self) -> dict[str, Tensor]:
+        named = (each for role, module in self.modules.items() for each in module.named_parameters(role))
+        return {name: weight for name, weight in named if weight.requires_grad}
+
+
+def trainable(module: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in module.parameters() if weight.requires_grad]

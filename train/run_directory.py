@@ -1,0 +1,119 @@
+"""A training's folder: what a resume must match, the log of steps, and the checkpoints."""
+
+import hashlib
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from valuetree.errors import ValuetreeError
+from valuetree.models.structure import digest
+from valuetree.runtime import files
+from valuetree.runtime.console import warn
+from valuetree.runtime.tracking import Tracker
+from valuetree.storage import checkpoints
+from valuetree.train.rollouts import Episode
+from valuetree.train.settings import FREE_ON_RESUME
+from valuetree.train.trainer import Trainer
+
+_SAMPLES_LOGGED = 4
+
+
+class RunDirectory:
+    """Only the main process writes to it."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.settings, self.path = trainer, trainer.settings, Path(trainer.settings.output_dir)
+        self.history: list[dict[str, Any]] = []
+        self.tracker: Tracker | None = None
+
+    def open(self) -> checkpoints.Checkpoint | None:
+        """Bring the folder to the state of its latest checkpoint, and return that."""
+        settings, run, identity = self.settings, self.path, self._identity()
+        checkpoints.refuse_to_clobber(run, settings.resume, settings.overwrite)
+        if settings.overwrite and checkpoints.checkpoints_in(run):
+            files.discard(run / "checkpoints")
+            if checkpoints.checkpoints_in(run / checkpoints.REFIT):  # It was fitted to the policy that has just gone.
+                files.discard(run / checkpoints.REFIT)
+        latest = checkpoints.open_checkpoint(run) if checkpoints.checkpoints_in(run) else None
+        run_id, step = uuid.uuid4().hex[:12], 0
+        if latest:
+            stored = files.read_json(run / "run.json")
+            run_id, step = stored["wandb_id"], latest.manifest.step
+            self._refuse_changes(stored["identity"], identity)
+            if step >= settings.steps:
+                return latest
+            if not (latest.path / "trainer.safetensors").exists():
+                raise ValuetreeError(f"{latest.path} has no trainer.safetensors, so it can decode but not resume")
+        self.history = [row for row in files.appended_lines(run / "metrics.jsonl") if row["step"] <= step]
+        files.write_json(run / "run.json", {"wandb_id": run_id, "identity": identity})
+        files.write_atomically(
+            run / "config.yaml", [yaml.safe_dump(settings.model_dump(exclude={"resume", "overwrite"}))]
+        )
+        files.write_atomically(run / "metrics.jsonl", map(files.json_line, self.history))
+        self.tracker = Tracker(run, settings.wandb_project, "train", settings.model_dump(), run_id)
+        return latest
+
+    def record(self, row: dict[str, Any], episodes: Sequence[Episode]) -> None:
+        samples = [
+            {"prompt": each.prompt, "completion": each.completion, "reward": each.score.value}
+            for each in episodes[:_SAMPLES_LOGGED]
+        ]
+        files.append_line(self.path / "metrics.jsonl", row | {"samples": samples})
+        self.history.append(row)
+        _warn_of_collapse(self.history)
+        if self.tracker:
+            self.tracker.log(row, samples=samples)
+
+    def save(self) -> None:
+        """A checkpoint of the last step recorded."""
+        trainer, settings, start = self.trainer, self.settings, self.trainer.start
+        manifest = checkpoints.Manifest(
+            step=self.history[-1]["step"],
+            base_model=start.base_model,
+            reference_model=start.reference_model,
+            reward=start.reward.name,
+            reward_mean=trainer.scale.mean,
+            reward_std=trainer.scale.std,
+            kl_coef=getattr(settings, "kl_coef", start.kl_coef),
+            gamma=getattr(settings, "gamma", 1.0),
+            ban_eos=settings.ban_eos,
+            max_new_tokens=settings.max_new_tokens,
+            train_seconds=round(sum(row["seconds"] for row in self.history), 1),
+        )
+        files.sync(self.path / "metrics.jsonl")  # A checkpoint never stands without its rows.
+        checkpoints.write_checkpoint(self.path, manifest, trainer.export, settings.keep_checkpoints)
+
+    def close(self) -> None:
+        if self.tracker:
+            self.tracker.close()
+
+    def _identity(self) -> dict[str, Any]:
+        start = self.trainer.start
+        prompts = repr([(task.ids, task.prompt.columns) for task in self.trainer.tasks])
+        return self.settings.model_dump(exclude={*FREE_ON_RESUME, "model", "checkpoint", "reward"}) | {
+            "prompts": hashlib.sha256(prompts.encode()).hexdigest()[:16],
+            "model": digest(start.model),
+            "reward": re.sub("/[^:]*/", "", start.reward.name),  # Without its folder, which may have moved.
+        }
+
+    def _refuse_changes(self, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+        changed = [key for key, value in stored.items() if identity.get(key) != value]
+        if changed:
+            was = ", ".join(key if key in ("prompts", "model") else f"{key} (was {stored[key]})" for key in changed)
+            raise ValuetreeError(
+                f"{self.path} was trained with a different {was}: restore that, or use another --output_dir"
+            )
+
+
+def _warn_of_collapse(history: Sequence[dict[str, Any]]) -> None:
+    """Once, on the step that crosses the line."""
+    collapsed = [row["empty_or_looping"] >= 50 for row in history]
+    if collapsed[-1] and not any(collapsed[:-1]):
+        warn(
+            f"at step {history[-1]['step']}, {history[-1]['empty_or_looping']:.0f}% of completions are empty or "
+            "repeat themselves. The reward may favour that: read the samples, and raise --kl_coef or use --ban_eos"
+        )

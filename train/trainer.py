@@ -1,0 +1,179 @@
+"""The models of a training, and how to sample from them, read with them and save them."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from valuetree.data.prompts import Prompt
+from valuetree.decode.answers import Models
+from valuetree.decode.backends.tree.runner import TreeRunner, verified
+from valuetree.decode.decoder import Driver
+from valuetree.decode.engine import Job
+from valuetree.decode.methods.sample import Sample as Sampling
+from valuetree.decode.tree import Task
+from valuetree.models.cpu import PackedWeight, speed_up
+from valuetree.models.critics import Critic, save_critic
+from valuetree.models.structure import project, twin, unwrapped
+from valuetree.models.tokenization import Tokenization
+from valuetree.rewards.reward import Reward, Scale, Score
+from valuetree.runtime.batching import logit_slices
+from valuetree.runtime.processes import World
+from valuetree.train.networks import ValueHead, trainable_copy
+from valuetree.train.optimization import Optimizer
+from valuetree.train.rollouts import Episode, hidden_states, microbatches, prompt_order, sample_episodes, unflatten
+from valuetree.train.settings import FitSettings, PpoSettings
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a training starts from."""
+
+    model: Any
+    tokenization: Tokenization
+    prompts: Sequence[Prompt]
+    reward: Reward
+    base_model: str = ""
+    reference_model: str = ""
+    kl_coef: float = 0.0
+    """With the two names above, for the manifest. A frozen policy's is still what `--kl_term` charges."""
+    critic: Critic | None = None
+    scale: Scale | None = None
+    policy_folder: Path | None = None
+    """Where the frozen policy is stored, if in a checkpoint of ours."""
+
+
+class Trainer:
+    """What PPO and critic fitting both work on. All randomness is a function of the seed and the step."""
+
+    def __init__(self, settings: FitSettings, start: Start, world: World) -> None:
+        self.settings, self.start, self.world = settings, start, world
+        length, tokenization = settings.max_new_tokens, start.tokenization
+        self.tasks = [
+            Task(tokenization.encode(prompt, length), length, tokenization.stop, prompt) for prompt in start.prompts
+        ]
+        self.banned = sorted(tokenization.stop) if settings.ban_eos else []
+        self.scale = start.scale or Scale()
+        runner = verified(start.model)
+        self.device = runner.device
+        self.optimizer = Optimizer(settings, world, self.device)
+        self._packed: dict[int, PackedWeight] = {}
+        self.critic = self._learner(start.critic.model if start.critic else start.model, "critic")
+        self.head = ValueHead(runner.width).to(self.device)
+        if start.critic:
+            self.head.start.copy_(start.critic.head.weight[0])
+        self.optimizer.add("critic", self.critic, settings.critic_learning_rate)
+        self.optimizer.add("head", self.head, settings.head_learning_rate)
+        self.policy: Any = None
+        self.frozen_policy: TreeRunner | None = runner
+        if isinstance(settings, PpoSettings):
+            self.policy, self.frozen_policy = self._learner(start.model, "policy"), None
+            self.optimizer.add("policy", self.policy, settings.learning_rate)
+            self.reference = twin(start.model)
+            speed_up(self.reference, self._packed, few_rows=False)
+
+    def _learner(self, model: Any, role: str) -> Any:
+        with torch.random.fork_rng([]):  # peft draws on the CPU, so every process gets the same adapter.
+            torch.default_generator.manual_seed(Random(f"{self.settings.seed}/{role}").getrandbits(63))
+            learner = trainable_copy(model, self.settings)
+        if self.settings.lora:
+            speed_up(learner, self._packed, few_rows=False)
+        elif role == "critic":
+            unwrapped(learner).requires_grad_(False).base_model.requires_grad_(True)
+        return learner
+
+    def autocast(self) -> Any:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.settings.dtype == "bfloat16")
+
+    def microbatches(self, episodes: Sequence[Episode]) -> Iterator[Sequence[Episode]]:
+        return microbatches(episodes, self.settings.batch_size, self.device)
+
+    def sample(self, step: int) -> list[Episode]:
+        """This process's shard of a step's episodes, scored. Step 0 is the calibration."""
+        settings = self.settings
+        count = settings.episodes_per_step if step else settings.calibration_episodes
+        order = prompt_order(len(self.tasks), settings.seed, max(step - 1, 0) * count, count)
+        jobs = self.world.shard([Job(number, self.tasks[index], [0]) for number, index in enumerate(order)])
+        # A policy that learns is snapshotted as it is now, and the snapshot is dropped after the rollouts.
+        models = Models(
+            self.frozen_policy or TreeRunner(self.policy), banned=self.banned, keep_logprobs=not self.frozen_policy
+        )
+        sampling = Sampling(temperature=settings.temperature, top_p=getattr(settings, "top_p", 1.0))
+        # Sampling keeps no activations, so its batches can be larger.
+        driver = Driver(models, sampling, f"{settings.seed}/step {step}", 4 * settings.batch_size)
+        return sample_episodes(driver, jobs, self.start.tokenization, self.start.reward)
+
+    def critic_states(self, batch: Sequence[Episode]) -> Tensor:
+        """[tokens + episodes, width]: before each token, and after the last."""
+        with self.autocast():
+            return hidden_states(self.critic, batch, finished=True)
+
+    def logits(self, model: Any, hidden: Tensor) -> Tensor:
+        """[tokens, vocabulary], in fp32, as the rollouts were sampled."""
+        with self.autocast():
+            logits = project(model, hidden)
+        logits = logits if self.settings.temperature == 1 else logits / self.settings.temperature
+        # Finite, so that 0 times it is 0 in the entropy. Its gradient is 0 anyway, and autograd would copy the rest.
+        logits.detach().index_fill_(1, torch.tensor(self.banned, dtype=torch.long, device=self.device), -1e9)
+        return logits
+
+    def policy_states(self, model: Any, batch: Sequence[Episode]) -> tuple[Tensor, Tensor]:
+        """The state [tokens, width] before each token, and the tokens."""
+        tokens = torch.tensor([token for episode in batch for token in episode.tokens], device=self.device)
+        with self.autocast():
+            return hidden_states(model, batch, finished=False), tokens
+
+    @torch.no_grad()
+    def logprobs(self, model: Any, episodes: Sequence[Episode]) -> dict[int, Tensor]:
+        """Of each episode's tokens, by episode number."""
+        rows: dict[int, Tensor] = {}
+        for batch in self.microbatches(episodes):
+            hidden, tokens = self.policy_states(model, batch)
+            parts = logit_slices(len(tokens), self.device)
+            found = [self.logits(model, hidden[part]).log_softmax(1).gather(1, tokens[part, None]) for part in parts]
+            rows |= unflatten(torch.cat(found)[:, 0], batch)
+        return rows
+
+    @torch.no_grad()
+    def values(self, episodes: Sequence[Episode]) -> dict[int, Tensor]:
+        """Before each token and after the last, by episode number."""
+        rows: dict[int, Tensor] = {}
+        for batch in self.microbatches(episodes):
+            rows |= unflatten(self.head(self.critic_states(batch)), batch, finished=True)
+        return rows
+
+    @torch.no_grad()
+    def calibrate(self) -> None:
+        """Fix the reward's scale and the head's statistics, once, under the initial policy."""
+
+        def measure() -> tuple[list[Score], Tensor]:
+            episodes = self.sample(0)
+            moments = torch.zeros(3, len(self.head.weight), dtype=torch.float64)
+            for batch in self.microbatches(episodes):
+                hidden = self.critic_states(batch).cpu().double()
+                moments += torch.stack([(hidden**power).sum(0) for power in range(3)])
+            return [episode.score for episode in episodes], moments
+
+        scores, moments = zip(*self.world.each(measure), strict=True)
+        self.scale = self.start.scale or Scale.fit([score.value for shard in scores for score in shard])
+        count, total, squares = torch.stack(moments).sum(0)
+        self.head.standardise_by(total / count, (squares / count - (total / count) ** 2).clamp(min=0))
+
+    def export(self, folder: Path) -> None:
+        """Write the models in the forms that stock transformers and peft load, and the state to resume from."""
+        self.start.tokenization.tokenizer.save_pretrained(folder / "tokenizer")
+        save_critic(self.critic, self.head.folded()[None], folder / "critic")
+        if self.policy is not None:
+            # Left to guess whether the embeddings changed, peft asks the hub.
+            options = {"save_embedding_layers": False} if self.settings.lora else {}
+            self.policy.save_pretrained(str(folder / "policy"), **options)
+            (folder / "policy" / "README.md").unlink(missing_ok=True)  # An empty model card.
+        elif self.start.policy_folder:
+            shutil.copytree(self.start.policy_folder, folder / "policy")
+        save_file(self.optimizer.state(), folder / "trainer.safetensors")

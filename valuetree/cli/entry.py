@@ -1,0 +1,72 @@
+"""From the arguments to a command, and from its errors to one line and an exit status."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from valuetree.cli.commands import COMMANDS
+from valuetree.cli.flags import Parser, add_method_settings, add_settings, with_underscores
+from valuetree.config.layers import KEYS, load_config, presets
+from valuetree.config.settings import DecodeSettings
+from valuetree.errors import ValuetreeError
+from valuetree.report.sheets import SheetSettings
+from valuetree.runtime.console import printable, say
+from valuetree.runtime.settings import Settings
+from valuetree.runtime.signals import Stopped
+from valuetree.version import __version__
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="valuetree", description="Train with PPO, keep the critic, and search with it while decoding.")
+    parser.add_argument("--version", action="version", version=f"valuetree {__version__}")
+    choices = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    made = {}
+    for name, command in COMMANDS.items():
+        summary = command.summary or command.settings[0].__doc__
+        made[name] = own = choices.add_parser(
+            name, help=summary, description=summary, usage="%(prog)s [options]", allow_abbrev=False
+        )
+        if name in KEYS:
+            own.add_argument("--config", metavar="NAME|FILE", help=f"A YAML file or a preset: {', '.join(presets())}.")
+        add_settings(own, command.settings, KEYS.get(name, SheetSettings.options()))
+        if DecodeSettings in command.settings:
+            add_method_settings(own)
+    made["evaluate"].add_argument("files", nargs="+", metavar="FILE")
+    made["report"].add_argument("dir", metavar="DIR")
+    made["ab-sheet"].add_argument("first", metavar="FIRST.jsonl")
+    made["ab-sheet"].add_argument("second", metavar="SECOND.jsonl")
+    made["ab-results"].add_argument("sheets", nargs="+", metavar="SHEET.csv")
+    made["ab-results"].add_argument("--key", required=True, help="The key that ab-sheet wrote.")
+    made["ab-results"].add_argument("--json", action="store_true", help="Print JSON.")
+    return parser
+
+
+def _terminate(number: int, frame: Any) -> None:
+    raise Stopped(signal.Signals(number))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    before = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        known, unknown = build_parser().parse_known_args(
+            with_underscores(sys.argv[1:] if arguments is None else arguments)
+        )
+        flags = vars(known)
+        name, config = flags.pop("command"), flags.pop("config", None)
+        if unknown:
+            Settings.refuse_unknown([unknown[0].lstrip("-").partition("=")[0]], KEYS.get(name, ()), f"{name}: ")
+            raise ValuetreeError(f"{name}: unexpected argument {unknown[0]}")
+        COMMANDS[name].run(load_config(config) if config else {}, flags)
+    except BrokenPipeError:  # As in `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ValuetreeError, OSError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as stop:
+        say(f"stopped: {str(stop) or 'what was saved is intact'}")
+        return 128 + getattr(stop, "cause", signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    return 0

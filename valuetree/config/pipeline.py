@@ -1,0 +1,63 @@
+"""From a `run` config to its trainings and its comparison."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from valuetree.config.layers import KEYS, complete, filled, layered, needs_prompts, values_for
+from valuetree.config.settings import RunSettings
+from valuetree.config.sweeps import Comparison, plan_comparison
+from valuetree.errors import ValuetreeError
+from valuetree.runtime.settings import Settings
+from valuetree.train.settings import PpoSettings
+
+
+@dataclass(frozen=True)
+class Training:
+    settings: PpoSettings
+    continues: Path | None
+    """A shorter run of the same training, whose steps need not be repeated."""
+    refit: dict[str, Any] | None
+
+
+def plan_run(config: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[list[Training], Comparison]:
+    """Every stage's settings, so that a mistake does not wait for hours of training."""
+    settings = RunSettings.parse(layered(values_for("run", config), flags))
+    folder, stage = Path(settings.output_dir), partial(_stage, config, flags, not settings.overwrite)
+    trainings: dict[str, Training] = {}
+    for name, changes in (settings.trainings or {"ppo": {"refit": "fit-critic" in config}}).items():
+        Settings.refuse_unknown(changes, {*KEYS["train"], "continues", "refit"}, f"under trainings, {name}: ")
+        own, earlier = {key: value for key, value in changes.items() if key in KEYS["train"]}, changes.get("continues")
+        if earlier and (earlier not in trainings or trainings[earlier].settings.lr_schedule != "constant"):
+            raise ValuetreeError(f"{name} can only continue a training listed above it, with a constant lr_schedule")
+        values = trainings[earlier].settings.model_dump() | own if earlier else stage("train", own)
+        ppo = PpoSettings.parse(values | {"output_dir": folder / name})
+        refit = stage("fit-critic", {"checkpoint": ppo.output_dir}) if changes.get("refit") else None
+        trainings[name] = Training(ppo, folder / earlier if earlier else None, refit)
+    return list(trainings.values()), _comparison(config, flags, folder, folder / next(iter(trainings)))
+
+
+def _stage(
+    config: Mapping[str, Any], flags: Mapping[str, Any], resume: bool, command: str, changes: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A training's values. The comparison's prompts are a test set, so --prompts and --limit do not reach it."""
+    values = layered(values_for(command, config), changes)
+    fills_a_folder = needs_prompts(values) and values["prompts"] != "{prompts}"
+    private = {"output_dir", "limit"} if fills_a_folder else {"output_dir", "limit", "prompts"}
+    values = layered(values, {key: flags[key] for key in flags.keys() & KEYS[command] - private})
+    if needs_prompts(values) and "prompts" in flags:
+        raise ValuetreeError("this config trains and compares on separate --prompts: use train, then compare")
+    return complete(values | {"resume": resume})
+
+
+def _comparison(config: Mapping[str, Any], flags: Mapping[str, Any], folder: Path, first_run: Path) -> Comparison:
+    values = layered(values_for("compare", config), {"checkpoint": str(first_run)})
+    if isinstance(values.get("methods"), list):
+        rows = [row for row in values["methods"] if isinstance(row, dict)]
+        values["methods"] = [
+            {key: filled(value, "{output_dir}", str(folder)) for key, value in row.items()} for row in rows
+        ]
+    shared = {key: flags[key] for key in flags.keys() & KEYS["compare"]}
+    return plan_comparison(values, shared | {"output_dir": folder / "results"})

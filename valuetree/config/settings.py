@@ -1,0 +1,182 @@
+"""The settings of the commands that decode, evaluate and build prompts. Nothing here imports torch."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from valuetree.decode.methods.base import Method
+from valuetree.decode.methods.registry import METHOD_KEYS, build_method
+from valuetree.metrics.settings import Scoring
+from valuetree.runtime.settings import (
+    Count,
+    Fraction,
+    Output,
+    Positive,
+    PromptSelection,
+    Runtime,
+    Settings,
+    Tokens,
+    Width,
+)
+from valuetree.storage.checkpoints import is_run
+
+
+class Source(Runtime):
+    """Which models decode."""
+
+    checkpoint: str | None = None
+    """A run directory, or one of its checkpoints."""
+    model: str | None = None
+    """A causal language model, in place of a checkpoint: a hub name, a folder, or a LoRA adapter."""
+    critic: str | None = None
+    """A one-label sequence classifier or value model; another run; or a run inside the checkpoint's, such as refit."""
+    reward: str | None = None
+    """sentiment:positive, sentiment:negative, classifier:MODEL:LABEL, model:MODEL or FILE.py:FUNCTION."""
+    untrained: bool = False
+    """Decode with the model that the checkpoint's training started from."""
+
+    def run_or_model(self) -> Self:
+        """Where one argument takes either, a `model` that names a run is the checkpoint."""
+        if self.model and is_run(Path(self.model)):
+            return self.model_copy(update={"checkpoint": self.model, "model": None})
+        return self
+
+
+class Generation(Settings):
+    """What to generate, whatever the method."""
+
+    samples: Width = 1
+    """Completions a prompt."""
+    max_new_tokens: Tokens | None = None
+    """The longest completion; by default the checkpoint's trained length, or 20."""
+    ban_eos: bool | None = None
+    """Never end a completion early; by default as the checkpoint was trained, or false."""
+    prompt_tokens: Tokens | None = None
+    """Split whole texts: this many tokens are the prompt, and the rest is the reference."""
+    seed: int = 0
+    """Fixes every sample."""
+    batch_size: Count = 256
+    """Searches run at once on one device. It changes only speed and memory."""
+    kv_budget_gb: Positive | None = None
+    """Fewer searches run at once to keep their KV under this; by default 2 on a CPU, half of what is free on a GPU."""
+    trees: Annotated[int, Field(ge=0)] = 3
+    """Record the search trees of this many prompts' first samples, for the report."""
+
+
+class DecodeSettings(Source, Generation, PromptSelection, Output):
+    """Continue prompts with one method."""
+
+    prompt: str | None = None
+    """One prompt."""
+    prompts: str | None = None
+    """A prompt file, hf:NAME[:CONFIG][@SPLIT] for a data set, or a shipped set such as demo:test/negative."""
+    method: str
+    """The decoding method."""
+    output: str | None = None
+    """The JSON Lines file to write, and to resume if it is unfinished. Without it, completions are printed."""
+    explain: bool = False
+    """Print the search behind each token."""
+
+    @model_validator(mode="after")
+    def _one_of_each(self) -> Self:
+        if (self.checkpoint is None) == (self.model is None):
+            raise ValueError("give either --checkpoint DIR or --model ID")
+        if (self.prompt is None) == (self.prompts is None):
+            raise ValueError("give either --prompt TEXT or --prompts FILE")
+        if self.explain and self.method != "mcts":
+            raise ValueError("--explain shows a search tree, so it needs --method mcts")
+        return self
+
+
+def parse_decode(values: Mapping[str, Any]) -> tuple[DecodeSettings, Method]:
+    """One flat set of keys holds the command's settings and the method's."""
+    known = {*DecodeSettings.model_fields, *METHOD_KEYS}
+    DecodeSettings.refuse_unknown(values, known)
+    settings = DecodeSettings.pick(values)
+    return settings, build_method(settings.method, {key: values[key] for key in values if key in METHOD_KEYS})
+
+
+class EvaluateSettings(Scoring):
+    """Score generation files, ours or other tools'. A row needs a prompt and a completion."""
+
+    limit: Count | None = None
+    """Score only this many prompts of each file."""
+    as_json: bool = Field(False, alias="json")
+    """Print a list with an object a file."""
+
+
+class CompareSettings(Output):
+    """Decode with each of a config's methods, then evaluate. Run again, it continues."""
+
+    output_dir: str
+    """Where generations, results and the report go."""
+    methods: list[dict[str, Any]] = Field(min_length=1)
+    """In a config: the rows of the table. A list in place of a value gives a row for each."""
+    baseline: str | None = None
+    """The row that other rows' goal rates are compared with, prompt by prompt."""
+
+
+class PromptsSettings(Runtime, PromptSelection):
+    """Build half-sentence prompts from a corpus, or from a model's own samples, and sort them by sentiment."""
+
+    output_dir: str
+    """Gets train/ and test/, each with negative.jsonl, neutral.jsonl and positive.jsonl."""
+    corpus: str | None = None
+    """A file or data set of English texts."""
+    model: str | None = None
+    """The language model that writes the texts, where there is no corpus, and the continuations."""
+    texts: Width = 1000
+    """How many texts the model writes."""
+    reward: str = "sentiment:positive"
+    """The classifier, with its positive label."""
+    continuations: Annotated[int, Field(ge=0, le=1000)] = 0
+    """Sort by the share of this many sampled continuations that are positive (DExperts: 25). Hours on a CPU."""
+    margin: Annotated[float, Field(ge=0, lt=0.5)] = 0.03
+    """Scores this close to 0 are negative, this close to 1 positive, and the rest neutral."""
+    test_fraction: Fraction = 0.2
+    """The share held out."""
+    exclude: str | None = None
+    """Drop prompts that match this regular expression, in any case."""
+    seed: int = 0
+    """Fixes the samples and the split."""
+    overwrite: bool = False
+    """Replace earlier results instead of refusing."""
+
+    @field_validator("exclude")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"not a regular expression ({error})") from None
+        return pattern
+
+    @model_validator(mode="after")
+    def _has_text(self) -> Self:
+        if self.model is None and (self.corpus is None or self.continuations):
+            raise ValueError("--continuations needs --model" if self.corpus else "give --corpus FILE or --model ID")
+        return self
+
+
+class RunSettings(Runtime, Output):
+    """A config's trainings, then its comparison. Run again, it continues."""
+
+    output_dir: str
+    """Gets a run directory for each training, and results/."""
+    trainings: dict[str, dict[str, Any]] | None = None
+    """In a config: each training's name and changes to the train section. By default, that section alone."""
+    prompts: str | None = None
+    """The folder that fills {prompts} in the config; where it has no such blank, the comparison's prompts."""
+    limit: Count | None = None
+    """Compare on only this many prompts."""
+    samples: Width | None = None
+    """Completions a prompt."""
+    reward: str | None = None
+    """In place of the config's."""
+    batch_size: Count | None = None
+    """Per device. It changes only speed and memory."""
+    seed: int | None = None
+    """Fixes the trainings and every sample."""

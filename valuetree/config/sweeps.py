@@ -1,0 +1,105 @@
+"""From a `compare` config to the rows of its table. A list in place of a value gives a row for each."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from valuetree.config.layers import ROW_KEYS, complete, layered
+from valuetree.config.settings import CompareSettings, DecodeSettings, parse_decode
+from valuetree.decode.methods.base import Method
+from valuetree.decode.methods.registry import METHOD_KEYS, method_class
+from valuetree.errors import ValuetreeError, suggest
+from valuetree.metrics.settings import Scoring
+from valuetree.rewards.specs import parse_spec
+from valuetree.runtime.settings import Settings
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    series: str
+    """The name without its last swept setting. Entries of one series form a curve."""
+    swept: dict[str, Any]
+    decode: DecodeSettings
+    method: Method
+    judge: str | None
+    baseline: str | None
+
+    @property
+    def path(self) -> Path:
+        return Path(str(self.decode.output))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    settings: CompareSettings
+    scoring: Scoring
+    entries: list[Entry]
+
+
+def plan_comparison(config: Mapping[str, Any], flags: Mapping[str, Any]) -> Comparison:
+    values = layered(config, flags)
+    if "methods" not in values:
+        raise ValuetreeError("compare needs a --config that lists `methods` under `compare`, such as --config demo")
+    settings = CompareSettings.pick(values)
+    # A row's own reward and judge are passed with the row; these others may be swept, and decoding checks them.
+    fixed = {key: value for key, value in values.items() if key == "metrics" or not isinstance(value, list)}
+    scoring = Scoring.pick(fixed | {"reward": None, "judge": None})
+    entries = [entry for row in settings.methods for entry in _expand(row, config, flags, settings)]
+    for key in METHOD_KEYS & flags.keys():
+        if not any(key in type(entry.method).model_fields for entry in entries):
+            raise ValuetreeError(f"no method of this config uses --{key}: drop it")
+    names = {entry.name: entry for entry in entries}
+    for entry in entries:
+        if sum(other.path == entry.path for other in entries) > 1:
+            raise ValuetreeError(f"two rows are named {entry.name}: give each its own `name`")
+        if entry.baseline and entry.baseline not in names:
+            raise ValuetreeError(f"the baseline {entry.baseline} is not a row{suggest(entry.baseline, names)}")
+        if entry.baseline and _prompts_of(entry) != _prompts_of(names[entry.baseline]):
+            raise ValuetreeError(f"{entry.name} and its baseline {entry.baseline} have different prompts")
+    return Comparison(settings, scoring, entries)
+
+
+def _prompts_of(entry: Entry) -> dict[str, Any]:
+    return entry.decode.model_dump(include={"prompt", "prompts", "limit", "offset", "prompt_tokens"})
+
+
+def _expand(
+    row: Mapping[str, Any], config: Mapping[str, Any], flags: Mapping[str, Any], settings: CompareSettings
+) -> list[Entry]:
+    Settings.refuse_unknown(row, {*ROW_KEYS, "name", "baseline"}, "under compare, methods: ")
+    if "method" not in row:
+        raise ValuetreeError(f"each row under `methods` needs a `method`, and this has none: {dict(row)}")
+    if isinstance(row["method"], list):
+        named = [{**row, "method": each, "name": f"{row.get('name', '')} {each}".strip()} for each in row["method"]]
+        return [entry for each in named for entry in _expand(each, config, flags, settings)]
+    unused = METHOD_KEYS - method_class(str(row["method"])).model_fields.keys()
+    if row.get("model") or row.get("checkpoint"):  # Such a row is there to show that other model.
+        flags = {key: value for key, value in flags.items() if key not in ("model", "checkpoint")}
+    defaults, overrides = ({key: layer[key] for key in layer if key in ROW_KEYS - unused} for layer in (config, flags))
+    values = complete(layered(defaults, row, overrides))
+    title, baseline = str(values.pop("name", row["method"])), values.pop("baseline", settings.baseline)
+    lists = {key: value for key, value in values.items() if isinstance(value, list)}
+    if empty := [key for key, value in lists.items() if not value]:
+        raise ValuetreeError(f"{title}: the list for {empty[0]} is empty")
+    entries = []
+    for combination in product(*lists.values()):
+        swept = dict(zip(lists, combination, strict=True))
+        labels = [_label(key, value) for key, value in swept.items()]
+        name, chosen = " ".join([title, *labels]), values | swept
+        stem = re.sub(r"[^\w.=+-]+", "-", name.lower()).strip("-.")
+        output = Path(settings.output_dir, "generations", f"{stem}.jsonl")
+        if judge := chosen.pop("judge", None):
+            parse_spec(judge)
+        decode, method = parse_decode({**chosen, "output": output, "overwrite": settings.overwrite})
+        entries.append(Entry(name, " ".join([title, *labels[:-1]]), swept, decode, method, judge, baseline))
+    return entries
+
+
+def _label(key: str, value: Any) -> str:
+    if key == "prompts":
+        return Path(str(value)).stem
+    return f"{key}={Path(value).name if isinstance(value, str) else value}"

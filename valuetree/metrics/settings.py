@@ -1,0 +1,32 @@
+"""How generations are scored."""
+
+from typing import Literal
+
+from valuetree.runtime.settings import Count, Runtime
+
+Metric = Literal[
+    "goal_rate", "reward", "length", "perplexity", "dist_2", "dist_3", "degenerate", "div", "mauve", "coherence"
+]
+
+
+class Scoring(Runtime):
+    metrics: list[Metric] | None = None
+    """By default goal_rate and reward (given a reward), length, perplexity, dist_2, dist_3 and degenerate."""
+    reward: str | None = None
+    """The reward; by default the one stored with the generations, unless that is a Python file."""
+    judge: str | None = None
+    """A second classifier, reported as judge_rate beside goal_rate: nli:positive, or any reward with classes."""
+    judge_dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """The judge's precision, if not --dtype."""
+    judge_samples: Count | None = None
+    """Judge only each prompt's first this many samples: a large judge can take longer than the decoding."""
+    fluency_model: str = "openai-community/gpt2"
+    """The language model for perplexity."""
+    coherence_model: str = "sentence-transformers/all-MiniLM-L6-v2"
+    """The sentence encoder for coherence."""
+    mauve_model: str = "openai-community/gpt2"
+    """The language model whose features MAUVE compares."""
+    batch_size: Count | None = None
+    """At most this many texts in one forward pass. It changes only speed and memory."""
+    seed: int = 0
+    """Fixes the bootstrap and MAUVE's clustering."""

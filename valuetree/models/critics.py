@@ -1,0 +1,129 @@
+"""Critics: a transformer with one linear layer on its last hidden state, however it was saved."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from valuetree.errors import ValuetreeError
+from valuetree.models.loading import adapter_config, find_file, load_model, loading
+from valuetree.models.structure import backbone, twin, unwrapped
+from valuetree.runtime.settings import Runtime
+
+# TRL's old wrapper; TRL 1.12, reward models, OpenRLHF and verl; OpenRLHF; verl.
+HEADS = ("v_head.summary", "score", "value_head", "classifier")
+_HEAD_KEY = re.compile(rf"(?:base_model\.model\.)?({'|'.join(map(re.escape, HEADS))})\.(weight|bias)")
+
+
+@dataclass(frozen=True)
+class Critic:
+    model: Any
+    """Only its backbone is used."""
+    head: nn.Linear
+    """In fp32, with one output."""
+
+
+def critic_from(model: Any) -> Critic:
+    """The critic in a model that is already in memory."""
+    inner = unwrapped(twin(model))
+    tensors = {re.sub(r"\.modules_to_save\.\w+", "", key): value for key, value in inner.state_dict().items()}
+    body = getattr(inner, "pretrained_model", inner)
+    return _assemble(body, tensors, unwrapped(body).config, type(model).__name__)
+
+
+def load_critic(name: str, runtime: Runtime, base: Any | None = None) -> Critic:
+    """A critic from a folder or the hub. For an adapter, `base` spares loading its base model again."""
+    config = adapter_config(name)
+    if config is None:
+        tensors = _head_tensors(name)
+        _head_name(tensors, name)
+        model = load_model(name, runtime, "AutoModel")
+        return _assemble(model, tensors, model.config, name)
+    with loading(name):
+        tensors = load_file(find_file(name, "adapter_model.safetensors") or f"{name}/adapter_model.safetensors")
+    _head_name(tensors, name)
+    base = load_model(config.base_model_name_or_path, runtime) if base is None else twin(base)
+    config.task_type, config.modules_to_save, config.base_model_name_or_path = None, None, None
+    with loading(name), torch.random.fork_rng([]):
+        model = get_peft_model(base, config)
+        if missing := sorted(set(get_peft_model_state_dict(model, save_embedding_layers=False)) - set(tensors)):
+            raise ValuetreeError(f"the critic {name} lacks the weights {', '.join(missing[:4])}")
+        set_peft_model_state_dict(model, {key: value for key, value in tensors.items() if not _HEAD_KEY.fullmatch(key)})
+    return _assemble(model.eval().requires_grad_(False), tensors, base.config, name)
+
+
+def _head_tensors(name: str) -> dict[str, Tensor]:
+    """Read the head alone, from whichever shards hold it."""
+    with loading(name):
+        for whole in ("model.safetensors", "pytorch_model.bin"):
+            shards = {whole}
+            if index := find_file(name, f"{whole}.index.json"):
+                places = json.loads(Path(index).read_text())["weight_map"]
+                shards = {shard for key, shard in places.items() if _HEAD_KEY.fullmatch(key)}
+            elif find_file(name, whole) is None:
+                continue
+            if whole.endswith(".bin"):
+                raise ValuetreeError(f"the critic {name} is a pickle ({whole}): convert it to safetensors")
+            tensors: dict[str, Tensor] = {}
+            for shard in shards:
+                with safe_open(find_file(name, shard) or shard, "pt") as file:
+                    tensors |= {key: file.get_tensor(key) for key in file.keys() if _HEAD_KEY.fullmatch(key)}  # noqa: SIM118
+            return tensors
+    raise ValuetreeError(f"the critic {name} has no model.safetensors")
+
+
+def _head_name(tensors: dict[str, Tensor], name: str) -> str:
+    found = [key.removesuffix(".weight") for key in tensors if _HEAD_KEY.fullmatch(key) and key.endswith(".weight")]
+    if not found:
+        raise ValuetreeError(f"the critic {name} has no value head: none of {', '.join(f'{h}.weight' for h in HEADS)}")
+    if len(found) > 1:
+        raise ValuetreeError(f"the critic {name} has several heads ({', '.join(found)}): keep one")
+    if (outputs := tensors[f"{found[0]}.weight"].shape[0]) != 1:
+        raise ValuetreeError(
+            f"the critic {name} has {outputs} labels, and a critic has one; a classifier is a --reward"
+        )
+    return found[0]
+
+
+def _assemble(model: Any, tensors: dict[str, Tensor], config: Any, name: str) -> Critic:
+    prefix = _head_name(tensors, name)
+    weight = tensors[f"{prefix}.weight"].float()
+    bias = tensors.get(f"{prefix}.bias", torch.zeros(1)).float()
+    # OpenRLHF stores its normalisation in the config, and applies it unless told not to.
+    if getattr(config, "normalize_reward", True) and getattr(config, "std", None):
+        weight, bias = weight / config.std, (bias - getattr(config, "mean", 0.0)) / config.std
+    return Critic(model, linear_head(weight, bias, backbone(model).device))
+
+
+def linear_head(weight: Tensor, bias: Tensor, device: torch.device) -> nn.Linear:
+    head = nn.Linear(weight.shape[1], 1, device="meta")
+    head.weight, head.bias = nn.Parameter(weight.to(device), False), nn.Parameter(bias.to(device), False)
+    return head
+
+
+def save_critic(model: Any, weight: Tensor, folder: Path) -> None:
+    """Store a language model's backbone and a head [1, width] as a stock one-label sequence classifier."""
+    folder.mkdir()
+    weight = weight.detach().cpu().contiguous()
+    if isinstance(model, PeftModel):
+        tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
+        save_file({**tensors, "base_model.model.score.weight": weight}, folder / "adapter_model.safetensors")
+        config = model.active_peft_config
+        changes = {"task_type": "SEQ_CLS", "modules_to_save": ["score"], "inference_mode": True}
+        type(config)(**{**config.to_dict(), **changes}).save_pretrained(str(folder))
+        return
+    tensors = {
+        f"{model.base_model_prefix}.{key}": value.contiguous() for key, value in model.base_model.state_dict().items()
+    }
+    save_file({**tensors, "score.weight": weight}, folder / "model.safetensors", {"format": "pt"})
+    config = type(model.config).from_dict(model.config.to_dict())
+    config.num_labels = 1
+    config.architectures = [re.sub("(ForCausalLM|LMHeadModel)$", "ForSequenceClassification", type(model).__name__)]
+    config.save_pretrained(folder)

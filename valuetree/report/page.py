@@ -1,0 +1,126 @@
+"""One self-contained HTML page from the results, generations and runs under a folder."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from valuetree.errors import ValuetreeError
+from valuetree.report import charts
+from valuetree.report.table import table_notes, table_rows
+from valuetree.runtime.files import appended_lines, check_format, read_json, write_atomically
+from valuetree.storage.generations import FORMAT_VERSION, Generations, costs, read_beside, read_generations
+
+_MARK = '<meta name="generator" content="valuetree">'
+
+
+def write_report(folder: Path) -> Path:
+    if not folder.is_dir():
+        raise ValuetreeError(f"{folder} is not a folder")
+    page = folder / "report.html"
+    if page.exists() and _MARK.encode() not in page.read_bytes()[:1000]:
+        raise ValuetreeError(f"{page} exists and is not a report of ours: move it away")
+    results = _results(folder)
+    generations = {path: read_generations(path) for path in results if path.exists()}
+    runs = _runs(folder, [each.meta.get("run") for each in generations.values()])
+    if not results and not runs:
+        raise ValuetreeError(f"{folder} holds no results, generations or training run")
+    values = {path: read_beside(path, "values") for path in generations}
+    summaries = list(results.values())
+    sections = {
+        "Trade-offs": charts.trade_offs(summaries),
+        "Sweeps": charts.sweeps(summaries),
+        "Training": charts.training_curves(runs),
+        "The critic's calibration": charts.calibration(_calibration(results, generations, values)),
+    }
+    data = {
+        "sections": {title: made for title, made in sections.items() if made},
+        "methods": [results[path]["name"] for path in generations],
+        "prompts": _prompts(generations, values),
+    }
+    html, style, script = (Path(__file__).with_suffix(suffix).read_text("utf-8") for suffix in (".html", ".css", ".js"))
+    template = jinja2.Environment(autoescape=True).from_string(html)
+    title = folder.resolve().parent.name if folder.resolve().name == "results" else folder.resolve().name
+    embedded = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")  # No text can close the script element.
+    table = {"rows": table_rows(summaries), "notes": table_notes(summaries)}
+    html = template.render(table, title=title, data=embedded, style=style, script=script, plotly=get_plotlyjs())
+    write_atomically(page, [html])
+    return page
+
+
+def _visible(folder: Path, pattern: str) -> list[Path]:
+    found = (path.relative_to(folder) for depth in range(4) for path in sorted(folder.glob("*/" * depth + pattern)))
+    return [folder / path for path in found if not any(part[0] == "." or part == "wandb" for part in path.parts)]
+
+
+def _results(folder: Path) -> dict[Path, dict[str, Any]]:
+    """Summaries by generations file. A file that `decode` wrote, and nothing scored, has only its cost."""
+    results = {}
+    tables = _visible(folder, "results.json")
+    for table in tables:
+        stored = read_json(table)
+        check_format(stored, FORMAT_VERSION, table)
+        prefix = f"{table.parent.name}: " if len(tables) > 1 else ""
+        for result in stored["results"]:
+            results[table.parent / result["file"]] = result | {key: prefix + result[key] for key in ("name", "series")}
+    for meta in _visible(folder, "*.meta.json"):
+        path = meta.with_name(meta.name.removesuffix(".meta.json"))
+        if path.exists() and path.parent.parent / "results.json" not in tables:
+            read = read_generations(path)
+            name = path.relative_to(folder).with_suffix("").as_posix()
+            results[path] = {"name": name, "prompts": read.rows[-1].group + 1, **costs(read.meta)}
+    return results
+
+
+def _runs(folder: Path, used: list[str | None]) -> dict[str, list[dict[str, Any]]]:
+    """The training logs under the folder, and under the runs that its generations came from."""
+    places = [folder, *(Path(run) for run in dict.fromkeys(used) if run)]
+    logs = list(dict.fromkeys(path.resolve().parent for place in places for path in _visible(place, "metrics.jsonl")))
+    above = Path(os.path.commonpath([run.parent for run in logs])) if logs else folder
+    runs = {run.relative_to(above).as_posix(): list(appended_lines(run / "metrics.jsonl")) for run in logs}
+    return {name: rows for name, rows in runs.items() if rows and all("step" in row for row in rows)}
+
+
+def _rewards(path: Path) -> list[float] | None:
+    return read_beside(path, "scores").get("measures", {}).get("reward", {}).get("values")
+
+
+def _calibration(
+    results: dict[Path, Any], generations: dict[Path, Generations], values: dict[Path, Any]
+) -> dict[str, Any]:
+    def distance_from_rollouts(path: Path) -> tuple[bool, bool, float]:
+        settings = generations[path].meta.get("settings", {})
+        return settings.get("method") != "sample", bool(settings.get("untrained")), -settings.get("top_p", 0)
+
+    methods = {}
+    for path in sorted(generations, key=distance_from_rollouts):
+        if values[path] and (rewards := _rewards(path)):
+            scale = values[path]["scale"] or {"mean": 0, "std": 1}
+            normalised = [(reward - scale["mean"]) / scale["std"] for reward in rewards]
+            methods[results[path]["name"]] = [row["values"] for row in values[path]["rows"]], normalised
+    return methods
+
+
+def _prompts(generations: dict[Path, Generations], values: dict[Path, Any]) -> list[dict[str, Any]]:
+    """Each prompt with every method's samples of it."""
+    prompts: dict[str, list[dict[str, Any]]] = {}
+    for method, (path, read) in enumerate(generations.items()):
+        trees, rewards = read_beside(path, "trees").get("trees", {}), _rewards(path)
+        for number, row in enumerate(read.rows):
+            sample: dict[str, Any] = {"method": method, "pieces": [row.completion]}
+            if own := trees.pop(str(row.group), None):  # The prompt's first sample.
+                chosen = [
+                    next(child for child in tree["children"] if child["token"] == token)
+                    for tree, token in zip(own, row.token_ids or [], strict=True)
+                ]
+                sample |= {"trees": own, "tokens": row.token_ids, "pieces": [child["text"] for child in chosen]}
+                sample["values"] = [own[0]["value"], *(child["value"] for child in chosen)]
+            if values[path]:
+                sample |= values[path]["rows"][number]
+            if rewards:
+                sample["reward"] = round(rewards[number], 3)
+            prompts.setdefault(row.prompt.text, []).append(sample)
+    return [{"text": text, "samples": samples} for text, samples in prompts.items()]

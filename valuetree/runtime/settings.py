@@ -1,0 +1,105 @@
+"""Validated settings. One model per command gives its YAML keys, its flags and its `--help`."""
+
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import PurePath
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic.fields import FieldInfo
+
+from valuetree.errors import ValuetreeError, suggest
+
+# Far above real use: past them, a typo is likelier than a plan.
+MAX_PROMPT_CHARACTERS = 1_000_000
+MAX_TOKENS = 131_072
+MAX_WIDTH = 10_000
+
+Count = Annotated[int, Field(ge=1)]
+Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
+Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+def is_list(annotation: Any) -> bool:
+    return any(get_origin(each) is list for each in (annotation, *get_args(annotation)))
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
+            raise ValueError("a true or false value makes no sense here")
+        if isinstance(value, PurePath):
+            value = str(value)
+        if isinstance(value, str) and is_list(annotation):
+            return [value]
+        return value
+
+    @classmethod
+    def options(cls) -> dict[str, FieldInfo]:
+        """The fields, by the names that users write."""
+        return {field.alias or name: field for name, field in cls.model_fields.items()}
+
+    @staticmethod
+    def refuse_unknown(values: Iterable[Any], known: Collection[str], where: str = "") -> None:
+        for key in values:
+            if key not in known:
+                raise ValuetreeError(f"{where}unknown setting {key}{suggest(str(key), known)}")
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate, turning the first problem into a one-line error."""
+        cls.refuse_unknown(values, cls.options())
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+        name = str(problem["loc"][0]) if problem["loc"] else ""
+        reason = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "missing":
+            raise ValuetreeError(f"--{name} is required. {cls.model_fields[name].description}")
+        raise ValuetreeError(f"--{name} {problem['input']!r:.80}: {reason}" if name else reason)
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """Like `parse`, taking only this model's keys from a wider set."""
+        return cls.parse({key: value for key, value in values.items() if key in cls.options()})
+
+
+class Runtime(Settings):
+    """How models are loaded."""
+
+    device: str = "auto"
+    """cpu, cuda, cuda:N or mps; auto takes a CUDA GPU if there is one."""
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """Precision of frozen weights and of matrix products."""
+    trust_remote_code: bool = False
+    """Run the Python code that a model's repository ships."""
+
+
+class PromptSelection(Settings):
+    """Which part of a prompt file to read, and how."""
+
+    limit: Count | None = None
+    """Use only this many rows."""
+    offset: Annotated[int, Field(ge=0)] = 0
+    """Skip this many rows first."""
+    column: str | None = None
+    """The column or key that holds the text, if not prompt, messages or text."""
+    encoding: str | None = None
+    """The file's encoding, such as cp1251, where it cannot be detected."""
+
+
+class Output(Settings):
+    """What becomes of results."""
+
+    overwrite: bool = False
+    """Replace earlier results instead of refusing."""
+    wandb_project: str = "valuetree"
+    """The wandb project to log to."""

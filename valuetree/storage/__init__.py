@@ -1,0 +1,1 @@
+"""What valuetree stores: checkpoints and generations."""

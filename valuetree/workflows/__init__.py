@@ -1,0 +1,1 @@
+"""The commands' work, which joins the stages below."""

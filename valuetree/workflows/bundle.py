@@ -1,0 +1,142 @@
+"""The models of a decoding or a training, loaded from a run, the hub, or memory."""
+
+from functools import cached_property
+from typing import Any
+
+from valuetree.config.settings import Source
+from valuetree.decode.backends.tree.runner import TreeRunner, verified
+from valuetree.errors import ValuetreeError
+from valuetree.models.critics import Critic, critic_from, load_critic
+from valuetree.models.loading import absolute, adapter_config, load_lm, load_model, load_tokenizer
+from valuetree.models.structure import digest
+from valuetree.models.tokenization import Tokenization
+from valuetree.rewards.reward import Reward, Scale
+from valuetree.rewards.specs import load_reward, stored_reward
+from valuetree.runtime.console import warn
+from valuetree.storage.checkpoints import Checkpoint, open_checkpoint
+from valuetree.workflows.preflight import critic_run
+
+
+class ModelBundle:
+    """A policy, and whichever of a critic, a reference, an amateur and a reward the methods turn out to need.
+
+    `given` holds objects already in memory, under the names of the settings that they stand in for.
+    """
+
+    def __init__(self, source: Source, **given: Any) -> None:
+        self.source, self.given = source, {name: value for name, value in given.items() if value is not None}
+        self.checkpoint = open_checkpoint(source.checkpoint) if source.checkpoint else None
+        self.manifest = self.checkpoint.manifest if self.checkpoint else None
+        self._bases: dict[str, Any] = {}
+        self._backends: dict[Any, tuple[TreeRunner, str]] = {}
+
+    def _base(self, name: str) -> Any:
+        """Policy, critic and reference share one copy of the frozen weights."""
+        if name not in self._bases:
+            self._bases[name] = load_model(name, self.source)
+        return self._bases[name]
+
+    def _base_under(self, name: str, checkpoint: Checkpoint | None) -> Any | None:
+        config = adapter_config(name)
+        if config is None:
+            return None
+        stored = checkpoint.resolve(checkpoint.manifest.base_model) if checkpoint else None
+        return self._base(stored or absolute(config.base_model_name_or_path))
+
+    def _language_model(self, name: str, checkpoint: Checkpoint | None = None) -> Any:
+        base = self._base_under(name, checkpoint)
+        return self._base(name) if base is None else load_lm(name, self.source, base)
+
+    @property
+    def reference_name(self) -> str:
+        """What training started from, or would start from."""
+        if self.checkpoint:
+            return self.checkpoint.resolve(self.checkpoint.manifest.reference_model)
+        return absolute(str(self.source.model))
+
+    @property
+    def base_name(self) -> str:
+        """The whole model under the adapters."""
+        if self.checkpoint:
+            return self.checkpoint.resolve(self.checkpoint.manifest.base_model)
+        config = adapter_config(self.reference_name)
+        return absolute(config.base_model_name_or_path) if config else self.reference_name
+
+    @cached_property
+    def reference(self) -> Any:
+        return self.given.get("model") or self._language_model(self.reference_name, self.checkpoint)
+
+    @cached_property
+    def policy(self) -> Any:
+        if self.checkpoint and not self.source.untrained:
+            return self._language_model(self.checkpoint.policy, self.checkpoint)
+        return self.reference
+
+    def _amateur(self, name: str | None) -> Any:
+        model = self._language_model(absolute(name)) if name else self.given["amateur"]
+        self._check_tokenizer(absolute(name) if name else model.name_or_path, model, "amateur")
+        return model
+
+    @cached_property
+    def tokenization(self) -> Tokenization:
+        name = str(self.checkpoint.path / "tokenizer") if self.checkpoint else absolute(str(self.source.model))
+        policy = self.policy
+        return Tokenization(self.given.get("tokenizer") or load_tokenizer(name, self.source), policy)
+
+    @property
+    def reward_spec(self) -> Any:
+        return self.given.get("reward") or self.source.reward
+
+    @cached_property
+    def reward(self) -> Reward:
+        return load_reward(
+            self.reward_spec or stored_reward(self.manifest.reward if self.manifest else None), self.source
+        )
+
+    @property
+    def has_critic(self) -> bool:
+        return bool("critic" in self.given or self.source.critic or self.checkpoint)
+
+    @cached_property
+    def critic(self) -> Critic:
+        if "critic" in self.given:
+            return critic_from(self.given["critic"])
+        run = critic_run(self.source, self.checkpoint)
+        name = str(run.path / "critic") if run else absolute(str(self.source.critic))
+        critic = load_critic(name, self.source, self._base_under(name, run))
+        self._check_tokenizer(str(run.path / "tokenizer") if run else name, critic.model, "critic")
+        return critic
+
+    def _check_tokenizer(self, name: str, model: Any, role: str) -> None:
+        """It reads the policy's token ids, so they must mean the same to it. Extra ones do no harm."""
+        ours = self.tokenization.tokenizer.get_vocab()
+        if model.get_input_embeddings().weight.shape[0] < min(
+            len(ours), self.policy.get_input_embeddings().weight.shape[0]
+        ):
+            raise ValuetreeError(
+                f"the {role} {name} has a smaller vocabulary than the policy: they must share a tokenizer"
+            )
+        try:
+            theirs = load_tokenizer(name, self.source).get_vocab() if name else ours
+        except ValuetreeError:
+            warn(f"the {role} {name} has no tokenizer, so it is taken to share the policy's")
+            return
+        if any(theirs.get(token) != number for token, number in ours.items() if number < len(theirs)):
+            raise ValuetreeError(f"the {role} {name} has a different tokenizer from the policy: they must share one")
+
+    def backend(self, role: str, amateur: str | None = None) -> tuple[TreeRunner, str]:
+        """The role's back end, and a fingerprint of its weights."""
+        if (role, amateur) not in self._backends:
+            if role == "critic":
+                made = verified(self.critic.model, self.critic.head), digest(self.critic.model, self.critic.head)
+            else:
+                model = self._amateur(amateur) if role == "amateur" else getattr(self, role)
+                made = verified(model), digest(model)
+            self._backends[role, amateur] = made
+        return self._backends[role, amateur]
+
+    def scale_of(self, reward: Reward) -> Scale | None:
+        """The reward's normalisation, if it is the one that the checkpoint was trained on."""
+        if self.manifest and reward.name == self.manifest.reward:
+            return Scale(self.manifest.reward_mean, self.manifest.reward_std)
+        return None

@@ -1,0 +1,121 @@
+"""`valuetree compare`: decode with each row of a config, score the files, and report."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from valuetree.config.settings import Source
+from valuetree.config.sweeps import Comparison, Entry
+from valuetree.data.prompts import Prompt
+from valuetree.decode.tree import Node
+from valuetree.metrics.evaluation import Evaluation
+from valuetree.metrics.evaluator import Evaluator
+from valuetree.metrics.intervals import paired_difference
+from valuetree.report.page import write_report
+from valuetree.report.table import table_rows
+from valuetree.runtime.batching import even_slices
+from valuetree.runtime.console import progress, say
+from valuetree.runtime.files import write_json
+from valuetree.runtime.processes import World
+from valuetree.runtime.tracking import Tracker
+from valuetree.storage.generations import FORMAT_VERSION, beside, read_beside, read_generations, write_beside
+from valuetree.workflows.bundle import ModelBundle
+from valuetree.workflows.decoding import decode_to_file
+from valuetree.workflows.planning import Plan, plan_decoding
+
+
+def compare(comparison: Comparison, prompts: Sequence[Sequence[Prompt]]) -> list[dict[str, Any]]:
+    """`prompts` has each entry's. Returns a summary an entry."""
+    settings, entries = comparison.settings, comparison.entries
+    world, folder = World(comparison.scoring.device), Path(settings.output_dir)
+    with world.writing(folder, folder / ".lock"):
+        numbered = list(enumerate(zip(entries, prompts, strict=True), 1))
+        for source, same in groupby(numbered, lambda each: Source.pick(each[1][0].decode.model_dump())):
+            bundle = ModelBundle(world.place(source))
+            for number, (entry, inputs) in same:
+                label = f"[{number}/{len(entries)}] {entry.name}"
+                plan = plan_decoding(bundle, inputs, entry.method, entry.decode)
+                decode_to_file(entry.decode, plan, world, label)
+                if bundle.has_critic and not world.on_main(beside(entry.path, "values").exists):
+                    _note_values(entry.path, plan, world)
+            del bundle, plan
+        evaluator = Evaluator(world.place(comparison.scoring))
+        shards = world.each(lambda: {entry.name: _score(entry, evaluator) for entry in world.shard(entries)})
+        scored = {name: evaluation for shard in shards for name, evaluation in shard.items()}
+        results = [_summary(entry, scored, comparison) for entry in entries]
+        world.on_main(lambda: _publish(comparison, results))
+    return results
+
+
+def _note_values(path: Path, plan: Plan, world: World) -> None:
+    """The critic's value after every token, for the report. Done apart from decoding, so that it costs no method."""
+    bundle = plan.bundle
+    critic, _ = bundle.backend("critic")
+
+    def work() -> list[tuple[int, dict[str, Any]]]:
+        rows, noted = world.shard(list(enumerate(read_generations(path).rows))), []
+        longest = max(len(task.ids) + task.max_new_tokens for task in plan.tasks)
+        with progress("valuing tokens", len(rows)) as advance:
+            for part in even_slices(len(rows), max(1, 4096 // longest)):
+                paths = []
+                for _, row in rows[part]:
+                    nodes = [Node.root(plan.tasks[row.group])]
+                    for token in row.token_ids or []:
+                        nodes.append(nodes[-1].child(token))
+                    paths.append([node.prefix for node in nodes])
+                values = torch.split(
+                    critic.values([prefix for each in paths for prefix in each]).cpu(), list(map(len, paths))
+                )
+                for (number, row), each in zip(rows[part], values, strict=True):
+                    pieces = bundle.tokenization.pieces(plan.tasks[row.group].ids, row.token_ids or [])
+                    noted.append((number, {"pieces": pieces, "values": [round(value, 3) for value in each.tolist()]}))
+                advance(len(paths))
+        critic.clear()
+        return noted
+
+    noted = dict(each for shard in world.each(work) for each in shard)
+    manifest = bundle.manifest
+    scale = {"mean": manifest.reward_mean, "std": manifest.reward_std} if manifest else None
+    world.on_main(lambda: write_beside(path, "values", {"scale": scale, "rows": [noted[n] for n in sorted(noted)]}))
+
+
+def _score(entry: Entry, evaluator: Evaluator) -> Evaluation:
+    """Each model's scores are saved as soon as they exist, so that a second run picks up from there."""
+    say(f"scoring {entry.name}")
+    stored = read_beside(entry.path, "scores").get("measures", {})
+    save = partial(write_beside, entry.path, "scores", {"measures": stored})
+    return evaluator.evaluate(read_generations(entry.path), entry.decode.reward, entry.judge, stored, save)
+
+
+def _summary(entry: Entry, scored: dict[str, Evaluation], comparison: Comparison) -> dict[str, Any]:
+    own = scored[entry.name]
+    summary = {"name": entry.name, "series": entry.series, "swept": entry.swept, **own.summary}
+    summary["file"] = entry.path.relative_to(comparison.settings.output_dir).as_posix()
+    if entry.baseline and entry.baseline != entry.name:
+        other = scored[entry.baseline]
+        summary["versus"] = {"baseline": entry.baseline}
+        for metric in ("goal_rate", "judge_rate", "reward"):
+            if metric in own.samples and metric in other.samples:
+                sides = own.samples[metric], own.groups, other.samples[metric], other.groups
+                summary["versus"][metric] = paired_difference(*sides, comparison.scoring.seed)
+    return summary
+
+
+def _publish(comparison: Comparison, results: list[dict[str, Any]]) -> None:
+    folder = Path(comparison.settings.output_dir)
+    write_json(folder / "results.json", {"format_version": FORMAT_VERSION, "results": results})
+    report = write_report(folder)
+    samples = [
+        {"method": entry.name, "prompt": row.prompt.text, "completion": row.completion}
+        for entry in comparison.entries
+        for row in read_generations(entry.path, limit=16).rows
+    ]
+    tracker = Tracker(folder, comparison.settings.wandb_project, "compare", comparison.scoring.model_dump())
+    tracker.log({}, results=table_rows(results), samples=samples)
+    tracker.log_page("report", report)
+    tracker.close()
+    say(f"wrote {report}")

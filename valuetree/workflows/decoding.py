@@ -1,0 +1,83 @@
+"""Decoding to a file: sharded among processes, saved row by row, and resumed when run again."""
+
+import hashlib
+import time
+from collections.abc import Iterable, Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from valuetree.config.settings import DecodeSettings
+from valuetree.rewards.specs import runs_code
+from valuetree.runtime.console import say
+from valuetree.runtime.processes import World
+from valuetree.storage.journal import Journal
+from valuetree.version import __version__
+from valuetree.workflows.planning import Plan
+
+
+def decode_to_file(settings: DecodeSettings, plan: Plan, world: World, label: str) -> None:
+    output = Path(str(settings.output))
+    journal, total = Journal(output), len(plan.tasks) * settings.samples
+    with world.writing(output, output.with_name(f".{output.name}.lock")):
+        identity = _identity(settings, plan)
+        opened = world.on_main(lambda: journal.open(identity, total, settings.overwrite))
+        if opened is None:
+            say(f"{output} is already finished")
+            return
+        attempt, done = opened
+        if done:
+            say(f"resuming {output}: {len(done)} of {total} rows are done")
+        missing = [
+            (index, [n for n in range(settings.samples) if (index, n) not in done]) for index in range(len(plan.tasks))
+        ]
+
+        def work() -> None:
+            for row, cost in _with_costs(plan, plan.rows(world.shard([each for each in missing if each[1]]), label)):
+                journal.append(attempt, world.rank, row, cost)
+
+        world.each(work)
+        world.on_main(lambda: journal.finish(_meta(settings, plan, world) | {"identity": identity}, total))
+    say(f"wrote {total} rows to {output}")
+
+
+def _with_costs(plan: Plan, rows: Iterable[dict[str, Any]]) -> Iterator[tuple[dict[str, Any], dict[str, float]]]:
+    """Each row, with what this process has spent so far."""
+    reward = plan.bundle.reward if "reward" in plan.fingerprints else None
+    started, reward_rows = time.perf_counter(), reward.rows if reward else 0
+    for row in rows:
+        cost = {"seconds": time.perf_counter() - started}
+        if reward:
+            cost["reward"] = reward.rows - reward_rows
+        for role, backend in plan.driver.models.backends.items():
+            cost[role] = backend.counters.generated - backend.counters.speculative
+            cost |= {f"{role}_prefill": backend.counters.prefill, f"{role}_speculative": backend.counters.speculative}
+        yield row, cost
+
+
+def _identity(settings: DecodeSettings, plan: Plan) -> dict[str, Any]:
+    """All that decides the rows. Rows of two identities never share a file."""
+    prompts = hashlib.sha256()
+    for task in plan.tasks:
+        prompts.update(repr((task.ids, task.prompt.reference, task.prompt.columns)).encode())
+    return {
+        "method": settings.method,
+        **plan.driver.method.model_dump(exclude={"amateur"}),
+        **plan.generation.model_dump(include={"samples", "max_new_tokens", "ban_eos", "seed", "dtype"}),
+        "prompts": prompts.hexdigest()[:16],
+        **{f"{role} weights": fingerprint for role, fingerprint in plan.fingerprints.items()},
+    }
+
+
+def _meta(settings: DecodeSettings, plan: Plan, world: World) -> dict[str, Any]:
+    bundle = plan.bundle
+    reward = settings.reward or (bundle.manifest.reward if bundle.manifest else None)
+    if reward and not runs_code(reward) and "reward" in plan.fingerprints:
+        reward = bundle.reward.name
+    return {
+        "settings": plan.generation.model_dump(exclude={"overwrite"}) | plan.driver.method.model_dump(),
+        "reward": reward,
+        "run": str(bundle.checkpoint.run) if bundle.checkpoint else None,
+        "versions": {"valuetree": __version__} | {name: version(name) for name in ("torch", "transformers", "peft")},
+        "processes": world.size,
+    }

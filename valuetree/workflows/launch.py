@@ -1,0 +1,72 @@
+"""From settings to a finished training: check the input, load the models, and run the loop."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+
+from valuetree.config.settings import Source
+from valuetree.data.prompts import Prompt
+from valuetree.errors import ValuetreeError
+from valuetree.models.loading import adapter_config
+from valuetree.models.structure import twin
+from valuetree.rewards.specs import Spec, load_reward
+from valuetree.runtime.processes import World
+from valuetree.storage.checkpoints import checkpoints_in
+from valuetree.train.loop import train
+from valuetree.train.settings import FitSettings
+from valuetree.train.trainer import Start, Trainer
+from valuetree.workflows.bundle import ModelBundle
+
+
+def launch(
+    settings: FitSettings, prompts: Sequence[Prompt], reward: Spec, model: Any = None, tokenizer: Any = None
+) -> None:
+    """Train. `model` and `tokenizer`, if already in memory, stand in for `settings.model`."""
+    world = World(settings.device)
+    settings, run = world.place(settings), Path(settings.output_dir)
+    with world.writing(run, run / ".lock"):
+        if model is not None:
+            keep = settings.resume and bool(checkpoints_in(run))
+            world.on_main(lambda: _store(model, tokenizer, run / "base", keep))
+            settings = settings.model_copy(update={"model": str(run / "base")})
+        bundle = ModelBundle(Source.pick(settings.model_dump()))
+        if bundle.checkpoint:
+            adapted = adapter_config(str(bundle.checkpoint.path / "critic")) is not None
+            settings = settings.model_copy(update={"lora": adapted})
+        start = _start(bundle, prompts, reward, run)
+        train(Trainer(settings, start, world))
+
+
+def _start(bundle: ModelBundle, prompts: Sequence[Prompt], spec: Spec, run: Path) -> Start:
+    base, reference = (_as_stored(name, run) for name in (bundle.base_name, bundle.reference_name))
+    start = Start(bundle.policy, bundle.tokenization, prompts, load_reward(spec, bundle.source), base, reference)
+    if bundle.checkpoint is None:
+        return start
+    manifest, policy = bundle.checkpoint.manifest, bundle.checkpoint.path / "policy"
+    start = replace(start, kl_coef=manifest.kl_coef, policy_folder=policy if policy.exists() else None)
+    scale = bundle.scale_of(start.reward)
+    return replace(start, critic=bundle.critic, scale=scale) if scale else start  # Another reward's critic is no help.
+
+
+def _store(model: Any, tokenizer: Any, folder: Path, keep: bool) -> None:
+    """A model in memory may differ from whatever it was loaded from, so the run keeps its own copy."""
+    if tokenizer is None:
+        raise ValuetreeError("a model in memory needs its tokenizer too")
+    if keep:
+        return
+    copy = twin(model)
+    if isinstance(copy, PeftModel):
+        for weight in copy.parameters():
+            weight.data = weight.data.to("cpu", copy=True)  # Merging writes to them.
+        copy = copy.merge_and_unload()
+    copy.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def _as_stored(model: str, run: Path) -> str:
+    """A model inside the run directory is named relative to a checkpoint, so that the run can be moved."""
+    path, run = Path(model), run.resolve()
+    return f"../../{path.relative_to(run).as_posix()}" if path.is_relative_to(run) else model

@@ -1,0 +1,131 @@
+"""From settings and prompts to a decoding that is ready to run, and from its samples to rows."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle, islice
+from typing import Any
+
+from valuetree.config.settings import Generation
+from valuetree.data.prompts import Prompt
+from valuetree.decode.answers import Models
+from valuetree.decode.backends.tree.runner import TreeRunner
+from valuetree.decode.decoder import Driver, to_sample
+from valuetree.decode.engine import Finished, Job
+from valuetree.decode.methods.base import Method
+from valuetree.decode.methods.sample import Sample as Sampling
+from valuetree.decode.tree import Prefix, Task
+from valuetree.models.structure import window_of
+from valuetree.models.tokenization import Tokenization
+from valuetree.rewards.reward import Scale
+from valuetree.runtime.console import progress, say, warn
+from valuetree.runtime.processes import World
+from valuetree.storage.checkpoints import Manifest
+from valuetree.workflows.bundle import ModelBundle
+from valuetree.workflows.preflight import check_needs
+
+_CALIBRATION_EPISODES = 64
+_DEFAULT_LENGTH = 20
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One decoding, with every input checked."""
+
+    bundle: ModelBundle
+    generation: Generation
+    tasks: list[Task]
+    driver: Driver
+    fingerprints: dict[str, str]
+    """Of the weights and the reward that the method uses."""
+
+    def rows(self, wanted: Iterable[tuple[int, Sequence[int]]], label: str) -> Iterator[dict[str, Any]]:
+        """Decode these samples of these prompts. Rows come as they finish."""
+        jobs = [Job(n, self.tasks[n], samples, 0 if n < self.generation.trees else None) for n, samples in wanted]
+        with progress(label, sum(len(job.samples) for job in jobs)) as advance:
+            yield from map(self._row, self.driver.run(jobs, advance))
+
+    def all_rows(self, world: World, label: str) -> list[dict[str, Any]]:
+        """Every row, in order, in every process."""
+        wanted = world.shard([(index, range(self.generation.samples)) for index in range(len(self.tasks))])
+        shards = world.each(lambda: list(self.rows(wanted, label)))
+        return sorted((row for shard in shards for row in shard), key=lambda row: (row["index"], row["sample"]))
+
+    def _row(self, finished: Finished) -> dict[str, Any]:
+        task = self.tasks[finished.number]
+        row: dict[str, Any] = {"index": finished.number, "sample": finished.sample, "prompt": task.prompt.content}
+        row["completion"] = self.bundle.tokenization.completion(task.ids, finished.tokens)
+        row["token_ids"] = finished.tokens
+        if task.prompt.reference is not None:
+            row["reference"] = task.prompt.reference
+        if task.prompt.columns:
+            row["columns"] = task.prompt.columns
+        if finished.trees:
+            row["trees"] = [self._spelt(tree) for tree in finished.trees]
+        return row
+
+    def _spelt(self, tree: dict[str, Any]) -> dict[str, Any]:
+        rounded = {key: round(value, 5) for key, value in tree.items() if key != "children"}
+        children = [self._spelt(child) for child in tree.get("children", [])]
+        return rounded | {"text": self.bundle.tokenization.spell(tree["token"]), "children": children}
+
+
+def plan_decoding(bundle: ModelBundle, prompts: Sequence[Prompt], method: Method, generation: Generation) -> Plan:
+    check_needs(bundle.source, method, bundle.given)
+    generation = _with_defaults(generation, bundle.manifest)
+    backends, fingerprints = _backends(bundle, method)
+    tasks = _tasks(bundle.tokenization, prompts, generation, backends.values())
+    banned = sorted(bundle.tokenization.stop) if generation.ban_eos else []
+    models = Models(**backends, banned=banned)  # type: ignore[arg-type]
+    if bundle.manifest:
+        models.kl_coef, models.gamma = bundle.manifest.kl_coef, bundle.manifest.gamma
+    driver = Driver(models, method, generation.seed, generation.batch_size, generation.kv_budget_gb)
+    if "reward" in method.needs():
+        scale = Scale()
+        if "scale" in method.needs():
+            scale = bundle.scale_of(bundle.reward) or _calibrate(bundle, tasks, driver)
+        models.reward = partial(_rewards, bundle, scale)
+        fingerprints["reward"] = f"{bundle.reward.name} {bundle.reward.fingerprint}"
+    return Plan(bundle, generation, tasks, driver, fingerprints)
+
+
+def _with_defaults(generation: Generation, manifest: Manifest | None) -> Generation:
+    length = generation.max_new_tokens or (manifest.max_new_tokens if manifest else _DEFAULT_LENGTH)
+    ban_eos = bool(manifest and manifest.ban_eos) if generation.ban_eos is None else generation.ban_eos
+    if manifest and length > manifest.max_new_tokens:
+        warn(f"the checkpoint was trained on {manifest.max_new_tokens} new tokens; past them its critic guesses")
+    return generation.model_copy(update={"max_new_tokens": length, "ban_eos": ban_eos})
+
+
+def _backends(bundle: ModelBundle, method: Method) -> tuple[dict[str, TreeRunner], dict[str, str]]:
+    """By role, with their weights' fingerprints."""
+    backends, fingerprints = {}, {}
+    for role in ["policy", *sorted(method.needs() & {"critic", "reference", "amateur"})]:
+        backend, fingerprints[role] = bundle.backend(role, getattr(method, role, None))
+        last_token_only = role == "amateur" and getattr(method, "amateur_context", None) == "last-token"
+        backends[role] = backend.variant(last_token_only=last_token_only)
+    return backends, fingerprints
+
+
+def _tasks(
+    tokenization: Tokenization, prompts: Sequence[Prompt], generation: Generation, backends: Iterable[TreeRunner]
+) -> list[Task]:
+    if generation.prompt_tokens:
+        prompts = tokenization.split(prompts, generation.prompt_tokens)
+    window = min(window_of(each.body.config) or tokenization.window for each in backends if not each.last_token_only)
+    length = generation.max_new_tokens or _DEFAULT_LENGTH
+    return [Task(tokenization.encode(prompt, length, window), length, tokenization.stop, prompt) for prompt in prompts]
+
+
+def _rewards(bundle: ModelBundle, scale: Scale, prefixes: Sequence[Prefix]) -> list[float]:
+    samples = [to_sample(prefix.task, prefix.tokens(), bundle.tokenization) for prefix in prefixes]
+    return [scale(score.value) for score in bundle.reward(samples)]
+
+
+def _calibrate(bundle: ModelBundle, tasks: Sequence[Task], driver: Driver) -> Scale:
+    """c_puct assumes normalised values, so a reward that training did not calibrate is calibrated here."""
+    say(f"calibrating the reward on {_CALIBRATION_EPISODES} samples")
+    jobs = [Job(number, task, [0]) for number, task in enumerate(islice(cycle(tasks), _CALIBRATION_EPISODES))]
+    initial = Models(bundle.backend("reference" if bundle.checkpoint else "policy")[0], banned=driver.models.banned)
+    sampler = replace(driver, models=initial, method=Sampling(), seed=f"{driver.seed}/calibration")
+    return Scale.fit([each.score.value for each in sampler.scored(jobs, bundle.tokenization, bundle.reward)])

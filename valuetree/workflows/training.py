@@ -1,0 +1,58 @@
+"""`valuetree train` and `valuetree fit-critic`. Whatever can be refused is, before torch is imported."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from valuetree.data.prompts import Prompt, read_prompts
+from valuetree.errors import ValuetreeError
+from valuetree.rewards.specs import Spec, parse_spec, stored_reward
+from valuetree.storage.checkpoints import REFIT, open_checkpoint, refuse_to_clobber
+from valuetree.train.settings import CriticSettings, FitSettings
+
+
+def critic_settings(values: Mapping[str, Any]) -> CriticSettings:
+    """What is not given comes from the checkpoint, and the result goes inside its run."""
+    defaults: dict[str, Any] = {}
+    if values.get("checkpoint"):
+        if values.get("model"):
+            raise ValuetreeError("give either --checkpoint DIR or --model ID")
+        checkpoint = open_checkpoint(values["checkpoint"])
+        manifest = checkpoint.manifest
+        defaults = {
+            "output_dir": checkpoint.run / REFIT,
+            "ban_eos": manifest.ban_eos,
+            "max_new_tokens": manifest.max_new_tokens,
+        }
+        if not values.get("reward"):
+            defaults["reward"] = stored_reward(manifest.reward)
+        if Path(values.get("output_dir", defaults["output_dir"])).resolve() == checkpoint.run.resolve():
+            raise ValuetreeError(
+                "the new critic needs an --output_dir of its own, apart from the run that it starts from"
+            )
+    return CriticSettings.parse({**defaults, **values})
+
+
+def run_training(
+    settings: FitSettings,
+    prompts: Sequence[Prompt] | None = None,
+    reward: Spec | None = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    announce: Callable[[FitSettings], None] | None = None,
+) -> Path:
+    """Prompts, a reward or a model in memory stand in for the settings of the same name."""
+    if model is None and not settings.model and not getattr(settings, "checkpoint", None):
+        raise ValuetreeError("--model is required, or a preset such as --config demo")
+    if reward is None:
+        reward = settings.reward or stored_reward(None)
+        parse_spec(reward)
+    refuse_to_clobber(Path(settings.output_dir), settings.resume, settings.overwrite)
+    prompts = prompts or [prompt for source in settings.prompts for prompt in read_prompts(source, settings)]
+    if announce:
+        announce(settings)
+
+    from valuetree.workflows.launch import launch
+
+    launch(settings, prompts, reward, model, tokenizer)
+    return Path(settings.output_dir)
