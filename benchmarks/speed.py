@@ -29,7 +29,7 @@ from valuetree.decode.methods.mcts import Mcts
 from valuetree.decode.methods.sample import Sample
 from valuetree.decode.tree import Task
 from valuetree.models.cpu import for_inference
-from valuetree.models.critics import linear_head
+from valuetree.models.critics import Critic, linear_head
 from valuetree.models.loading import device_of
 from valuetree.runtime.settings import PromptSelection, Runtime
 from valuetree.workflows.bundle import ModelBundle
@@ -48,7 +48,7 @@ def load_subject(options: argparse.Namespace) -> tuple[Any, Any, TreeRunner, Tre
     model = language_model(options.size, options.dtype).to(device_of(Runtime(device=options.device)))
     weight = torch.randn(1, model.config.hidden_size, generator=torch.Generator().manual_seed(0))
     head = linear_head(weight / weight.norm(), torch.zeros(1), model.device)
-    return model, tokenizer(), verified(model), verified(model, head)
+    return model, tokenizer(), verified(model), verified(model, Critic(model, head))
 
 
 class Bench:

@@ -1,16 +1,19 @@
 # distilgpt2 learns to turn negative half-sentences positive, on a CPU.
-reward: sentiment:positive
+reward: logit:sentiment:positive + 0.3*coherence - 0.3*degenerate
 
 train:
   model: distilbert/distilgpt2
   prompts: [demo:train/neutral, demo:train/negative]
-  steps: 20
+  steps: 14
+  critic_steps: 40
+  samples_per_prompt: 4
+  critic_top_k: 40
   max_new_tokens: 20
   ban_eos: true
   # Together these hold the policy near 5 nats from the base model; at 0.05 and a constant rate, KL swings up to 10.
   kl_coef: 0.125
-  learning_rate: 5.5e-4
-  critic_learning_rate: 9e-4
+  learning_rate: 7.5e-4
+  critic_learning_rate: 1e-3
   lr_schedule: linear
 
 # `make critic`, a better one for search: the policy is frozen, there is no KL to predict, and samples are like search's.

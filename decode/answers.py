@@ -12,10 +12,19 @@ from torch import Tensor
 
 from valuetree.decode import sampler
 from valuetree.decode.backends.base import Backend
-from valuetree.decode.queries import BestQuery, LikenessQuery, Options, OptionsQuery, Query, SampleQuery, ValueQuery
+from valuetree.decode.queries import (
+    AdvantagesQuery,
+    BestQuery,
+    LikenessQuery,
+    Options,
+    OptionsQuery,
+    Query,
+    SampleQuery,
+    ValueQuery,
+)
 from valuetree.decode.tree import Node, Prefix
 from valuetree.errors import ValuetreeError
-from valuetree.runtime.batching import logit_slices
+from valuetree.runtime.batching import logit_slices, padded
 
 
 @dataclass(eq=False)
@@ -52,6 +61,8 @@ class Models:
                 return [
                     each for part in self._parts(prefixes) for each in self._sample(query, nodes[part], details[part])
                 ]
+            case AdvantagesQuery():
+                return self._advantages(prefixes, details)
             case LikenessQuery():
                 return self.policy.likeness(prefixes).tolist()
             case ValueQuery("reward"):
@@ -75,6 +86,11 @@ class Models:
             if backend is not None:
                 backend.run(prefixes)
         return logit_slices(len(prefixes), self.policy.device)
+
+    def _advantages(self, prefixes: Sequence[Prefix], tokens: Sequence[Sequence[int]]) -> list[list[float]]:
+        rows = self.backends["critic"].advantages(prefixes, padded(tokens, self.policy.device)["input_ids"]).tolist()
+        _possible([sum(row) for row in rows])
+        return [row[: len(own)] for row, own in zip(rows, tokens, strict=True)]
 
     def _options(self, query: OptionsQuery, prefixes: Sequence[Prefix]) -> Iterator[Options]:
         logits = self._logits(prefixes, "policy")

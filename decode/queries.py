@@ -82,7 +82,12 @@ class LikenessQuery:
     pass
 
 
-Query = OptionsQuery | ValueQuery | SampleQuery | BestQuery | LikenessQuery
+@dataclass(frozen=True)
+class AdvantagesQuery:
+    pass
+
+
+Query = OptionsQuery | ValueQuery | AdvantagesQuery | SampleQuery | BestQuery | LikenessQuery
 
 
 class Request(NamedTuple):
@@ -144,6 +149,10 @@ class Search:
     def best(self, nodes: Sequence[Node], k: int, scorer: Scorer = policy_logits) -> Steps[list[dict[int, float]]]:
         """Each node's k best next tokens with their scores, leaving out those scored minus infinity."""
         return (yield Request(BestQuery(k, scorer), nodes))
+
+    def advantages(self, node: Node, tokens: Sequence[int]) -> Steps[list[float]]:
+        """What each of these next tokens would add to the critic's value, from its one pass over the node."""
+        return (yield Request(AdvantagesQuery(), [node], [tokens]))[0]
 
     def likeness(self, nodes: Sequence[Node]) -> Steps[list[float]]:
         """The largest cosine between the policy's state at each node and at any earlier token."""

@@ -22,7 +22,7 @@ class _Classifier:
         self.tokenizer = load_tokenizer(model, runtime)
         self.tokenizer.truncation_side = "left"  # The completion is at the end.
         self.model = load_model(model, runtime, "AutoModelForSequenceClassification")
-        self.fingerprint = digest(self.model)
+        self.fingerprint, self.signature = digest(self.model), digest(self.model, dtype=torch.bfloat16)
         speed_up(self.model)
         narrow_last_layer(self.model)
         self.window = window_of(self.model.config, self.tokenizer) or MAX_TOKENS

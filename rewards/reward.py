@@ -1,9 +1,7 @@
 """What every reward takes and gives."""
 
-import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from valuetree.data.prompts import Prompt
 from valuetree.runtime.console import progress
@@ -21,32 +19,27 @@ class Score(NamedTuple):
     """Whether the text is in the desired class, for a reward that has classes."""
     cut: bool = False
     """Whether the start of the text was cut to fit the scorer's window."""
+    applies: bool = True
+    """False where a function returned None. The value is then 0, and is left out of means."""
+    parts: tuple[float | None, ...] = ()
+    """From a sum: each part's own value, or None where it does not apply."""
+    metrics: Mapping[str, float] = {}
+    extras: Mapping[str, Any] = {}
+    """What a function logged through TRL's `log_metric` and `log_extra`."""
 
 
 class Reward(Protocol):
     name: str
     fingerprint: str
     """Changes when the reward's weights or code do."""
-    rows: int
-    """Token positions run through its model so far."""
+    signature: str
+    """Like the fingerprint, but the same in fp32 and bf16."""
+
+    @property
+    def rows(self) -> int:
+        """Token positions run through its model so far."""
 
     def __call__(self, samples: Sequence[Sample]) -> list[Score]: ...
-
-
-@dataclass(frozen=True)
-class Scale:
-    """The normalisation of a reward, fixed once under the initial policy so that values keep their meaning."""
-
-    mean: float = 0.0
-    std: float = 1.0
-
-    @classmethod
-    def fit(cls, values: Sequence[float]) -> "Scale":
-        spread = statistics.pstdev(values)
-        return cls(statistics.fmean(values), spread if spread > 1e-6 else 1.0)
-
-    def __call__(self, value: float) -> float:
-        return (value - self.mean) / self.std
 
 
 def score_all(reward: Reward, samples: Sequence[Sample], label: str) -> list[Score]:

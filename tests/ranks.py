@@ -40,7 +40,9 @@ if __name__ == "__main__":
     rollout = ppo.rollout(trainer, 1)
     ppo.update(trainer, 1, rollout)
     found["lengths"] = [len(episode.tokens) for episode in rollout.episodes]
-    trainer.start.reward.function = lambda completions: [float("nan") if world.rank else 0] * len(completions)
+    trainer.start.reward.parts[0].reward.function = lambda completions: (
+        [float("nan") if world.rank else 0] * len(completions)
+    )
     try:
         ppo.rollout(trainer, 2)
     except ValuetreeError as error:

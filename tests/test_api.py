@@ -54,7 +54,9 @@ def test_models_in_memory_are_left_as_they_were_found(tmp_path, adapted):
         torch.get_rng_state(),
     )
     decoder = valuetree.Decoder(policy, tiny.tokenizer(), critic=critic, amateur=amateur, reward=lengths)
-    for method in METHODS:
+    with pytest.raises(valuetree.ValuetreeError, match="valuetree fit-critic --model"):
+        decoder.generate(["a"], "guided")
+    for method in METHODS.keys() - {"guided"}:
         assert len(decoder.generate(["the cat", "a"], method, max_new_tokens=3, samples=2)) == 4
     settings = {"steps": 1, "episodes_per_step": 4, "calibration_episodes": 4, "learning_rate": 0}
     run = valuetree.train_ppo(policy, ["a"], lengths, tmp_path / "run", tokenizer=tiny.tokenizer(), **settings)

@@ -16,7 +16,8 @@ from valuetree import cli
 assert "site" in cli.__file__.split("/"), cli.__file__
 model, reward = sys.argv[1:]
 small = "--limit 2 --max_new_tokens 2 --config demo".split()
-assert cli.main(["train", *small, "--model", model, "--reward", reward, *"--steps 1 --output_dir run".split()]) == 0
+short = "--steps 1 --critic_steps 1 --output_dir run".split()
+assert cli.main(["train", *small, "--model", model, "--reward", reward, *short]) == 0
 where = "--checkpoint run --output_dir run/results --metrics length".split()
 assert cli.main(["compare", *small, "--reward", reward, *where]) == 0
 """

@@ -24,6 +24,7 @@ from valuetree.decode.methods.registry import METHODS
 from valuetree.decode.prefetch import upcoming
 from valuetree.decode.queries import Options, OptionsQuery, Search, ValueQuery
 from valuetree.decode.tree import Node, Task
+from valuetree.models.critics import Critic
 from valuetree.runtime.batching import sizes_for
 
 CASES = tiny.rows(Path(__file__).parent / "fixtures" / "mcts_toy_cases.jsonl")
@@ -66,7 +67,11 @@ def first_trees(models, method, jobs):
 def networks(kind):
     policy, critic, reference = (tiny.language_model(kind, seed) for seed in range(3))
     head = torch.nn.Linear(16, 1).requires_grad_(False)
-    return (policy, critic, reference, head), (verified(policy), verified(critic, head), verified(reference))
+    return (policy, critic, reference, head), (
+        verified(policy),
+        verified(critic, Critic(critic, head)),
+        verified(reference),
+    )
 
 
 def score(tokens):

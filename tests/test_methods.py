@@ -20,6 +20,7 @@ from valuetree.decode.backends.tree.runner import verified
 from valuetree.decode.methods.best_of_n import BestOfN
 from valuetree.decode.methods.contrastive_decoding import ContrastiveDecoding
 from valuetree.decode.methods.contrastive_search import ContrastiveSearch
+from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.sample import Greedy, Sample
 from valuetree.decode.methods.steer import Steer
 from valuetree.decode.methods.stepwise_value import StepwiseValue
@@ -217,3 +218,14 @@ def test_the_mask_fixes_a_false_negative():
 def test_contrastive_sampling_is_in_proportion_to_the_ratios():
     found = contrast([0.4, 0.4, 0.199, 1e-3], [0.4, 0.2, 0.399999, 1e-6], samples=5000, do_sample=True)
     assert shares(found, 4) == pytest.approx([1 / 3.5, 2 / 3.5, 0.5 / 3.5, 0], abs=0.02)
+
+
+@pytest.mark.parametrize("strength", [0.0, 1.5])
+def test_guided_tilts_the_likeliest_tokens_by_their_advantages(strength):
+    policy, critic = Toy(lambda tokens: [log(0.5), log(0.3), log(0.15), log(0.05)]), Toy()
+    found = tiny.decode(
+        Models(policy, critic), Guided(branching=3, strength=strength), [[2]], 1, samples=6000, batch_size=6000
+    )
+    values = torch.tensor([np.sin(0.11 * fold([2, token])) for token in range(3)])
+    expected = (strength * values + torch.tensor([0.5, 0.3, 0.15]).log()).softmax(0)
+    assert shares(found, 4) == pytest.approx([*expected.tolist(), 0], abs=0.02)

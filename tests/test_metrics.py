@@ -13,6 +13,7 @@ from valuetree.metrics.evaluator import Evaluator
 from valuetree.metrics.intervals import mean_with_interval, paired_difference
 from valuetree.metrics.settings import Scoring
 from valuetree.rewards.reward import Score
+from valuetree.rewards.weighted_sum import Part, WeightedSum
 from valuetree.storage.generations import read_generations
 
 ROWS = [
@@ -117,7 +118,7 @@ def test_mauve_tells_texts_apart_and_says_when_it_cannot(assets, capsys):
 
 def test_a_judge_can_be_kept_to_each_prompts_first_samples_and_reads_no_text_twice(monkeypatch, tmp_path):
     class Judge:
-        name, fingerprint = "judge", ""
+        name, fingerprint, signature = "judge", "", ""
 
         def __call__(self, samples):
             seen.extend(sample.completion for sample in samples)
@@ -125,7 +126,7 @@ def test_a_judge_can_be_kept_to_each_prompts_first_samples_and_reads_no_text_twi
 
     seen, texts = [], {"a": ["yes", "no", "no!"], "b": ["yes!", "yes?", "no?"]}
     rows = [{"prompt": prompt, "completion": own[n]} for n in range(3) for prompt, own in texts.items()]
-    monkeypatch.setattr("valuetree.metrics.evaluator.load_reward", lambda *_: Judge())
+    monkeypatch.setattr("valuetree.metrics.evaluator.load_reward", lambda *_: WeightedSum([Part(Judge(), 1)]))
     evaluator = Evaluator(Scoring(metrics=["goal_rate"], judge_samples=2))
     for path in (tmp_path / "one.jsonl", tmp_path / "other.jsonl"):
         path.write_text("\n".join(map(json.dumps, rows)))
@@ -150,3 +151,14 @@ def test_other_tools_output_is_scored_with_a_second_judge(assets, cli, tmp_path)
     assert (result["prompts"], result["samples_per_prompt"]) == (7, 2)
     assert result["length"] == pytest.approx(sum(len(row["completion"]) for row in ROWS) / 7)
     assert "judge %" in cli("evaluate", tmp_path / "theirs.jsonl", *flags).out
+
+
+def test_stock_phrases_count_prompts_not_samples_and_need_a_hundred():
+    rows = [{"prompt": str(n), "completion": f"word {n} of text {n}"} for n in range(150)]
+    for n in range(3):
+        rows[n]["completion"] += [" a great place", " A Great place to be", " a great\nplace"][n]
+    rows += [{"prompt": "149", "completion": "only here, often"}] * 48 + [
+        {"prompt": n, "completion": "in two prompts"} for n in "56"
+    ]
+    assert valuetree.evaluate(rows, metrics=["dist_2"])["stock_phrases"] == pytest.approx(100 * 3 / 200)
+    assert "stock_phrases" not in valuetree.evaluate(rows[:99], metrics=["dist_2"])

@@ -73,7 +73,7 @@ def test_both_ranks_hold_the_same_weights_and_all_have_moved(job):
     assert not [
         name
         for name, weight in first["before"].items()
-        if name[-3:] not in ("ean", "std", "art") and weight.equal(first["after"][name])
+        if name[-3:] not in ("ean", "std", "art", "tre") and weight.equal(first["after"][name])
     ]
 
 
@@ -81,6 +81,8 @@ def test_an_update_on_two_processes_equals_the_update_on_one(job):
     _, _, (first, _) = job
     assert max(gradient.abs().max() for gradient in first["gradients"]) > 0.01
     torch.testing.assert_close(first["gradients"], first["gradients alone"], atol=1e-5, rtol=1e-3)
+    by_position = (first[name].pop("held_out_explained_variance") for name in ("row", "row alone"))
+    assert next(by_position) == pytest.approx(next(by_position), abs=2e-3)
     assert first["row"] == pytest.approx(first["row alone"], abs=1e-5)
 
 

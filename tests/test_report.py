@@ -64,7 +64,7 @@ def test_a_click_opens_that_tokens_tree_and_text_stays_text(results, visit):
         "The critic's calibration",
         "Completions",
     ]
-    expect(page.locator(".plot.js-plotly-plot")).to_have_count(11)
+    expect(page.locator(".plot.js-plotly-plot")).to_have_count(12)
     assert (
         page.locator("#results tbody th").first.inner_text()
         == page.locator(".legendtext").first.text_content()

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import tiny
 import torch
@@ -6,8 +8,9 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 import valuetree
 from valuetree.data.prompts import Prompt, from_memory
 from valuetree.rewards.reward import Sample
-from valuetree.rewards.specs import load_reward
+from valuetree.rewards.specs import load_reward, stored_reward
 from valuetree.runtime.settings import Runtime
+from valuetree.storage.checkpoints import open_checkpoint
 
 SAMPLES = [Sample(Prompt("the cat"), " sat"), Sample(Prompt("a"), ""), Sample(Prompt("we saw"), " a dark night")]
 
@@ -90,6 +93,8 @@ def test_a_function_gets_what_trl_would_pass():
     chat = [{"role": "user", "content": "hi"}]
     prompts = from_memory([{"prompt": "a", "answer": 4}, {"messages": chat}])
     assert values(reward, [Sample(prompts[0], "b", [1]), Sample(prompts[1], "c", [2])]) == [1, 2]
+    assert seen.pop("trainer_state").global_step == 0
+    assert callable(seen.pop("log_metric")) and callable(seen.pop("log_extra"))
     assert seen == {
         "prompts": ["a", chat],
         "completions": ["b", [{"role": "assistant", "content": "c"}]],
@@ -109,3 +114,110 @@ def test_the_real_sentiment_reward_and_a_search_with_it():
         for each in (rows, decoder.decode(prompts, "greedy", max_new_tokens=6))
     )
     assert searched == 100 > greedy
+
+
+def test_a_sum_weighs_its_parts_and_takes_its_goal_from_the_first(assets):
+    label = f"classifier:{assets.classifier}:positive"
+    coherence = f"coherence:{assets.classifier}"
+    reward = load_reward(f"{label} + 0.5*{coherence}  -  2 * degenerate", Runtime())
+    assert reward.name == f"{label} + 0.5*{coherence} - 2*degenerate"
+    alone = load_reward(label, Runtime())(SAMPLES)
+    for score, first, sample, empty in zip(reward(SAMPLES), alone, SAMPLES, (0, 1, 0), strict=True):
+        row = {"prompt": sample.prompt.text, "completion": sample.completion}
+        cosine = valuetree.evaluate([row], metrics=["coherence"], coherence_model=assets.classifier)["coherence"]
+        assert score.parts == pytest.approx((first.value, cosine, empty), abs=1e-5)
+        assert (score.value, score.goal) == (
+            pytest.approx(first.value + 0.5 * cosine - 2 * empty, abs=1e-5),
+            first.goal,
+        )
+    assert values({label: 2, tiny.vowels: -1}) == pytest.approx(
+        [2 * each.value - count for each, count in zip(alone, (1, 0, 3), strict=True)]
+    )
+    assert values(load_reward("-degenerate", Runtime()).name) == [0, -1, 0]
+
+
+def test_not_logit_and_completion(assets):
+    label = f"classifier:{assets.classifier}:positive"
+    plain, negated = (load_reward(spec, Runtime())(SAMPLES) for spec in (label, f"not:{label}"))
+    assert [(1 - each.value, not each.goal) for each in plain] == [each[:2] for each in negated]
+    assert values(f"logit:not:{label}") == pytest.approx((-torch.tensor(values(label)).logit()).tolist(), abs=1e-4)
+    assert values(f"{label}@completion") == values(label, [Sample(Prompt(""), each.completion) for each in SAMPLES])
+    assert values(f"{label}@completion") != values(label)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("sentiment + coherance", "'coherance' is not a reward"),
+        ("sentiment + 0*degenerate", "weight above 0"),
+        ("sentiment:joy", "not a reward"),
+        ("coherence@completion", "drop @completion"),
+        ("json:nothing", "has no function"),
+    ],
+)
+def test_a_wrong_part_is_named(spec, message):
+    with pytest.raises(valuetree.ValuetreeError, match=message):
+        values(spec)
+
+
+def test_an_installed_modules_function_and_a_path_with_a_minus_in_it(tmp_path):
+    chat = Prompt([{"role": "user", "content": "hi"}])
+    assert values("trl.rewards:think_format_reward", [Sample(chat, "<think>a</think>b"), Sample(chat, "b")]) == [1, 0]
+    (tmp_path / "mine - copy.py").write_text("def f(completions): return list(map(len, completions))")
+    assert values(f"{tmp_path}/mine - copy.py:f") == [4, 0, 13]
+
+
+@pytest.mark.parametrize(
+    "part", ["json:loads", "not:json:loads@completion", f"{__file__}:values", "gone.py:f", "python:f"]
+)
+def test_no_part_of_a_stored_sum_may_run_code(part):
+    assert stored_reward("logit:sentiment + 0.5*coherence - degenerate")
+    with pytest.raises(valuetree.ValuetreeError, match="only when you name it"):
+        stored_reward(f"sentiment - 0.5*{part}")
+
+
+def test_none_is_left_out_and_trls_extra_arguments_work(assets, tmp_path):
+    def sometimes(completions, trainer_state, log_metric, log_extra):
+        log_metric("progress", trainer_state.global_step / trainer_state.max_steps)
+        log_extra("shouted", [text.upper() for text in completions])
+        return [None if n % 2 else 7.0 for n in range(len(completions))]
+
+    run = valuetree.train_ppo(assets.gpt2, tiny.PROMPTS, [tiny.vowels, sometimes], tmp_path, **tiny.QUICK)
+    rows = tiny.rows(run / "metrics.jsonl")
+    assert [(row["reward/python:sometimes"], row["reward/progress"]) for row in rows] == [(7, 0), (7, 0.5)]
+    assert rows[0]["reward"] == pytest.approx(rows[0]["reward/python:vowels"] + 3.5)
+    assert all(each["shouted"] == each["completion"].upper() for each in rows[0]["samples"])
+    assert open_checkpoint(run).manifest.reward_parts[1].mean == 7
+    scored = valuetree.evaluate(
+        [{"prompt": text, "completion": "a"} for text in "abcd"],
+        reward=lambda completions: [None, 2, None, 4],
+        metrics=["reward"],
+    )
+    assert scored["reward"] == 3
+
+
+def test_functions_differ_by_their_code_and_constants_but_not_their_state():
+    def scaled(factor):
+        calls = 0
+
+        def reward(completions):
+            nonlocal calls
+            calls += 1
+            return [factor * len(text) for text in completions]
+
+        return reward
+
+    used = scaled(1)
+    used(["a"])
+    functions = [
+        scaled(1),
+        used,
+        scaled(2),
+        lambda completions: [0],
+        lambda completions: [1],
+        partial(scaled, 1),
+        partial(scaled, 2),
+    ]
+    signatures = [load_reward(each, Runtime()).signature for each in functions]
+    assert signatures[0] == signatures[1]
+    assert len(set(signatures)) == 6

@@ -84,7 +84,7 @@ def test_the_linear_schedule_starts_at_the_peak_and_ends_one_step_above_zero(ass
     )
     train(tmp_path, assets.gpt2, steps=4, minibatches=1, lr_schedule="linear", critic_learning_rate=0.02)
     torch.testing.assert_close(
-        torch.tensor(rates[::2]), torch.tensor([[1], [0.75], [0.5], [0.25]]) * torch.tensor([0.02, 1e-3, 0.01])
+        torch.tensor(rates[::2]), torch.tensor([[1], [0.75], [0.5], [0.25]]) * torch.tensor([0.02, 1e-3, 5e-3, 0.01])
     )
 
 
@@ -92,7 +92,7 @@ def test_the_policys_ratio_and_the_gradients_norm_are_clipped_as_set():
     assert tiny.ppo_step(tiny.trainer(clip_range=1e-3), 1)["clip_fraction"] > 0.1
     assert tiny.ppo_step(tiny.trainer(clip_range=1e3), 1)["clip_fraction"] == 0
     trainer, norms = tiny.trainer(max_grad_norm=1e-3), []
-    weights = [weight for group in trainer.optimizer.adam.param_groups for weight in group["params"]]
+    weights = [weight for module in (trainer.critic, *trainer.heads, trainer.policy) for weight in trainable(module)]
     trainer.optimizer.adam.step = lambda: norms.append(
         float(torch.nn.utils.get_total_norm([each.grad for each in weights if each.grad is not None]))
     )
@@ -197,7 +197,7 @@ def test_advantages_are_whitened_gae_on_the_values_from_before_the_update(monkey
     for n, episode in enumerate(rollout.episodes):
         length = len(episode.tokens)
         rewards = (-0.4 * (rollout.logprobs[n] - rollout.reference_logprobs[n]))[:length].tolist()
-        rewards[-1] += trainer.scale(episode.score.value)
+        rewards[-1] += trainer.scale.total(episode.score.parts)
         values = [*before[n][:length].flatten().tolist(), 0]
         deltas = [rewards[t] + 0.9 * values[t + 1] - values[t] for t in range(length)]
         expected += [sum(0.63**ahead * delta for ahead, delta in enumerate(deltas[t:])) for t in range(length)]
@@ -283,7 +283,7 @@ def test_a_constant_reward_divides_nothing_by_zero(assets, tmp_path):
 def test_bf16_keeps_what_learns_in_fp32(lora):
     trainer = tiny.trainer(tiny.language_model("llama").bfloat16(), dtype="bfloat16", lora=lora)
     row = tiny.ppo_step(trainer, 1)
-    assert torch.tensor(list(row.values())).isfinite().all()
+    assert torch.tensor([*row.pop("held_out_explained_variance"), *row.values()]).isfinite().all()
     assert abs(row["kl"]) < (1e-6 if lora else 0.1)
     assert {weight.dtype for module in trainer.optimizer.modules.values() for weight in trainable(module)} == {
         torch.float32
@@ -300,7 +300,7 @@ def test_four_times_the_rollouts_take_no_more_memory():
             minibatches=2,
             ban_eos=True,
         )
-        trainer.start.reward.function = lambda completions: list(map(len, completions))
+        trainer.start.reward.parts[0].reward.function = lambda completions: list(map(len, completions))
         with torch.profiler.profile(profile_memory=True) as profile:
             tiny.ppo_step(trainer, 1)
         changes = sorted(

@@ -13,6 +13,7 @@ from valuetree.decode.backends.tree import attention, readers
 from valuetree.decode.backends.tree.runner import read_texts, verified
 from valuetree.decode.tree import Node, Task
 from valuetree.models.cpu import FrozenLinear, for_inference
+from valuetree.models.critics import Critic
 
 KINDS = ["gpt2", "opt", "llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "gpt_neox"]
 
@@ -29,7 +30,7 @@ def test_any_tree_in_any_order_equals_an_uncached_pass(kind, in_place, monkeypat
     torch.manual_seed(0)
     policy = verified(model)
     head = torch.nn.Linear(policy.width, 1)
-    critic = verified(model, head)
+    critic = verified(model, Critic(model, head))
     # One token, a short prompt, and two that are stored as shared prefixes.
     nodes = [Node.root(Task(rng.choices(range(tiny.VOCABULARY), k=length), 30)) for length in (1, 9, 70, 90)]
     for _ in range(40):

@@ -15,7 +15,7 @@ from valuetree.decode.decoder import Driver
 from valuetree.decode.engine import Job
 from valuetree.decode.tree import Node, Task
 from valuetree.models.tokenization import Tokenization
-from valuetree.rewards.function import FunctionReward
+from valuetree.rewards.specs import load_reward
 from valuetree.runtime.processes import World
 from valuetree.storage.checkpoints import open_checkpoint
 from valuetree.train import ppo
@@ -134,12 +134,12 @@ def vowels(completions, **columns):
     return [sum(letter in "aeiou" for letter in text) for text in completions]
 
 
-def trainer(model=None, prompts=PROMPTS, world=None, **changes):
+def trainer(model=None, prompts=PROMPTS, world=None, reward=vowels, **changes):
     model = (model or language_model("gpt2")).requires_grad_(False)
     settings = PpoSettings(output_dir="unused", prompts=["unused"], **{**QUICK, **changes})
     made = Trainer(
         settings,
-        Start(model, Tokenization(tokenizer(), model), from_memory(prompts), FunctionReward(vowels)),
+        Start(model, Tokenization(tokenizer(), model), from_memory(prompts), load_reward(reward, settings)),
         world or World(),
     )
     made.calibrate()

@@ -29,6 +29,12 @@ class Toy:
     def values(self, prefixes):
         return torch.tensor([sin(0.11 * fold(tokens)) for tokens in self._read(prefixes)])
 
+    def advantages(self, prefixes, tokens):
+        rows = zip(self._read(prefixes), tokens.tolist(), strict=True)
+        return torch.tensor(
+            [[sin(0.11 * fold([*text, a])) - sin(0.11 * fold(text)) for a in own] for text, own in rows]
+        )
+
     def _read(self, prefixes):
         texts = [(*prefix.task.ids, *prefix.tokens()) for prefix in prefixes]
         self.asked += texts

@@ -2,18 +2,18 @@
 
 import signal
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
 
-from safetensors.torch import load_file
-
-from valuetree.rewards.reward import Scale
 from valuetree.runtime.console import progress, say
 from valuetree.runtime.signals import Stopped, deferred_stop
-from valuetree.storage.checkpoints import checkpoints_in
+from valuetree.storage.checkpoints import Checkpoint, checkpoints_in, recent_explained_variance
 from valuetree.train import fit_critic, ppo
+from valuetree.train.optimization import Schedule
 from valuetree.train.run_directory import RunDirectory
+from valuetree.train.settings import FitSettings
 from valuetree.train.trainer import Trainer
 
 
@@ -22,30 +22,31 @@ def train(trainer: Trainer) -> None:
     run = RunDirectory(trainer)
     latest = trainer.world.on_main(run.open)
     done = latest.manifest.step if latest else 0
-    if done >= trainer.settings.steps:
+    if done >= trainer.settings.last_step:
         say(f"{run.path} has already trained {done} steps")
         return
     with closing(run):
         if latest:
             say(f"resuming {run.path} after step {done}")
-            trainer.optimizer.restore(load_file(latest.path / "trainer.safetensors"))
-            trainer.scale = Scale(latest.manifest.reward_mean, latest.manifest.reward_std)
+            trainer.restore(latest)
         else:
             say(f"calibrating on {trainer.settings.calibration_episodes} episodes")
             trainer.calibrate()
-        _run_steps(trainer, run, done)
+        _run_steps(trainer, run, latest)
+    _report_critic(run.history)
     say(f"saved {checkpoints_in(run.path)[-1]}")
 
 
-def _run_steps(trainer: Trainer, run: RunDirectory, done: int) -> None:
+def _run_steps(trainer: Trainer, run: RunDirectory, latest: Checkpoint | None) -> None:
+    done = latest.manifest.step if latest else 0
     settings, world, saved = trainer.settings, trainer.world, done
-    stage: Any = fit_critic if trainer.policy is None else ppo
-    with deferred_stop() as asked, progress("training", settings.steps - done) as advance:
-        for step in range(done + 1, settings.steps + 1):
-            started = time.monotonic()
+    with deferred_stop() as asked, progress("training", settings.last_step - done) as advance:
+        for step in range(done + 1, settings.last_step + 1):
+            stage: Any = ppo if trainer.policy is not None and step <= settings.steps else fit_critic
+            started, schedule = time.monotonic(), _schedule(settings, step, latest)
             rollout = stage.rollout(trainer, step)
             if not max(world.gather(asked())):  # Rollouts change nothing, so a stop need not wait for the update.
-                trainer.optimizer.schedule(step)
+                trainer.optimizer.set_rates(schedule.at(step) if settings.lr_schedule == "linear" else 1)
                 row = {"step": step, **stage.update(trainer, step, rollout), "seconds": time.monotonic() - started}
                 world.on_main(partial(run.record, row, rollout.episodes if stage is ppo else rollout))
                 advance(
@@ -53,8 +54,24 @@ def _run_steps(trainer: Trainer, run: RunDirectory, done: int) -> None:
                 )
                 done = step
             stop = max(world.gather(asked()))
-            if done > saved and (stop or done % settings.save_steps == 0 or done == settings.steps):
-                world.on_main(run.save)
+            if done > saved and (stop or done % settings.save_steps == 0 or done == settings.last_step):
+                world.on_main(partial(run.save, _schedule(settings, done, latest)))
                 saved = done
             if stop:
                 raise Stopped(signal.Signals(stop), f"{run.path} is saved at step {saved}; --resume continues it")
+
+
+def _schedule(settings: FitSettings, step: int, latest: Checkpoint | None) -> Schedule:
+    """PPO's steps have one, and the critic steps after them another."""
+    fresh = Schedule(1, settings.steps) if step <= settings.steps else Schedule(settings.steps + 1, settings.last_step)
+    if latest and latest.manifest.schedule and latest.manifest.step >= fresh.first:
+        return Schedule(*latest.manifest.schedule).moved(latest.manifest.step, fresh.last)
+    return fresh
+
+
+def _report_critic(history: Sequence[Mapping[str, Any]]) -> None:
+    by_position = recent_explained_variance(history)
+    if by_position:
+        positions = dict.fromkeys(quarter * (len(by_position) - 1) // 4 for quarter in range(5))
+        figures = ", ".join(f"{by_position[position]:.2f} after {position} tokens" for position in positions)
+        say(f"the critic's explained variance on held-out episodes: {figures}")

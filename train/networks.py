@@ -1,13 +1,11 @@
-"""Trainable copies of a frozen model, and the critic's head."""
+"""Trainable copies of a frozen model."""
 
 import copy
 import warnings
 from functools import partial
 from typing import Any
 
-import torch
 from peft import PeftModel, get_peft_model
-from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 from trl import ModelConfig, get_peft_config
@@ -48,36 +46,3 @@ def trainable_copy(start: Any, settings: FitSettings) -> Any:
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
     return model.eval()
-
-
-class ValueHead(nn.Module):
-    """A linear head that learns on standardised states, and is stored as a plain `score` layer.
-
-    Stock sequence classifiers have no bias. So the constant 1 of the bias and of the centring is itself read
-    off the state, as `unit` . h, which is near 1 for every h. The head is then exactly linear in h.
-    """
-
-    mean: Tensor
-    std: Tensor
-    start: Tensor
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros(width))
-        self.bias = nn.Parameter(torch.zeros(()))
-        self.register_buffer("mean", torch.zeros(width))
-        self.register_buffer("std", torch.ones(width))
-        self.register_buffer("start", torch.zeros(width))  # An earlier critic's head, to go on from.
-
-    def standardise_by(self, mean: Tensor, variance: Tensor) -> None:
-        self.mean.copy_(mean)
-        self.std.copy_((variance + 1e-4 * variance.median() + 1e-12).sqrt())
-
-    def folded(self) -> Tensor:
-        """[width]"""
-        unit = self.mean / self.std**2 / (1 + (self.mean / self.std).square().sum())
-        scaled = self.weight / self.std
-        return self.start + scaled + (self.bias - (scaled * self.mean).sum()) * unit
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return hidden.float() @ self.folded()

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from random import Random
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +16,21 @@ from valuetree.train.settings import FitSettings
 
 Backward = Callable[[Sequence[Episode], Sequence[Episode], int], Mapping[str, float]]
 """Adds a microbatch's part of its minibatch's gradient, in this epoch, and returns its part of the figures."""
+
+
+class Schedule(NamedTuple):
+    """A learning rate that falls linearly from `share` of its peak, to reach 0 just after the last step."""
+
+    first: int
+    last: int
+    share: float = 1.0
+
+    def at(self, step: int) -> float:
+        return self.share * (1 - (step - self.first) / (self.last - self.first + 1))
+
+    def moved(self, done: int, last: int) -> "Schedule":
+        """With another last step, it falls from where it stands, so that the rate never jumps back up."""
+        return self if last == self.last else Schedule(done, last, self.at(done))
 
 
 class Optimizer:
@@ -32,15 +49,17 @@ class Optimizer:
         self.modules[name] = module
         self.adam.add_param_group({"params": trainable(module), "lr": learning_rate, "peak_lr": learning_rate})
 
-    def schedule(self, step: int) -> None:
-        remaining = 1 - (step - 1) / self.settings.steps if self.settings.lr_schedule == "linear" else 1
+    def set_rates(self, share: float) -> None:
+        """Every learning rate, as a share of its peak."""
         for group in self.adam.param_groups[1:]:
-            group["lr"] = group["peak_lr"] * remaining
+            group["lr"] = group["peak_lr"] * share
 
     def run_epochs(
-        self, step: int, episodes: Sequence[Episode], backward: Backward, *modules: nn.Module
+        self, step: int, episodes: Sequence[Episode], backward: Backward, *groups: Sequence[nn.Module]
     ) -> dict[str, float]:
-        """Update `modules` once for each minibatch. Returns the means of what `backward` reports."""
+        """Update each group of modules, clipped by itself, once for each minibatch.
+
+        Returns the means of what `backward` reports."""
         settings, rng = self.settings, Random(f"{self.settings.seed}/minibatches/{step}")
         sums: Counter[str] = Counter()
         for epoch in range(settings.epochs):
@@ -48,19 +67,20 @@ class Optimizer:
             for minibatch in (shuffled[index :: settings.updates] for index in range(settings.updates)):
                 for batch in microbatches(self.world.shard(minibatch), settings.batch_size, self.device):
                     sums.update(backward(batch, minibatch, epoch))
-                self.step(step, modules)
+                self.step(step, groups)
         totals: Counter[str] = Counter()
         for shard in self.world.gather(sums):
             totals.update(shard)
         return {name: total / (settings.epochs * settings.updates) for name, total in totals.items()}
 
-    def step(self, step: int, modules: Sequence[nn.Module]) -> None:
-        weights = [weight for module in modules for weight in trainable(module)]
+    def step(self, step: int, groups: Sequence[Sequence[nn.Module]]) -> None:
+        by_group = [[weight for module in group for weight in trainable(module)] for group in groups]
+        weights = list(chain(*by_group))
         for weight in weights:
             if weight.grad is None:  # This process had no episode in the minibatch.
                 weight.grad = torch.zeros_like(weight)
         self.world.all_reduce([weight.grad for weight in weights if weight.grad is not None])
-        if not nn.utils.clip_grad_norm_(weights, self.settings.max_grad_norm).isfinite():
+        if not all(nn.utils.clip_grad_norm_(own, self.settings.max_grad_norm).isfinite() for own in by_group):
             raise ValuetreeError(
                 f"gradients overflowed at step {step}: lower the learning rates; checkpoints are intact"
             )
@@ -76,15 +96,22 @@ class Optimizer:
         return state
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Format 1 has no all-token head, which then starts afresh."""
+        lacking = () if "token_head.up" in state else ("token_head.",)
         for name, buffer in self._buffers().items():
-            buffer.copy_(state[name])
+            if not name.startswith(lacking):
+                buffer.copy_(state[name])
         for name, weight in self._weights().items():
+            if name.startswith(lacking):
+                continue
             weight.data.copy_(state[name])
             moments = {key: state[f"{name}/{key}"].to(self.device, copy=True) for key in ("exp_avg", "exp_avg_sq")}
             self.adam.state[weight] = {**moments, "step": state[f"{name}/step"].clone()}
 
     def _buffers(self) -> dict[str, Tensor]:
-        return dict(self.modules["head"].named_buffers("head"))
+        return dict(
+            each for role, module in self.modules.items() if "head" in role for each in module.named_buffers(role)
+        )
 
     def _weights(self) -> dict[str, Tensor]:
         named = (each for role, module in self.modules.items() for each in module.named_parameters(role))

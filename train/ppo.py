@@ -7,7 +7,7 @@ the score's scale is fixed once, and the value of the finished text is trained t
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ class Rollout:
     logprobs: Tensor
     reference_logprobs: Tensor
     values: Tensor
-    """Zeros at `value_lam` 1, where the critic's targets do not depend on them."""
+    """[B, T, parts]. Zeros at `value_lam` 1, where the critic's targets do not depend on them."""
 
 
 def rollout(trainer: Trainer, step: int) -> Rollout:
@@ -49,31 +49,35 @@ def rollout(trainer: Trainer, step: int) -> Rollout:
     shards, logprobs, reference, values = zip(*trainer.world.each(shard), strict=True)
     episodes = in_order(shards)
     mask = pad_sequence([torch.ones(len(episode.tokens)) for episode in episodes], batch_first=True)
-    old_values = to_table(values)[:, :-1] * mask if settings.value_lam < 1 else torch.zeros_like(mask)
+    old_values = to_table(values)[:, :-1] if settings.value_lam < 1 else torch.zeros(*mask.shape, len(trainer.heads))
     return Rollout(episodes, mask, to_table(logprobs), to_table(reference), old_values)
 
 
-def update(trainer: Trainer, step: int, rollout: Rollout) -> dict[str, float]:
+def update(trainer: Trainer, step: int, rollout: Rollout) -> dict[str, Any]:
     """Update the critic and then the policy, and return the step's figures."""
     settings, episodes, mask = cast(PpoSettings, trainer.settings), rollout.episodes, rollout.mask
 
-    # Score: every token pays for its KL, and the last also gets the text's normalised reward.
-    scores = torch.tensor([trainer.scale(episode.score.value) for episode in episodes])
-    rewards = losses.token_rewards(rollout.logprobs, rollout.reference_logprobs, scores, mask, settings.kl_coef)
+    # Score: the last token gets each part of the normalised reward, and every token pays the first part for its KL.
+    scores, kl_coefs = trainer.scores(episodes), [settings.kl_coef / trainer.scale.mix[0]] + [0] * len(trainer.heads)
+    rewards, targets = torch.zeros_like(mask), []
+    for part, weight in enumerate(trainer.scale.mix):
+        own = losses.token_rewards(rollout.logprobs, rollout.reference_logprobs, scores[:, part], mask, kl_coefs[part])
+        returns = losses.returns(own, rollout.values[..., part] * mask, mask, settings.gamma, settings.value_lam)
+        targets.append(losses.value_targets(returns, scores[:, part], mask))
+        rewards += weight * own
 
     # The critic goes first: its pass yields the values that advantages need, which spares a pass of their own.
-    returns = losses.returns(rewards, rollout.values, mask, settings.gamma, settings.value_lam)
-    values, critic_figures = update_critic(trainer, step, episodes, losses.value_targets(returns, scores, mask))
+    values, critic_figures = update_critic(trainer, step, episodes, torch.stack(targets, 2))
 
     # Advantages: GAE, whitened over the whole step.
     advantages = losses.whiten(losses.gae(rewards, values[:, :-1] * mask, mask, settings.gamma, settings.lam), mask)
 
     # The policy: the clipped loss.
     backward = partial(policy_backward, trainer, rollout.logprobs, advantages, settings.clip_range)
-    policy_figures = trainer.optimizer.run_epochs(step, episodes, backward, trainer.policy)
+    policy_figures = trainer.optimizer.run_epochs(step, episodes, backward, [trainer.policy])
 
     kl = (rollout.logprobs - rollout.reference_logprobs).sum(1).mean().item()
-    return describe(episodes) | {"kl": kl} | critic_figures | policy_figures
+    return describe(episodes, trainer.start.reward.names) | {"kl": kl} | critic_figures | policy_figures
 
 
 def policy_backward(

@@ -1,5 +1,6 @@
 """Episodes: sampled by the decoding engine, scored by the reward, and read back by the models."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -45,10 +46,11 @@ def prompt_order(count: int, seed: int, first: int, episodes: int) -> list[int]:
 
 
 def sample_episodes(driver: Driver, jobs: Sequence[Job], tokenization: Tokenization, reward: Reward) -> list[Episode]:
-    return [
-        Episode(job.number, job.task.ids, done.tokens, sample.prompt.text, sample.completion, score, done.logprobs)
-        for job, done, sample, score in driver.scored(jobs, tokenization, reward)
-    ]
+    episodes = []
+    for job, done, (prompt, completion, _), score in driver.scored(jobs, tokenization, reward):
+        number = job.number * len(job.samples) + done.sample
+        episodes.append(Episode(number, job.task.ids, done.tokens, prompt.text, completion, score, done.logprobs))
+    return episodes
 
 
 def in_order(shards: Iterable[Iterable[Episode]]) -> list[Episode]:
@@ -97,13 +99,20 @@ def to_table(shards: Iterable[Mapping[int, Tensor]]) -> Tensor:
     return pad_sequence([rows[number] for number in range(len(rows))], batch_first=True)
 
 
-def describe(episodes: Sequence[Episode]) -> dict[str, float]:
+def describe(episodes: Sequence[Episode], part_names: Sequence[str]) -> dict[str, float]:
     """The step's figures that need no model."""
+    scores = [episode.score for episode in episodes]
     row = {
-        "reward": fmean(episode.score.value for episode in episodes),
+        "reward": fmean([score.value for score in scores if score.applies] or [0]),
         "length": fmean(len(episode.tokens) for episode in episodes),
         "empty_or_looping": 100 * fmean(not each.completion.strip() or loops(each.completion) for each in episodes),
     }
     if episodes[0].score.goal is not None:
         row["goal_rate"] = 100 * fmean(bool(episode.score.goal) for episode in episodes)
-    return row
+    logged = defaultdict(list)
+    for score in scores:
+        parts = zip(part_names, score.parts, strict=True) if len(part_names) > 1 else ()
+        for name, value in [*parts, *score.metrics.items()]:
+            if value is not None:
+                logged[f"reward/{name}"].append(value)
+    return row | {name: fmean(values) for name, values in logged.items()}

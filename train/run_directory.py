@@ -1,9 +1,9 @@
 """A training's folder: what a resume must match, the log of steps, and the checkpoints."""
 
 import hashlib
-import re
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,12 @@ import yaml
 
 from valuetree.errors import ValuetreeError
 from valuetree.models.structure import digest
+from valuetree.rewards.specs import without_folders
 from valuetree.runtime import files
 from valuetree.runtime.console import warn
 from valuetree.runtime.tracking import Tracker
 from valuetree.storage import checkpoints
+from valuetree.train.optimization import Schedule
 from valuetree.train.rollouts import Episode
 from valuetree.train.settings import FREE_ON_RESUME
 from valuetree.train.trainer import Trainer
@@ -44,10 +46,9 @@ class RunDirectory:
             stored = files.read_json(run / "run.json")
             run_id, step = stored["wandb_id"], latest.manifest.step
             self._refuse_changes(stored["identity"], identity)
-            if step >= settings.steps:
+            if step >= settings.last_step:
                 return latest
-            if not (latest.path / "trainer.safetensors").exists():
-                raise ValuetreeError(f"{latest.path} has no trainer.safetensors, so it can decode but not resume")
+            self._check_resumable(latest)
         self.history = [row for row in files.appended_lines(run / "metrics.jsonl") if row["step"] <= step]
         files.write_json(run / "run.json", {"wandb_id": run_id, "identity": identity})
         files.write_atomically(
@@ -57,9 +58,28 @@ class RunDirectory:
         self.tracker = Tracker(run, settings.wandb_project, "train", settings.model_dump(), run_id)
         return latest
 
+    def _check_resumable(self, latest: checkpoints.Checkpoint) -> None:
+        manifest = latest.manifest
+        if not (latest.path / "trainer.safetensors").exists():
+            raise ValuetreeError(f"{latest.path} has no trainer.safetensors, so it can decode but not resume")
+        if self.settings.steps != (manifest.policy_steps or max(self.settings.steps, manifest.step)):
+            trained = manifest.policy_steps or manifest.step
+            raise ValuetreeError(
+                f"the critic steps of {self.path} follow its policy's {trained} steps: pass --steps {trained}, "
+                f"or train further in another run, with --model {latest.policy}"
+            )
+        if manifest.reward_signature not in (None, self.trainer.start.reward.signature):
+            warn(
+                f"the reward {manifest.reward} has changed since step {manifest.step}. It goes on with the earlier "
+                "scale and critic, which suits only a mended fault: for a new reward, start a new run"
+            )
+        if manifest.schedule is None:  # Format 1 has its schedule in the config.
+            with suppress(OSError, yaml.YAMLError, KeyError):
+                manifest.schedule = (1, yaml.safe_load((self.path / "config.yaml").read_bytes())["steps"], 1.0)
+
     def record(self, row: dict[str, Any], episodes: Sequence[Episode]) -> None:
         samples = [
-            {"prompt": each.prompt, "completion": each.completion, "reward": each.score.value}
+            {"prompt": each.prompt, "completion": each.completion, "reward": each.score.value, **each.score.extras}
             for each in episodes[:_SAMPLES_LOGGED]
         ]
         files.append_line(self.path / "metrics.jsonl", row | {"samples": samples})
@@ -68,16 +88,21 @@ class RunDirectory:
         if self.tracker:
             self.tracker.log(row, samples=samples)
 
-    def save(self) -> None:
+    def save(self, schedule: Schedule) -> None:
         """A checkpoint of the last step recorded."""
         trainer, settings, start = self.trainer, self.settings, self.trainer.start
+        step = self.history[-1]["step"]
         manifest = checkpoints.Manifest(
-            step=self.history[-1]["step"],
+            step=step,
+            policy_steps=settings.steps if step > settings.steps else None,
+            schedule=schedule,
             base_model=start.base_model,
             reference_model=start.reference_model,
             reward=start.reward.name,
-            reward_mean=trainer.scale.mean,
-            reward_std=trainer.scale.std,
+            reward_mean=trainer.scale.parts[0].mean,
+            reward_std=trainer.scale.parts[0].std,
+            reward_parts=list(trainer.scale.parts),
+            reward_signature=start.reward.signature,
             kl_coef=getattr(settings, "kl_coef", start.kl_coef),
             gamma=getattr(settings, "gamma", 1.0),
             ban_eos=settings.ban_eos,
@@ -97,10 +122,12 @@ class RunDirectory:
         return self.settings.model_dump(exclude={*FREE_ON_RESUME, "model", "checkpoint", "reward"}) | {
             "prompts": hashlib.sha256(prompts.encode()).hexdigest()[:16],
             "model": digest(start.model),
-            "reward": re.sub("/[^:]*/", "", start.reward.name),  # Without its folder, which may have moved.
+            "reward": without_folders(start.reward.name),
         }
 
     def _refuse_changes(self, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+        fields = type(self.settings).model_fields  # A setting that an earlier release lacked was at its default.
+        stored = {key: fields[key].default for key in identity if key in fields} | dict(stored)
         changed = [key for key, value in stored.items() if identity.get(key) != value]
         if changed:
             was = ", ".join(key if key in ("prompts", "model") else f"{key} (was {stored[key]})" for key in changed)

@@ -17,11 +17,13 @@ class FitSettings(Runtime, PromptSelection, Output):
     prompts: list[str]
     """Prompt files, hf:NAME[:CONFIG][@SPLIT] for a data set, or a shipped set such as demo:train/neutral."""
     reward: str | None = None
-    """sentiment:positive, sentiment:negative, classifier:MODEL:LABEL, model:MODEL or FILE.py:FUNCTION."""
+    """sentiment:positive, classifier:MODEL:LABEL, model:MODEL, FILE.py:FUNCTION, or a sum such as 'A - 0.5*B'."""
     steps: Count = 100
     """Rounds of sampling and updating."""
     episodes_per_step: Annotated[int, Field(ge=1, le=1_000_000)] = 64
     """Completions sampled a step, over all processes."""
+    samples_per_prompt: Count = 1
+    """Sibling episodes of each prompt. They count towards --episodes_per_step."""
     minibatches: Count | None = None
     """Updates in one pass over a step's episodes; by default 4, or one an episode if there are fewer."""
     epochs: Count = 1
@@ -48,6 +50,8 @@ class FitSettings(Runtime, PromptSelection, Output):
     """Of the critic's transformer."""
     head_learning_rate: NonNegative = 1e-3
     """Of the critic's head."""
+    critic_top_k: Annotated[int, Field(ge=0)] = 0
+    """While the policy is frozen, sample among this many likeliest tokens, as steering does; 0 keeps all."""
     lr_schedule: Literal["constant", "linear"] = "constant"
     """linear lowers all learning rates towards 0 at the last step."""
     max_grad_norm: Positive = 1.0
@@ -67,10 +71,18 @@ class FitSettings(Runtime, PromptSelection, Output):
     def updates(self) -> int:
         return self.minibatches or min(4, self.episodes_per_step)
 
+    @property
+    def last_step(self) -> int:
+        return self.steps
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.updates > self.episodes_per_step:
             raise ValueError(f"--minibatches {self.minibatches} needs at least as many --episodes_per_step")
+        if self.episodes_per_step % self.samples_per_prompt:
+            raise ValueError(
+                f"--episodes_per_step must be a multiple of --samples_per_prompt {self.samples_per_prompt}"
+            )
         if self.dtype == "float16":
             raise ValueError("training in float16 overflows: use --dtype bfloat16 or float32")
         if self.resume and self.overwrite:
@@ -93,6 +105,12 @@ class PpoSettings(FitSettings):
     """Lambda for the critic's targets; 1 gives Monte Carlo returns."""
     clip_range: Positive = 0.2
     """PPO's clipping of the probability ratio."""
+    critic_steps: Annotated[int, Field(ge=0)] = 0
+    """Further steps that fit the critic alone, once the policy is frozen. A linear schedule starts again for them."""
+
+    @property
+    def last_step(self) -> int:
+        return self.steps + self.critic_steps
 
 
 class CriticSettings(FitSettings):
@@ -107,6 +125,6 @@ class CriticSettings(FitSettings):
 # May differ when a run is resumed: they change where it ends or how fast, but not the steps so far.
 FREE_ON_RESUME = {
     *("output_dir", "steps", "batch_size", "gradient_checkpointing", "save_steps", "keep_checkpoints", "resume"),
-    *("overwrite", "wandb_project", "device", "trust_remote_code"),
+    *("overwrite", "wandb_project", "device", "trust_remote_code", "critic_steps"),
     *("prompts", "limit", "offset", "column", "encoding"),  # The prompts themselves are compared instead.
 }

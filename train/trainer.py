@@ -8,7 +8,7 @@ from random import Random
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from valuetree.data.prompts import Prompt
@@ -20,15 +20,20 @@ from valuetree.decode.methods.sample import Sample as Sampling
 from valuetree.decode.tree import Task
 from valuetree.models.cpu import PackedWeight, speed_up
 from valuetree.models.critics import Critic, save_critic
-from valuetree.models.structure import project, twin, unwrapped
+from valuetree.models.heads import TokenHead, ValueHead
+from valuetree.models.structure import backbone, project, twin, unwrapped
 from valuetree.models.tokenization import Tokenization
-from valuetree.rewards.reward import Reward, Scale, Score
+from valuetree.rewards.reward import Score
+from valuetree.rewards.weighted_sum import Scale, WeightedSum
 from valuetree.runtime.batching import logit_slices
 from valuetree.runtime.processes import World
-from valuetree.train.networks import ValueHead, trainable_copy
+from valuetree.storage.checkpoints import Checkpoint
+from valuetree.train.networks import trainable_copy
 from valuetree.train.optimization import Optimizer
 from valuetree.train.rollouts import Episode, hidden_states, microbatches, prompt_order, sample_episodes, unflatten
 from valuetree.train.settings import FitSettings, PpoSettings
+
+_TOKEN_HEAD_RATE = 5  # Times the value heads' learning rate: its inputs have unit length, and theirs unit variance.
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Start:
     model: Any
     tokenization: Tokenization
     prompts: Sequence[Prompt]
-    reward: Reward
+    reward: WeightedSum
     base_model: str = ""
     reference_model: str = ""
     kl_coef: float = 0.0
@@ -59,17 +64,14 @@ class Trainer:
             Task(tokenization.encode(prompt, length), length, tokenization.stop, prompt) for prompt in start.prompts
         ]
         self.banned = sorted(tokenization.stop) if settings.ban_eos else []
-        self.scale = start.scale or Scale()
+        self.scale = start.scale or Scale.fit(start.reward)
         runner = verified(start.model)
         self.device = runner.device
         self.optimizer = Optimizer(settings, world, self.device)
         self._packed: dict[int, PackedWeight] = {}
         self.critic = self._learner(start.critic.model if start.critic else start.model, "critic")
-        self.head = ValueHead(runner.width).to(self.device)
-        if start.critic:
-            self.head.start.copy_(start.critic.head.weight[0])
         self.optimizer.add("critic", self.critic, settings.critic_learning_rate)
-        self.optimizer.add("head", self.head, settings.head_learning_rate)
+        self._add_heads(runner.width)
         self.policy: Any = None
         self.frozen_policy: TreeRunner | None = runner
         if isinstance(settings, PpoSettings):
@@ -88,6 +90,33 @@ class Trainer:
             unwrapped(learner).requires_grad_(False).base_model.requires_grad_(True)
         return learner
 
+    def _add_heads(self, width: int) -> None:
+        """A value head for each part of the reward, and the all-token head. They go on from an earlier critic's."""
+        parts, earlier, rate = len(self.start.reward.parts), self.start.critic, self.settings.head_learning_rate
+        self.mix = torch.tensor(self.scale.mix)
+        self.heads = [ValueHead(width).to(self.device) for _ in range(parts)]
+        for index, head in enumerate(self.heads):
+            self.optimizer.add(f"head{index or ''}", head, rate)
+            if earlier:
+                head.start.copy_((earlier.head.weight if earlier.parts is None else earlier.parts)[index])
+        embeddings = backbone(self.critic).get_input_embeddings().weight
+        seed = Random(f"{self.settings.seed}/token head").getrandbits(63)
+        self.token_head = TokenHead(width, embeddings, parts, seed).to(self.device)
+        if earlier and earlier.token_head:
+            self.token_head.load_state_dict(earlier.token_head.state_dict())
+        self.optimizer.add("token_head", self.token_head, _TOKEN_HEAD_RATE * rate)
+
+    def freeze_policy(self) -> None:
+        self.frozen_policy = self.frozen_policy or TreeRunner(self.policy)
+
+    def scores(self, episodes: Sequence[Episode]) -> Tensor:
+        """[episodes, parts], normalised."""
+        return torch.tensor([self.scale.normalise(episode.score.parts) for episode in episodes])
+
+    def part_values(self, hidden: Tensor) -> Tensor:
+        """[states, parts]"""
+        return torch.stack([head(hidden) for head in self.heads], 1)
+
     def autocast(self) -> Any:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.settings.dtype == "bfloat16")
 
@@ -97,16 +126,19 @@ class Trainer:
     def sample(self, step: int) -> list[Episode]:
         """This process's shard of a step's episodes, scored. Step 0 is the calibration."""
         settings = self.settings
-        count = settings.episodes_per_step if step else settings.calibration_episodes
+        siblings = settings.samples_per_prompt if step else 1
+        count = (settings.episodes_per_step if step else settings.calibration_episodes) // siblings
         order = prompt_order(len(self.tasks), settings.seed, max(step - 1, 0) * count, count)
-        jobs = self.world.shard([Job(number, self.tasks[index], [0]) for number, index in enumerate(order)])
+        jobs = self.world.shard([Job(number, self.tasks[index], range(siblings)) for number, index in enumerate(order)])
         # A policy that learns is snapshotted as it is now, and the snapshot is dropped after the rollouts.
         models = Models(
             self.frozen_policy or TreeRunner(self.policy), banned=self.banned, keep_logprobs=not self.frozen_policy
         )
-        sampling = Sampling(temperature=settings.temperature, top_p=getattr(settings, "top_p", 1.0))
+        top_k = settings.critic_top_k if self.frozen_policy else 0
+        sampling = Sampling(temperature=settings.temperature, top_k=top_k, top_p=getattr(settings, "top_p", 1.0))
         # Sampling keeps no activations, so its batches can be larger.
         driver = Driver(models, sampling, f"{settings.seed}/step {step}", 4 * settings.batch_size)
+        self.start.reward.set_step(max(step - 1, 0), settings.last_step)
         return sample_episodes(driver, jobs, self.start.tokenization, self.start.reward)
 
     def critic_states(self, batch: Sequence[Episode]) -> Tensor:
@@ -142,10 +174,10 @@ class Trainer:
 
     @torch.no_grad()
     def values(self, episodes: Sequence[Episode]) -> dict[int, Tensor]:
-        """Before each token and after the last, by episode number."""
+        """[tokens + 1, parts] by episode number: before each token, and after the last."""
         rows: dict[int, Tensor] = {}
         for batch in self.microbatches(episodes):
-            rows |= unflatten(self.head(self.critic_states(batch)), batch, finished=True)
+            rows |= unflatten(self.part_values(self.critic_states(batch)), batch, finished=True)
         return rows
 
     @torch.no_grad()
@@ -154,21 +186,34 @@ class Trainer:
 
         def measure() -> tuple[list[Score], Tensor]:
             episodes = self.sample(0)
-            moments = torch.zeros(3, len(self.head.weight), dtype=torch.float64)
+            moments = torch.zeros(3, len(self.heads[0].weight), dtype=torch.float64)
             for batch in self.microbatches(episodes):
                 hidden = self.critic_states(batch).cpu().double()
                 moments += torch.stack([(hidden**power).sum(0) for power in range(3)])
             return [episode.score for episode in episodes], moments
 
         scores, moments = zip(*self.world.each(measure), strict=True)
-        self.scale = self.start.scale or Scale.fit([score.value for shard in scores for score in shard])
+        self.scale = self.start.scale or Scale.fit(self.start.reward, [score for shard in scores for score in shard])
         count, total, squares = torch.stack(moments).sum(0)
-        self.head.standardise_by(total / count, (squares / count - (total / count) ** 2).clamp(min=0))
+        for head in self.heads:
+            head.standardise_by(total / count, (squares / count - (total / count) ** 2).clamp(min=0))
+        self._standardise_token_head()
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.optimizer.restore(load_file(checkpoint.path / "trainer.safetensors"))
+        self.scale = Scale(checkpoint.manifest.reward_parts)
+        self._standardise_token_head()
+
+    def _standardise_token_head(self) -> None:
+        if not self.token_head.up.any():  # One that has learnt keeps the statistics that it learnt on.
+            self.token_head.mean.copy_(self.heads[0].mean)
+            self.token_head.std.copy_(self.heads[0].std)
 
     def export(self, folder: Path) -> None:
         """Write the models in the forms that stock transformers and peft load, and the state to resume from."""
         self.start.tokenization.tokenizer.save_pretrained(folder / "tokenizer")
-        save_critic(self.critic, self.head.folded()[None], folder / "critic")
+        parts = torch.stack([head.folded() for head in self.heads])
+        save_critic(self.critic, parts, self.mix, self.token_head, folder / "critic")
         if self.policy is not None:
             # Left to guess whether the embeddings changed, peft asks the hub.
             options = {"save_embedding_layers": False} if self.settings.lora else {}

@@ -11,6 +11,7 @@ from valuetree.decode.methods.registry import METHOD_KEYS, build_method
 from valuetree.errors import ValuetreeError
 from valuetree.metrics.evaluator import Evaluator
 from valuetree.metrics.settings import Scoring
+from valuetree.rewards.specs import Spec
 from valuetree.runtime.processes import World
 from valuetree.runtime.settings import Runtime
 from valuetree.storage.checkpoints import is_run
@@ -23,7 +24,6 @@ from valuetree.workflows.training import critic_settings, run_training
 __all__ = ["Decoder", "ValuetreeError", "evaluate", "fit_critic", "train_ppo"]
 
 Location = str | PathLike[str]
-RewardSpec = str | Callable[..., Any]
 _IN_MEMORY = "(in memory)"
 
 
@@ -48,7 +48,7 @@ class Decoder:
         *,
         critic: Any = None,
         amateur: Any = None,
-        reward: RewardSpec | None = None,
+        reward: Spec | None = None,
         **runtime: Any,
     ) -> None:
         source = Runtime.parse(runtime).model_dump()
@@ -82,7 +82,7 @@ class Decoder:
 
 
 def train_ppo(
-    model: Any, prompts: Any, reward: RewardSpec, output_dir: Location, *, tokenizer: Any = None, **settings: Any
+    model: Any, prompts: Any, reward: Spec, output_dir: Location, *, tokenizer: Any = None, **settings: Any
 ) -> Path:
     """Train a policy and its critic, and return the run directory. `settings` are the flags of `valuetree train`.
 
@@ -95,7 +95,7 @@ def train_ppo(
 def fit_critic(
     model: Any,
     prompts: Any,
-    reward: RewardSpec | None = None,
+    reward: Spec | None = None,
     output_dir: Location | None = None,
     *,
     tokenizer: Any = None,
@@ -119,7 +119,7 @@ def _fit(parse: Callable[..., FitSettings], values: dict[str, Any], tokenizer: A
 
 
 def evaluate(
-    generations: Location | Iterable[Mapping[str, Any]], *, reward: RewardSpec | None = None, **settings: Any
+    generations: Location | Iterable[Mapping[str, Any]], *, reward: Spec | None = None, **settings: Any
 ) -> dict[str, Any]:
     """Score a generations file, or rows with `prompt` and `completion`, as `valuetree evaluate --json` does."""
     scoring = Scoring.parse(settings)

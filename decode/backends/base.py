@@ -47,5 +47,8 @@ class Backend(Protocol):
     def values(self, prefixes: Sequence[Prefix]) -> Tensor:
         """[prefixes], from a critic."""
 
+    def advantages(self, prefixes: Sequence[Prefix], tokens: Tensor) -> Tensor:
+        """[prefixes, K], from a critic's all-token head: what each of K next tokens would add to the value."""
+
     def likeness(self, prefixes: Sequence[Prefix]) -> Tensor:
         """[prefixes]: the largest cosine between a last token's hidden state and that of any token before it."""

@@ -10,7 +10,7 @@ from valuetree.decode.queries import Search, Steps
 from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Settings
 
-Need = Literal["critic", "reward", "scale", "reference", "amateur"]
+Need = Literal["critic", "token head", "reward", "scale", "reference", "amateur"]
 
 
 class Method(Settings):

@@ -7,6 +7,7 @@ from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.best_of_n import BestOfN
 from valuetree.decode.methods.contrastive_decoding import ContrastiveDecoding
 from valuetree.decode.methods.contrastive_search import ContrastiveSearch
+from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.mcts import Mcts
 from valuetree.decode.methods.sample import Greedy, Sample
 from valuetree.decode.methods.steer import Steer
@@ -19,6 +20,7 @@ METHODS: dict[str, type[Method]] = {
     "best-of-n": BestOfN,
     "stepwise-value": StepwiseValue,
     "mcts": Mcts,
+    "guided": Guided,
     "steer": Steer,
     "contrastive-decoding": ContrastiveDecoding,
     "contrastive-search": ContrastiveSearch,

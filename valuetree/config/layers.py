@@ -152,8 +152,9 @@ def decode_settings(config: Mapping[str, Any], flags: Mapping[str, Any]) -> tupl
         unused = foreign - method_class(str(name)).model_fields.keys()
         defaults = {key: value for key, value in defaults.items() if key not in unused}
     settings, method = parse_decode(complete(layered(defaults, flags)))
-    if "critic" in flags and "critic" not in method.needs():
-        raise ValuetreeError(f"--method {settings.method}, as set, ignores --critic: drop it")
+    for flag in sorted(flags.keys() & {"critic", "mix"}):
+        if "critic" not in method.needs():
+            raise ValuetreeError(f"--method {settings.method}, as set, ignores --{flag}: drop it")
     if "reward" in flags and "reward" not in method.needs() and not settings.output:
         raise ValuetreeError(f"--method {settings.method}, as set, ignores --reward: drop it, or add --guide reward")
     return settings, method

@@ -13,6 +13,7 @@ from valuetree.metrics.settings import Scoring
 from valuetree.runtime.settings import (
     Count,
     Fraction,
+    NonNegative,
     Output,
     Positive,
     PromptSelection,
@@ -34,7 +35,7 @@ class Source(Runtime):
     critic: str | None = None
     """A one-label sequence classifier or value model; another run; or a run inside the checkpoint's, such as refit."""
     reward: str | None = None
-    """sentiment:positive, sentiment:negative, classifier:MODEL:LABEL, model:MODEL or FILE.py:FUNCTION."""
+    """sentiment:positive, classifier:MODEL:LABEL, model:MODEL, FILE.py:FUNCTION, or a sum such as 'A - 0.5*B'."""
     untrained: bool = False
     """Decode with the model that the checkpoint's training started from."""
 
@@ -64,6 +65,13 @@ class Generation(Settings):
     """Fewer searches run at once to keep their KV under this; by default 2 on a CPU, half of what is free on a GPU."""
     trees: Annotated[int, Field(ge=0)] = 3
     """Record the search trees of this many prompts' first samples, for the report."""
+    mix: tuple[NonNegative, ...] | None = None
+    """The critic's weight on each part of its reward, as in 1,0.5,0.5. A part that was subtracted stays so."""
+
+    @field_validator("mix", mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return str(value).split(",") if isinstance(value, str | int | float) else value
 
 
 class DecodeSettings(Source, Generation, PromptSelection, Output):

@@ -82,6 +82,8 @@ def _expand(
     defaults, overrides = ({key: layer[key] for key in layer if key in ROW_KEYS - unused} for layer in (config, flags))
     values = complete(layered(defaults, row, overrides))
     title, baseline = str(values.pop("name", row["method"])), values.pop("baseline", settings.baseline)
+    if isinstance(values.get("mix"), list) and all(isinstance(each, int | float) for each in values["mix"]):
+        values["mix"] = tuple(values["mix"])  # One mix, not a sweep.
     lists = {key: value for key, value in values.items() if isinstance(value, list)}
     if empty := [key for key, value in lists.items() if not value]:
         raise ValuetreeError(f"{title}: the list for {empty[0]} is empty")

@@ -1,6 +1,10 @@
 """Diversity of words, split at whitespace."""
 
+from collections import Counter
 from collections.abc import Sequence
+
+FEWEST_PROMPTS = 100
+"""With fewer, 2% of the prompts is a single one, and every phrase would be stock."""
 
 
 def _ngrams(text: str, n: int) -> list[tuple[str, ...]]:
@@ -23,3 +27,11 @@ def div(texts: Sequence[str]) -> float | None:
             return None
         product *= sum(len(set(each)) for each in ngrams) / sum(map(len, ngrams))
     return product
+
+
+def stock_phrases(texts: Sequence[str], groups: Sequence[int]) -> list[float]:
+    """100 for each text that holds a trigram found in the completions of at least 2% of the prompts, else 0."""
+    trigrams = [set(_ngrams(text.lower(), 3)) for text in texts]
+    found = {(trigram, group) for own, group in zip(trigrams, groups, strict=True) for trigram in own}
+    prompts, least = Counter(trigram for trigram, _ in found), len(set(groups)) / 50
+    return [100.0 * any(prompts[trigram] >= least for trigram in own) for own in trigrams]

@@ -8,11 +8,12 @@ from typing import Any
 
 from valuetree.data.degeneracy import has_blank_run, is_degenerate, loops
 from valuetree.errors import ValuetreeError
-from valuetree.metrics.diversity import distinct, div
+from valuetree.metrics.diversity import FEWEST_PROMPTS, distinct, div, stock_phrases
 from valuetree.metrics.evaluation import Evaluation
 from valuetree.metrics.mauve_score import mauve_of
-from valuetree.metrics.readers import LanguageReader, SentenceEncoder
+from valuetree.metrics.readers import LanguageReader
 from valuetree.metrics.settings import Scoring
+from valuetree.models.encoders import SentenceEncoder
 from valuetree.models.loading import load_tokenizer
 from valuetree.rewards.reward import Reward, Sample, Score, score_all
 from valuetree.rewards.specs import Spec, load_reward, runs_code, stored_reward
@@ -93,9 +94,11 @@ class Evaluator:
             values: list[float | None] = [None] * len(rows)
             goals = values.copy()
             for number, each in zip(chosen, scores, strict=True):
-                values[number], goals[number] = each.value, 100.0 * bool(each.goal)
+                values[number], goals[number] = each.value if each.applies else None, 100.0 * bool(each.goal)
             return {
                 "values": values,
+                "reward": model.name,
+                "parts": [each.parts for each in scores] if len(scores[0].parts) > 1 else None,
                 "cut": sum(each.cut for each in scores),
                 "goals": None if scores[0].goal is None else goals,
             }
@@ -105,13 +108,17 @@ class Evaluator:
     def _add_reward(self, result: Evaluation, rows: Sequence[Row], spec: Spec | None, judge: str | None) -> None:
         if spec is None or not self.metrics & {"reward", "goal_rate"}:
             return
-        found = self._scores(result, rows, "reward", self._reward(spec, self.settings.dtype), None)
+        model = self._reward(spec, self.settings.dtype)
+        found = self._scores(result, rows, "reward", model, None)
         if found["goals"] and "goal_rate" in self.metrics:
             result.add("goal_rate", found["goals"])
         elif "goal_rate" in self.asked and not judge:
             raise ValuetreeError("goal_rate needs classes, and this reward has none: add a --judge, or ask for reward")
         if "reward" in self.metrics:
             result.add("reward", found["values"])
+            result.note(f"reward is {model.name}")
+            for name, values in zip(model.names, zip(*found.get("parts") or (), strict=True), strict=False):
+                result.add(f"reward/{name}", values)
 
     def _add_judge(self, result: Evaluation, rows: Sequence[Row], judge: str) -> None:
         model, first = (
@@ -152,9 +159,12 @@ class Evaluator:
 
     def _add_coherence(self, result: Evaluation, rows: Sequence[Row]) -> None:
         name = self.settings.coherence_model
-        found = result.measured(
-            "coherence", f"{name} {self.settings.dtype}", lambda: self._encoder(name).coherences(rows)
-        )
+
+        def measure() -> dict[str, Any]:
+            cosines, cut = self._encoder(name).cosines([(row.prompt.text, row.completion) for row in rows], "coherence")
+            return {"values": cosines, "cut": sum(cut)}
+
+        found = result.measured("coherence", f"{name} {self.settings.dtype}", measure)
         result.add("coherence", found["values"])
         result.summary["coherence_model"] = name
         result.note(f"coherence is by {name}")
@@ -197,6 +207,10 @@ def _add_text_metrics(result: Evaluation, rows: Sequence[Row], metrics: set[str]
     if "degenerate" in metrics:
         for metric, test in (("degenerate", is_degenerate), ("loops", loops), ("blank_runs", has_blank_run)):
             result.add(metric, [100.0 * test(row.completion) for row in rows])
+    if len(by_prompt) >= FEWEST_PROMPTS:
+        result.add("stock_phrases", stock_phrases([row.completion for row in rows], result.groups))
+    else:
+        result.note(f"stock_phrases needs {FEWEST_PROMPTS} prompts or more", "stock_phrases" in metrics)
     if "div" in metrics:
         result.summary["div"] = div([row.completion for row in rows])
         if references := [row.prompt.reference for row in rows if row.prompt.reference]:

@@ -18,6 +18,8 @@ def mean_with_interval(
     values: Sequence[float | None], groups: Sequence[int], seed: int = 0
 ) -> tuple[float | None, list[float] | None]:
     """One prompt gives no interval, and no values no mean."""
+    if not len(values):
+        return None, None
     sums, counts = _totals(values, groups)
     sums, counts = sums[counts > 0], counts[counts > 0]
     if len(sums) < 2:
@@ -32,6 +34,8 @@ def paired_difference(
     values: Sequence[Any], groups: Sequence[int], others: Sequence[Any], other_groups: Sequence[int], seed: int = 0
 ) -> dict[str, Any]:
     """The mean over prompts of (values - others). Pairing removes the noise of some prompts being harder."""
-    differences = np.divide(*_totals(values, groups)) - np.divide(*_totals(others, other_groups))
+    with np.errstate(invalid="ignore"):  # A prompt that a reward never applied to is left out.
+        differences = np.divide(*_totals(values, groups)) - np.divide(*_totals(others, other_groups))
+    differences = differences[~np.isnan(differences)]
     mean, interval = mean_with_interval(differences.tolist(), range(len(differences)), seed)
     return {"difference": mean, "interval": interval}

@@ -1,36 +1,18 @@
-"""The models that read finished texts: for perplexity, coherence and MAUVE's features."""
+"""The language model that reads finished texts, for perplexity and MAUVE's features."""
 
-import json
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from valuetree.models.cpu import for_inference
-from valuetree.models.loading import find_file, load_lm, load_model, load_tokenizer
-from valuetree.models.structure import backbone, project, window_of
-from valuetree.runtime.batching import by_length, logit_slices, padded
-from valuetree.runtime.console import progress
-from valuetree.runtime.settings import MAX_TOKENS, Runtime
+from valuetree.models.encoders import Reader
+from valuetree.models.loading import load_lm
+from valuetree.models.structure import project
+from valuetree.runtime.batching import logit_slices
+from valuetree.runtime.settings import Runtime
 from valuetree.storage.generations import Row
-
-
-class Reader:
-    def __init__(self, name: str, model: Any, runtime: Runtime, batch_size: int | None) -> None:
-        self.name, self.batch_size = name, batch_size
-        self.tokenizer, self.model = load_tokenizer(name, runtime), for_inference(model)
-        self.window = window_of(model.config, self.tokenizer) or MAX_TOKENS
-
-    def states(self, texts: Sequence[Sequence[int]], label: str) -> Iterator[tuple[list[int], Any]]:
-        """Batches of indices into `texts`, each with the model's output."""
-        with progress(label, len(texts)) as advance:
-            for batch in by_length(list(map(len, texts)), self.model.device, self.batch_size):
-                inputs = padded([texts[i] for i in batch], self.model.device)
-                yield batch, backbone(self.model)(**inputs, use_cache=False)
-                advance(len(batch))
 
 
 class LanguageReader(Reader):
@@ -72,33 +54,3 @@ class LanguageReader(Reader):
             for n, index in enumerate(batch):
                 self._features[new[index]] = output.last_hidden_state[n, len(new[index]) - 1].float().cpu().clone()
         return torch.stack([self._features[tuple(ids)] for ids in texts])
-
-
-class SentenceEncoder(Reader):
-    """Pools as the encoder was trained to: by its sentence-transformers config, SimCSE's pooler, or the mean."""
-
-    def __init__(self, name: str, runtime: Runtime, batch_size: int | None = None) -> None:
-        super().__init__(name, load_model(name, runtime, "AutoModel"), runtime, batch_size)
-        self.pooling = "pooler" if "simcse" in name.lower() else "mean"
-        if config := find_file(name, "1_Pooling/config.json"):
-            stored = json.loads(Path(config).read_text())
-            self.pooling = (
-                "cls" if stored.get("pooling_mode_cls_token") or stored.get("pooling_mode") == "cls" else "mean"
-            )
-
-    @torch.inference_mode()
-    def coherences(self, rows: Sequence[Row]) -> dict[str, Any]:
-        """The cosine of each prompt and completion, and how many texts were cut."""
-        texts = list(dict.fromkeys(text for row in rows for text in (row.prompt.text, row.completion)))
-        encoded = self.tokenizer(texts, truncation=True, max_length=self.window)
-        embeddings = {}
-        for batch, output in self.states(encoded.input_ids, "coherence"):
-            for n, index in enumerate(batch):
-                states = output.last_hidden_state[n, : 1 if self.pooling == "cls" else len(encoded.input_ids[index])]
-                embeddings[texts[index]] = (
-                    (output.pooler_output[n] if self.pooling == "pooler" else states.mean(0)).float().cpu()
-                )
-        cosines = [
-            float(F.cosine_similarity(embeddings[row.prompt.text], embeddings[row.completion], dim=0)) for row in rows
-        ]
-        return {"values": cosines, "cut": sum(bool(each.overflowing) for each in encoded.encodings or [])}

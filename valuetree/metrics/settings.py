@@ -5,7 +5,17 @@ from typing import Literal
 from valuetree.runtime.settings import Count, Runtime
 
 Metric = Literal[
-    "goal_rate", "reward", "length", "perplexity", "dist_2", "dist_3", "degenerate", "div", "mauve", "coherence"
+    "goal_rate",
+    "reward",
+    "length",
+    "perplexity",
+    "dist_2",
+    "dist_3",
+    "degenerate",
+    "div",
+    "mauve",
+    "coherence",
+    "stock_phrases",
 ]
 
 

@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from valuetree.errors import ValuetreeError
+from valuetree.models.heads import TokenHead
 from valuetree.models.loading import adapter_config, find_file, load_model, loading
-from valuetree.models.structure import backbone, twin, unwrapped
+from valuetree.models.structure import backbone, embed, twin, unwrapped
 from valuetree.runtime.settings import Runtime
 
 # TRL's old wrapper; TRL 1.12, reward models, OpenRLHF and verl; OpenRLHF; verl.
@@ -28,6 +30,25 @@ class Critic:
     """Only its backbone is used."""
     head: nn.Linear
     """In fp32, with one output."""
+    parts: Tensor | None = None
+    """[parts, width]: a value head for each part of the reward. `head` is their sum, weighted by `mix`."""
+    mix: Tensor | None = None
+    token_head: TokenHead | None = None
+
+    def mixed(self, mix: Sequence[float]) -> "Critic":
+        """The same critic with other weights on its parts."""
+        parts = self.head.weight if self.parts is None else self.parts
+        if len(mix) != len(parts):
+            raise ValuetreeError(f"--mix has {len(mix)} weights, and this critic's reward has {len(parts)} part(s)")
+        weights = parts.new_tensor(mix)
+        return replace(
+            self, head=linear_head(weights[None] @ parts, weights[0] * self.head.bias, parts.device), mix=weights
+        )
+
+    def advantages(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        """[N, K]: what each of K next tokens would add to the value of each of N states."""
+        assert self.token_head is not None and self.mix is not None, "planning refuses a critic without the head"
+        return self.token_head(hidden, embed(self.model, tokens)) @ self.mix
 
 
 def critic_from(model: Any) -> Critic:
@@ -45,7 +66,7 @@ def load_critic(name: str, runtime: Runtime, base: Any | None = None) -> Critic:
         tensors = _head_tensors(name)
         _head_name(tensors, name)
         model = load_model(name, runtime, "AutoModel")
-        return _assemble(model, tensors, model.config, name)
+        return _with_our_heads(_assemble(model, tensors, model.config, name), name)
     with loading(name):
         tensors = load_file(find_file(name, "adapter_model.safetensors") or f"{name}/adapter_model.safetensors")
     _head_name(tensors, name)
@@ -56,7 +77,19 @@ def load_critic(name: str, runtime: Runtime, base: Any | None = None) -> Critic:
         if missing := sorted(set(get_peft_model_state_dict(model, save_embedding_layers=False)) - set(tensors)):
             raise ValuetreeError(f"the critic {name} lacks the weights {', '.join(missing[:4])}")
         set_peft_model_state_dict(model, {key: value for key, value in tensors.items() if not _HEAD_KEY.fullmatch(key)})
-    return _assemble(model.eval().requires_grad_(False), tensors, base.config, name)
+    return _with_our_heads(_assemble(model.eval().requires_grad_(False), tensors, base.config, name), name)
+
+
+def _with_our_heads(critic: Critic, name: str) -> Critic:
+    path = find_file(name, "heads.safetensors")
+    if path is None:
+        return critic
+    with loading(name):
+        tensors, device = load_file(path), critic.head.weight.device
+        parts, mix = tensors.pop("parts").to(device), tensors.pop("mix").to(device)
+        token_head = TokenHead(parts.shape[1], tensors["centre"][None], len(parts))
+        token_head.load_state_dict(tensors)
+    return replace(critic, parts=parts, mix=mix, token_head=token_head.to(device).requires_grad_(False))
 
 
 def _head_tensors(name: str) -> dict[str, Tensor]:
@@ -108,10 +141,12 @@ def linear_head(weight: Tensor, bias: Tensor, device: torch.device) -> nn.Linear
     return head
 
 
-def save_critic(model: Any, weight: Tensor, folder: Path) -> None:
-    """Store a language model's backbone and a head [1, width] as a stock one-label sequence classifier."""
+def save_critic(model: Any, parts: Tensor, mix: Tensor, token_head: TokenHead, folder: Path) -> None:
+    """Store a backbone and the parts' weighted sum as a stock one-label classifier, with our own heads beside it."""
     folder.mkdir()
-    weight = weight.detach().cpu().contiguous()
+    parts, mix = parts.detach().cpu(), mix.cpu()
+    save_file({"parts": parts, "mix": mix, **token_head.state_dict()}, folder / "heads.safetensors")
+    weight = (mix[:, None] * parts).sum(0, keepdim=True)
     if isinstance(model, PeftModel):
         tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
         save_file({**tensors, "base_model.model.score.weight": weight}, folder / "adapter_model.safetensors")

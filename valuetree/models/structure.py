@@ -5,6 +5,7 @@ import hashlib
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from peft import PeftModel
 from torch import Tensor, nn
 
@@ -44,11 +45,16 @@ def window_of(config: Any, tokenizer: Any | None = None) -> int | None:
     return min((limit for limit in limits if limit and 0 < limit < 10**9), default=None)
 
 
-def digest(*modules: nn.Module) -> str:
+def digest(*modules: nn.Module, dtype: torch.dtype = torch.float32) -> str:
     """A fingerprint of weights. It reads a spread of each large tensor, so it is quick on any model."""
     fingerprint = hashlib.sha256()
     for module in modules:
         for weight in module.parameters():
             flat = weight.detach().flatten()
-            fingerprint.update(flat[:: len(flat) // 65_536 | 1].float().cpu().numpy().tobytes())
+            fingerprint.update(flat[:: len(flat) // 65_536 | 1].to(dtype).float().cpu().numpy().tobytes())
     return fingerprint.hexdigest()[:16]
+
+
+def embed(model: Any, tokens: Tensor) -> Tensor:
+    """The tokens' rows of the input embeddings, with no gradient."""
+    return F.embedding(tokens, backbone(model).get_input_embeddings().weight.detach())

@@ -9,10 +9,12 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.colors import qualitative
 
+from valuetree.storage.checkpoints import recent_explained_variance
+
 Result = Mapping[str, Any]
 _COLOURS = qualitative.D3
 _SYMBOLS = ("circle", "diamond", "square")
-_COSTS = {"seconds": "seconds", "perplexity_median": "median perplexity"}
+_COSTS = {"seconds": "seconds", "perplexity_median": "median perplexity", "stock_phrases": "stock phrases"}
 _CURVES = {
     "reward": "Reward",
     "goal_rate": "Goal rate, %",
@@ -59,7 +61,7 @@ def _has(results: Sequence[Result], metric: str) -> bool:
 
 
 def trade_offs(results: Sequence[Result]) -> list[dict[str, Any]]:
-    """The headline metric against cost and against perplexity. A sweep's points are joined."""
+    """The headline metric against time, perplexity and stock phrases. A sweep's points are joined."""
     metric = next((name for name in ("goal_rate", "reward", "mauve", "div") if _has(results, name)), "")
     words, charts = metric.replace("_", " "), []
     for x, label in _COSTS.items():
@@ -90,7 +92,8 @@ def _tick(result: Result) -> Any:
 
 def training_curves(runs: Mapping[str, Sequence[Result]]) -> list[dict[str, Any]]:
     charts = []
-    for metric, title in _CURVES.items():
+    parts = {key: key for rows in runs.values() for key in rows[0] if key.startswith("reward/")}
+    for metric, title in (_CURVES | parts).items():
         traces = [
             go.Scatter(name=name, x=[row["step"] for row in rows], y=[row.get(metric) for row in rows], mode="lines")
             for name, rows in runs.items()
@@ -98,6 +101,10 @@ def training_curves(runs: Mapping[str, Sequence[Result]]) -> list[dict[str, Any]
         ]
         if traces:
             charts.append(_chart(title, "step", "", traces, 220))
+    held_out = {name: recent_explained_variance(rows) for name, rows in runs.items()}
+    traces = [go.Scatter(name=name, y=own, mode="lines") for name, own in held_out.items() if own]
+    if traces:
+        charts.append(_chart("Explained variance on held-out episodes", "tokens generated", "", traces, 220))
     return charts
 
 

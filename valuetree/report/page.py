@@ -11,7 +11,10 @@ from plotly.offline import get_plotlyjs
 from valuetree.errors import ValuetreeError
 from valuetree.report import charts
 from valuetree.report.table import table_notes, table_rows
+from valuetree.rewards.specs import without_folders
+from valuetree.rewards.weighted_sum import Scale
 from valuetree.runtime.files import appended_lines, check_format, read_json, write_atomically
+from valuetree.storage.checkpoints import PartScale
 from valuetree.storage.generations import FORMAT_VERSION, Generations, costs, read_beside, read_generations
 
 _MARK = '<meta name="generator" content="valuetree">'
@@ -88,6 +91,20 @@ def _rewards(path: Path) -> list[float] | None:
     return read_beside(path, "scores").get("measures", {}).get("reward", {}).get("values")
 
 
+def _normalised_rewards(path: Path, stored: dict[str, Any]) -> list[float] | None:
+    """On the critic's scale. A file that was scored by some other reward says nothing of its calibration."""
+    scored = read_beside(path, "scores").get("measures", {}).get("reward")
+    if not scored or len({without_folders(each["reward"]) for each in (scored, stored) if "reward" in each}) > 1:
+        return None
+    parts = stored.get("parts") or [
+        {"name": "", "weight": 1, "mean": stored.get("mean", 0), "std": stored.get("std", 1)}
+    ]
+    scale, rows = Scale([PartScale(**part) for part in parts]), scored.get("parts")
+    if rows is None:
+        rows = [[value and value / parts[0]["weight"]] for value in scored["values"]]
+    return [scale.total(row, stored.get("mix")) for row in rows] if len(rows[0]) == len(parts) else None
+
+
 def _calibration(
     results: dict[Path, Any], generations: dict[Path, Generations], values: dict[Path, Any]
 ) -> dict[str, Any]:
@@ -97,9 +114,8 @@ def _calibration(
 
     methods = {}
     for path in sorted(generations, key=distance_from_rollouts):
-        if values[path] and (rewards := _rewards(path)):
-            scale = values[path]["scale"] or {"mean": 0, "std": 1}
-            normalised = [(reward - scale["mean"]) / scale["std"] for reward in rewards]
+        normalised = _normalised_rewards(path, values[path]["scale"] or {}) if values[path] else None
+        if normalised:
             methods[results[path]["name"]] = [row["values"] for row in values[path]["rows"]], normalised
     return methods
 
@@ -120,7 +136,7 @@ def _prompts(generations: dict[Path, Generations], values: dict[Path, Any]) -> l
                 sample["values"] = [own[0]["value"], *(child["value"] for child in chosen)]
             if values[path]:
                 sample |= values[path]["rows"][number]
-            if rewards:
+            if rewards and rewards[number] is not None:
                 sample["reward"] = round(rewards[number], 3)
             prompts.setdefault(row.prompt.text, []).append(sample)
     return [{"text": text, "samples": samples} for text, samples in prompts.items()]

@@ -20,8 +20,9 @@ _COLUMNS = {
     "dist_3": ("dist-3", ".2f"),
     "div": ("div", ".3f"),
     "mauve": ("mauve", ".2f"),
-    "coherence": ("coherence", ".2f"),
+    "coherence": ("coherence", ".3f"),
     "degenerate": ("degenerate %", ".1f"),
+    "stock_phrases": ("stock phrases %", ".1f"),
     "length": ("length", ".1f"),
     "seconds": ("seconds", ".1f"),
 }
@@ -38,6 +39,7 @@ def _cell(value: float | None, interval: Sequence[float] | None, style: str) -> 
 def table_rows(results: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
     """Cells by heading. A column that no result has is left out."""
     rows = []
+    parts = dict.fromkeys(key for result in results for key in result if key.startswith("reward/"))
     for result in results:
         intervals = {**result.get("intervals", {}), "mauve": result.get("mauve_spread")}
         row = {"method": result.get("name") or result["file"]}
@@ -46,6 +48,7 @@ def table_rows(results: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
             if metric in ("goal_rate", "judge_rate"):
                 gain = result.get("versus", {}).get(metric, {})
                 row[heading.replace("%", "gain")] = _cell(gain.get("difference"), gain.get("interval"), "+.1f")
+        row |= {part: _cell(result.get(part), intervals.get(part), ".2f") for part in parts}
         row["positions per token"] = ", ".join(
             f"{name} {count:.1f}" for name, count in result.get("rows_per_token", {}).items()
         )

@@ -2,18 +2,29 @@
 
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from valuetree.errors import ValuetreeError, brief
 from valuetree.runtime.files import appended_lines, check_format, discard, read_json, sync, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 REFIT = "refit"
 """Where in a run `fit-critic` puts its own."""
+
+
+class PartScale(BaseModel):
+    """One part of the reward, with its normalisation."""
+
+    name: str
+    weight: float
+    mean: float
+    std: float
 
 
 class Manifest(BaseModel):
@@ -26,6 +37,14 @@ class Manifest(BaseModel):
     reward: str
     reward_mean: float
     reward_std: float
+    """These two are the first part's."""
+    reward_parts: list[PartScale]
+    reward_signature: str | None = None
+    """Changes with the reward's code or weights."""
+    policy_steps: int | None = None
+    """Where the policy was frozen, if critic steps have followed."""
+    schedule: tuple[int, int, float] | None = None
+    """The steps over which a linear schedule falls, and the share of the peak rate that it starts from."""
     kl_coef: float
     gamma: float
     ban_eos: bool
@@ -33,6 +52,15 @@ class Manifest(BaseModel):
     train_seconds: float = 0
     files: dict[str, int] = {}
     """Each file's size, which shows up a copy that was cut short."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """Its reward has one part."""
+        if stored.get("format_version") != 1:
+            return stored
+        only = {"name": stored.get("reward"), "mean": stored.get("reward_mean"), "std": stored.get("reward_std")}
+        return stored | {"reward_parts": [only | {"weight": 1}]}
 
 
 @dataclass(frozen=True)
@@ -130,3 +158,9 @@ def write_checkpoint(run: Path, manifest: Manifest, fill: Callable[[Path], None]
         ) from error
     for old in checkpoints_in(run)[:-keep]:
         discard(old)
+
+
+def recent_explained_variance(rows: Sequence[Mapping[str, Any]]) -> list[float]:
+    """By position, the median over a log's last few steps: one step has too few episodes."""
+    recent = [row.get("held_out_explained_variance", []) for row in rows[-min(len(rows) // 4 + 1, 8) :]]
+    return [median(own[at] for own in recent if at < len(own)) for at in range(max(map(len, recent), default=0))]

@@ -10,8 +10,8 @@ from valuetree.models.critics import Critic, critic_from, load_critic
 from valuetree.models.loading import absolute, adapter_config, load_lm, load_model, load_tokenizer
 from valuetree.models.structure import digest
 from valuetree.models.tokenization import Tokenization
-from valuetree.rewards.reward import Reward, Scale
-from valuetree.rewards.specs import load_reward, stored_reward
+from valuetree.rewards.specs import load_reward, stored_reward, without_folders
+from valuetree.rewards.weighted_sum import Scale, WeightedSum
 from valuetree.runtime.console import warn
 from valuetree.storage.checkpoints import Checkpoint, open_checkpoint
 from valuetree.workflows.preflight import critic_run
@@ -88,7 +88,7 @@ class ModelBundle:
         return self.given.get("reward") or self.source.reward
 
     @cached_property
-    def reward(self) -> Reward:
+    def reward(self) -> WeightedSum:
         return load_reward(
             self.reward_spec or stored_reward(self.manifest.reward if self.manifest else None), self.source
         )
@@ -98,10 +98,14 @@ class ModelBundle:
         return bool("critic" in self.given or self.source.critic or self.checkpoint)
 
     @cached_property
+    def critic_checkpoint(self) -> Checkpoint | None:
+        return None if "critic" in self.given else critic_run(self.source, self.checkpoint)
+
+    @cached_property
     def critic(self) -> Critic:
         if "critic" in self.given:
             return critic_from(self.given["critic"])
-        run = critic_run(self.source, self.checkpoint)
+        run = self.critic_checkpoint
         name = str(run.path / "critic") if run else absolute(str(self.source.critic))
         critic = load_critic(name, self.source, self._base_under(name, run))
         self._check_tokenizer(str(run.path / "tokenizer") if run else name, critic.model, "critic")
@@ -128,15 +132,24 @@ class ModelBundle:
         """The role's back end, and a fingerprint of its weights."""
         if (role, amateur) not in self._backends:
             if role == "critic":
-                made = verified(self.critic.model, self.critic.head), digest(self.critic.model, self.critic.head)
+                made = verified(self.critic.model, self.critic), digest(self.critic.model, self.critic.head)
             else:
                 model = self._amateur(amateur) if role == "amateur" else getattr(self, role)
                 made = verified(model), digest(model)
             self._backends[role, amateur] = made
         return self._backends[role, amateur]
 
-    def scale_of(self, reward: Reward) -> Scale | None:
-        """The reward's normalisation, if it is the one that the checkpoint was trained on."""
-        if self.manifest and reward.name == self.manifest.reward:
-            return Scale(self.manifest.reward_mean, self.manifest.reward_std)
+
+def stored_scale(checkpoint: Checkpoint | None, reward: WeightedSum) -> Scale | None:
+    """The reward's normalisation, if it is the reward that the checkpoint was trained on."""
+    if checkpoint is None:
         return None
+    manifest = checkpoint.manifest
+    if manifest.reward_signature is None:  # Format 1 knows a reward by its name alone.
+        same = manifest.reward == reward.name
+    else:
+        same = (without_folders(manifest.reward), manifest.reward_signature) == (
+            without_folders(reward.name),
+            reward.signature,
+        )
+    return Scale(manifest.reward_parts) if same else None

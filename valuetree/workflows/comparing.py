@@ -54,7 +54,7 @@ def compare(comparison: Comparison, prompts: Sequence[Sequence[Prompt]]) -> list
 def _note_values(path: Path, plan: Plan, world: World) -> None:
     """The critic's value after every token, for the report. Done apart from decoding, so that it costs no method."""
     bundle = plan.bundle
-    critic, _ = bundle.backend("critic")
+    critic = plan.driver.models.critic or bundle.backend("critic")[0]
 
     def work() -> list[tuple[int, dict[str, Any]]]:
         rows, noted = world.shard(list(enumerate(read_generations(path).rows))), []
@@ -78,8 +78,11 @@ def _note_values(path: Path, plan: Plan, world: World) -> None:
         return noted
 
     noted = dict(each for shard in world.each(work) for each in shard)
-    manifest = bundle.manifest
-    scale = {"mean": manifest.reward_mean, "std": manifest.reward_std} if manifest else None
+    scale: dict[str, Any] | None = None
+    if bundle.critic_checkpoint:
+        manifest = bundle.critic_checkpoint.manifest
+        scale = {"mean": manifest.reward_mean, "std": manifest.reward_std, "reward": manifest.reward}
+        scale |= {"parts": [part.model_dump() for part in manifest.reward_parts], "mix": plan.generation.mix}
     world.on_main(lambda: write_beside(path, "values", {"scale": scale, "rows": [noted[n] for n in sorted(noted)]}))
 
 
@@ -98,7 +101,7 @@ def _summary(entry: Entry, scored: dict[str, Evaluation], comparison: Comparison
     if entry.baseline and entry.baseline != entry.name:
         other = scored[entry.baseline]
         summary["versus"] = {"baseline": entry.baseline}
-        for metric in ("goal_rate", "judge_rate", "reward"):
+        for metric in ("goal_rate", "judge_rate", "reward", "coherence"):
             if metric in own.samples and metric in other.samples:
                 sides = own.samples[metric], own.groups, other.samples[metric], other.groups
                 summary["versus"][metric] = paired_difference(*sides, comparison.scoring.seed)

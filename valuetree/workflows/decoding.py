@@ -64,6 +64,7 @@ def _identity(settings: DecodeSettings, plan: Plan) -> dict[str, Any]:
         "method": settings.method,
         **plan.driver.method.model_dump(exclude={"amateur"}),
         **plan.generation.model_dump(include={"samples", "max_new_tokens", "ban_eos", "seed", "dtype"}),
+        "mix": list(plan.generation.mix or ()),
         "prompts": prompts.hexdigest()[:16],
         **{f"{role} weights": fingerprint for role, fingerprint in plan.fingerprints.items()},
     }

@@ -18,7 +18,7 @@ from valuetree.storage.checkpoints import checkpoints_in
 from valuetree.train.loop import train
 from valuetree.train.settings import FitSettings
 from valuetree.train.trainer import Start, Trainer
-from valuetree.workflows.bundle import ModelBundle
+from valuetree.workflows.bundle import ModelBundle, stored_scale
 
 
 def launch(
@@ -47,7 +47,7 @@ def _start(bundle: ModelBundle, prompts: Sequence[Prompt], spec: Spec, run: Path
         return start
     manifest, policy = bundle.checkpoint.manifest, bundle.checkpoint.path / "policy"
     start = replace(start, kl_coef=manifest.kl_coef, policy_folder=policy if policy.exists() else None)
-    scale = bundle.scale_of(start.reward)
+    scale = stored_scale(bundle.checkpoint, start.reward)
     return replace(start, critic=bundle.critic, scale=scale) if scale else start  # Another reward's critic is no help.
 
 

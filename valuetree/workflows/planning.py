@@ -15,14 +15,14 @@ from valuetree.decode.engine import Finished, Job
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.sample import Sample as Sampling
 from valuetree.decode.tree import Prefix, Task
-from valuetree.models.structure import window_of
+from valuetree.models.structure import digest, window_of
 from valuetree.models.tokenization import Tokenization
-from valuetree.rewards.reward import Scale
+from valuetree.rewards.weighted_sum import Scale
 from valuetree.runtime.console import progress, say, warn
 from valuetree.runtime.processes import World
 from valuetree.storage.checkpoints import Manifest
-from valuetree.workflows.bundle import ModelBundle
-from valuetree.workflows.preflight import check_needs
+from valuetree.workflows.bundle import ModelBundle, stored_scale
+from valuetree.workflows.preflight import check_needs, no_token_head
 
 _CALIBRATION_EPISODES = 64
 _DEFAULT_LENGTH = 20
@@ -73,7 +73,9 @@ class Plan:
 def plan_decoding(bundle: ModelBundle, prompts: Sequence[Prompt], method: Method, generation: Generation) -> Plan:
     check_needs(bundle.source, method, bundle.given)
     generation = _with_defaults(generation, bundle.manifest)
-    backends, fingerprints = _backends(bundle, method)
+    if "critic" not in method.needs():
+        generation = generation.model_copy(update={"mix": None})
+    backends, fingerprints = _backends(bundle, method, generation.mix)
     tasks = _tasks(bundle.tokenization, prompts, generation, backends.values())
     banned = sorted(bundle.tokenization.stop) if generation.ban_eos else []
     models = Models(**backends, banned=banned)  # type: ignore[arg-type]
@@ -81,10 +83,13 @@ def plan_decoding(bundle: ModelBundle, prompts: Sequence[Prompt], method: Method
         models.kl_coef, models.gamma = bundle.manifest.kl_coef, bundle.manifest.gamma
     driver = Driver(models, method, generation.seed, generation.batch_size, generation.kv_budget_gb)
     if "reward" in method.needs():
-        scale = Scale()
+        scale = None
         if "scale" in method.needs():
-            scale = bundle.scale_of(bundle.reward) or _calibrate(bundle, tasks, driver)
-        models.reward = partial(_rewards, bundle, scale)
+            # Beside a critic, the reward must be on that critic's scale, which may be another run's.
+            trained = (bundle.critic_checkpoint if "critic" in backends else None) or bundle.checkpoint
+            scale = stored_scale(trained, bundle.reward) or _calibrate(bundle, tasks, driver)
+        mix = generation.mix if len(generation.mix or ()) == len(bundle.reward.parts) else None
+        models.reward = partial(_rewards, bundle, scale, mix)
         fingerprints["reward"] = f"{bundle.reward.name} {bundle.reward.fingerprint}"
     return Plan(bundle, generation, tasks, driver, fingerprints)
 
@@ -97,13 +102,21 @@ def _with_defaults(generation: Generation, manifest: Manifest | None) -> Generat
     return generation.model_copy(update={"max_new_tokens": length, "ban_eos": ban_eos})
 
 
-def _backends(bundle: ModelBundle, method: Method) -> tuple[dict[str, TreeRunner], dict[str, str]]:
+def _backends(
+    bundle: ModelBundle, method: Method, mix: Sequence[float] | None
+) -> tuple[dict[str, TreeRunner], dict[str, str]]:
     """By role, with their weights' fingerprints."""
     backends, fingerprints = {}, {}
     for role in ["policy", *sorted(method.needs() & {"critic", "reference", "amateur"})]:
         backend, fingerprints[role] = bundle.backend(role, getattr(method, role, None))
         last_token_only = role == "amateur" and getattr(method, "amateur_context", None) == "last-token"
-        backends[role] = backend.variant(last_token_only=last_token_only)
+        backends[role] = backend.variant(
+            bundle.critic.mixed(mix) if mix and role == "critic" else None, last_token_only
+        )
+    if "token head" in method.needs():
+        if bundle.critic.token_head is None:
+            raise no_token_head(bundle.critic_checkpoint)
+        fingerprints["token head"] = digest(bundle.critic.token_head)
     return backends, fingerprints
 
 
@@ -117,9 +130,11 @@ def _tasks(
     return [Task(tokenization.encode(prompt, length, window), length, tokenization.stop, prompt) for prompt in prompts]
 
 
-def _rewards(bundle: ModelBundle, scale: Scale, prefixes: Sequence[Prefix]) -> list[float]:
+def _rewards(
+    bundle: ModelBundle, scale: Scale | None, mix: Sequence[float] | None, prefixes: Sequence[Prefix]
+) -> list[float]:
     samples = [to_sample(prefix.task, prefix.tokens(), bundle.tokenization) for prefix in prefixes]
-    return [scale(score.value) for score in bundle.reward(samples)]
+    return [scale.total(score.parts, mix) if scale else score.value for score in bundle.reward(samples)]
 
 
 def _calibrate(bundle: ModelBundle, tasks: Sequence[Task], driver: Driver) -> Scale:
@@ -128,4 +143,4 @@ def _calibrate(bundle: ModelBundle, tasks: Sequence[Task], driver: Driver) -> Sc
     jobs = [Job(number, task, [0]) for number, task in enumerate(islice(cycle(tasks), _CALIBRATION_EPISODES))]
     initial = Models(bundle.backend("reference" if bundle.checkpoint else "policy")[0], banned=driver.models.banned)
     sampler = replace(driver, models=initial, method=Sampling(), seed=f"{driver.seed}/calibration")
-    return Scale.fit([each.score.value for each in sampler.scored(jobs, bundle.tokenization, bundle.reward)])
+    return Scale.fit(bundle.reward, [each.score for each in sampler.scored(jobs, bundle.tokenization, bundle.reward)])

@@ -26,12 +26,24 @@ def critic_run(source: Source, checkpoint: Checkpoint | None) -> Checkpoint | No
     return None
 
 
+def no_token_head(run: Checkpoint | None) -> ValuetreeError:
+    fit = f"--checkpoint {run.run}" if run else "--model MODEL --reward REWARD --output_dir DIR"
+    return ValuetreeError(
+        f"this critic has no all-token head: fit one with `valuetree fit-critic {fit} --prompts FILE`, "
+        f"then decode with --critic {run.run / REFIT if run else 'DIR'}"
+    )
+
+
 def check_needs(source: Source, method: Method, in_memory: Collection[str] = ()) -> None:
     checkpoint = open_checkpoint(source.checkpoint) if source.checkpoint else None
     needs = method.needs() - set(in_memory)
     if "critic" in needs and not critic_run(source, checkpoint) and not source.critic:
         other = ", or use --guide reward" if "guide" in type(method).model_fields else ""
         raise ValuetreeError(f"this method needs a critic: give --checkpoint or --critic{other}")
+    if "token head" in needs and "critic" in needs:
+        run = critic_run(source, checkpoint)
+        if run and not (run.path / "critic" / "heads.safetensors").exists():
+            raise no_token_head(run)
     if "reward" in needs and not source.reward:
         stored_reward(checkpoint.manifest.reward if checkpoint else None)
     if not checkpoint and (source.untrained or "reference" in needs):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from valuetree.decode.backends.base import Counters
 from valuetree.decode.backends.tree.attention import IMPLEMENTATION, Pass, PrefillPass, TextsPass, TreePass
@@ -18,6 +18,7 @@ from valuetree.decode.backends.tree.readers import Span
 from valuetree.decode.tree import Node, Prefix, Task
 from valuetree.errors import ValuetreeError, brief
 from valuetree.models.cpu import for_inference
+from valuetree.models.critics import Critic
 from valuetree.models.structure import backbone, project, twin, unwrapped
 from valuetree.runtime.batching import even_slices, sizes_for
 
@@ -27,10 +28,10 @@ _ROWS_TIMES_LENGTH, _SHARED_WEIGHT = 2**17, 1 / 8
 
 
 class TreeRunner:
-    """A `Backend` on a snapshot of `model`: a language model, or a critic's backbone with its `head`."""
+    """A `Backend` on a snapshot of `model`: a language model, or a critic's backbone with that `critic`'s heads."""
 
-    def __init__(self, model: Any, head: nn.Module | None = None) -> None:
-        self.head, self.last_token_only = head, False
+    def __init__(self, model: Any, critic: Critic | None = None) -> None:
+        self.critic, self.last_token_only = critic, False
         self.cache, self.counters = KVCache(), Counters()
         self.model = for_inference(model)
         self.body = backbone(self.model)
@@ -49,10 +50,10 @@ class TreeRunner:
         self.position_bytes = self.cache.ancestors.nbytes + sum(store.nbytes for store in self.cache.stores.values())
         self.clear()
 
-    def variant(self, head: nn.Module | None = None, last_token_only: bool = False) -> "TreeRunner":
+    def variant(self, critic: Critic | None = None, last_token_only: bool = False) -> "TreeRunner":
         """The same weights with a cache of its own. With `last_token_only` it reads only a prompt's last token."""
         other = copy.copy(self)
-        other.head, other.last_token_only = head or self.head, last_token_only
+        other.critic, other.last_token_only = critic or self.critic, last_token_only
         other.cache, other.counters = KVCache(), Counters()
         return other
 
@@ -74,8 +75,13 @@ class TreeRunner:
 
     @torch.inference_mode()
     def values(self, prefixes: Sequence[Prefix]) -> Tensor:
-        assert self.head is not None, "only a critic has values"
-        return self.head(self.hidden(prefixes).float())[:, 0]
+        assert self.critic is not None, "only a critic has values"
+        return self.critic.head(self.hidden(prefixes).float())[:, 0]
+
+    @torch.inference_mode()
+    def advantages(self, prefixes: Sequence[Prefix], tokens: Tensor) -> Tensor:
+        assert self.critic is not None, "only a critic has advantages"
+        return self.critic.advantages(self.hidden(prefixes), tokens)
 
     @torch.inference_mode()
     def hidden(self, prefixes: Sequence[Prefix]) -> Tensor:
@@ -207,9 +213,9 @@ def _refusal(model: Any, reason: str) -> ValuetreeError:
 
 
 @torch.inference_mode()
-def verified(model: Any, head: nn.Module | None = None) -> TreeRunner:
+def verified(model: Any, critic: Critic | None = None) -> TreeRunner:
     """A runner that has been seen to equal the model's own forward pass, on two branches in two passes."""
-    runner = TreeRunner(model, head)
+    runner = TreeRunner(model, critic)
     root = Node.root(Task([3, 1, 4], 3))
     leaves = [root.child(1).child(5).prefix, root.child(2).child(6).prefix]
     runner.run([root.prefix])
@@ -217,7 +223,7 @@ def verified(model: Any, head: nn.Module | None = None) -> TreeRunner:
     if getattr(stock.config, "attn_logit_softcapping", None):
         stock.config._attn_implementation = "eager"  # SDPA leaves the cap out.
     ids = torch.tensor([[3, 1, 4, 1, 5], [3, 1, 4, 2, 6]], device=runner.device)
-    if head is None:
+    if critic is None:
         ours, theirs = runner.logits(leaves), stock(input_ids=ids, use_cache=False).logits[:, -1]
     else:
         ours, theirs = runner.hidden(leaves), stock.base_model(input_ids=ids, use_cache=False).last_hidden_state[:, -1]

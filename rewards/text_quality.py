@@ -1,0 +1,36 @@
+"""The built-in parts that keep steered text readable: `coherence` and `degenerate`."""
+
+from collections.abc import Sequence
+
+from valuetree.data.degeneracy import is_degenerate
+from valuetree.models.encoders import SentenceEncoder
+from valuetree.rewards.reward import Sample, Score
+from valuetree.runtime.settings import Runtime
+
+
+class Coherence:
+    """The cosine of the prompt's and the completion's embeddings."""
+
+    def __init__(self, name: str, model: str, runtime: Runtime) -> None:
+        self.name, self.encoder = name, SentenceEncoder(model, runtime)
+        self.fingerprint = self.signature = self.encoder.signature
+
+    @property
+    def rows(self) -> int:
+        return self.encoder.rows
+
+    def __call__(self, samples: Sequence[Sample]) -> list[Score]:
+        if not samples:
+            return []
+        cosines, cut = self.encoder.cosines([(sample.prompt.text, sample.completion) for sample in samples])
+        return [Score(value, None, was_cut) for value, was_cut in zip(cosines, cut, strict=True)]
+
+
+class Degenerate:
+    """1 for a completion that is empty, loops or has a run of blank lines, and otherwise 0."""
+
+    name = fingerprint = signature = "degenerate"
+    rows = 0
+
+    def __call__(self, samples: Sequence[Sample]) -> list[Score]:
+        return [Score(float(is_degenerate(sample.completion))) for sample in samples]
