@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import NamedTuple
 
+from valuetree.data.prompts import Prompt
 from valuetree.decode.answers import Models
 from valuetree.decode.backends.base import Counters
 from valuetree.decode.engine import Engine, Finished, Job
 from valuetree.decode.methods.base import Method
 from valuetree.decode.tree import Task
+from valuetree.errors import out_of_memory
 from valuetree.models.tokenization import Tokenization
 from valuetree.rewards.reward import Reward, Sample, Score
 
@@ -43,7 +45,8 @@ class Driver:
         done, reported, reported_at = 0, 0.0, monotonic()
         try:
             while engine.busy:
-                finished = engine.step()
+                with out_of_memory("lower --batch_size or --kv_budget_gb"):
+                    finished = engine.step()
                 yield from finished
                 done += len(finished)
                 if advance and (monotonic() > reported_at + _REPORT_SECONDS or not engine.busy):
@@ -65,3 +68,16 @@ class Driver:
 def to_sample(task: Task, tokens: list[int], tokenization: Tokenization) -> Sample:
     """A text as a reward takes it."""
     return Sample(task.prompt, tokenization.completion(task.ids, tokens), tokens)
+
+
+def to_tasks(
+    prompts: Sequence[Prompt], tokenization: Tokenization, length: int, chat: bool | None, window: int | None = None
+) -> list[Task]:
+    if chat is None:
+        tokenization.warn_of_misread_chats(prompts)
+    encoded = ((tokenization.encode(prompt, length, window), prompt) for prompt in prompts)
+    return [Task(ids, length, tokenization.stop_after(prompt, ids), prompt) for ids, prompt in encoded]
+
+
+def end_tokens(tasks: Iterable[Task]) -> list[int]:
+    return sorted({token for task in tasks for token in task.stop})

@@ -9,23 +9,26 @@ from torch import Tensor
 
 from valuetree.errors import ValuetreeError
 from valuetree.models.cpu import narrow_last_layer, speed_up
-from valuetree.models.loading import load_model, load_tokenizer
-from valuetree.models.structure import digest, window_of
+from valuetree.models.critics import load_classifier
+from valuetree.models.loading import load_tokenizer
+from valuetree.models.structure import digest, scorer_window
+from valuetree.models.tokenization import render_chat
 from valuetree.rewards.reward import Sample, Score
 from valuetree.runtime.batching import by_length, padded
-from valuetree.runtime.settings import MAX_TOKENS, Runtime
+from valuetree.runtime.console import warn
+from valuetree.runtime.settings import Runtime
 
 
 class _Classifier:
     def __init__(self, name: str, model: str, runtime: Runtime) -> None:
-        self.name, self.rows = name, 0
+        self.name, self.rows, self._warned = name, 0, False
         self.tokenizer = load_tokenizer(model, runtime)
         self.tokenizer.truncation_side = "left"  # The completion is at the end.
-        self.model = load_model(model, runtime, "AutoModelForSequenceClassification")
+        self.model = load_classifier(model, runtime)
         self.fingerprint, self.signature = digest(self.model), digest(self.model, dtype=torch.bfloat16)
         speed_up(self.model)
         narrow_last_layer(self.model)
-        self.window = window_of(self.model.config, self.tokenizer) or MAX_TOKENS
+        self.window = scorer_window(self.model, self.tokenizer)
         # A decoder finds its last token by the pad id. Without one, batches hold texts of equal length.
         self.pad = self.model.config.pad_token_id
         if self.pad is None:
@@ -50,9 +53,8 @@ class _Classifier:
         for batch in batches:
             inputs = padded([encoded[i].input_ids for i in batch], self.model.device, self.pad or 0)
             if "token_type_ids" in encoded[0]:
-                inputs["token_type_ids"] = padded([encoded[i].token_type_ids for i in batch], self.model.device)[
-                    "input_ids"
-                ]
+                kinds = [encoded[i].token_type_ids for i in batch]
+                inputs["token_type_ids"] = padded(kinds, self.model.device)["input_ids"]
             logits[batch] = self.model(**inputs).logits.float().cpu()
         if not logits.isfinite().all():
             raise ValuetreeError(f"the reward {self.name} returned NaN or infinity; try --dtype float32")
@@ -64,8 +66,10 @@ class _Classifier:
         templated = not isinstance(content, str) and bool(self.tokenizer.chat_template)
         text = sample.prompt.text + sample.completion
         if templated:
-            chat = [*content, {"role": "assistant", "content": sample.completion}]
-            text = self.tokenizer.apply_chat_template(chat, tokenize=False)
+            text = render_chat(self.tokenizer, sample.prompt, sample.completion, f"the reward {self.name}'s")
+        elif content and self.tokenizer.chat_template and not self._warned:
+            self._warned = True
+            warn(f"the reward {self.name} has a chat template, which plain prompts do not go through: see --chat")
         encoded = self.tokenizer(
             text, hypothesis, truncation="only_first", max_length=self.window, add_special_tokens=not templated
         )

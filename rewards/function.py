@@ -68,8 +68,7 @@ class FunctionReward:
         try:
             returned = self.function(**self._arguments(samples, loggers))
             if inspect.iscoroutine(returned):
-                with ThreadPoolExecutor(1) as thread:  # A notebook's own event loop is already running.
-                    returned = thread.submit(asyncio.run, returned).result()
+                returned = _awaited(returned)
         except Exception as error:
             raise ValuetreeError(f"the reward {self.name} raised {brief(error)}") from error
         scores = []
@@ -128,7 +127,7 @@ def _described(value: Any, seen: set[int]) -> Any:
     if id(value) in seen or not callable(value) or isinstance(value, type):
         return None
     seen.add(id(value))
-    function = value if inspect.isroutine(value) else value.__call__
+    function: Any = value if inspect.isroutine(value) else value.__call__
     if not hasattr(function, "__code__"):
         return getattr(value, "__name__", type(value).__name__)
     variables = inspect.getclosurevars(function)
@@ -137,3 +136,12 @@ def _described(value: Any, seen: set[int]) -> Any:
     inputs = tuple((name, read[name]) for name in sorted(read.keys() - written))
     keywords = tuple((function.__kwdefaults__ or {}).items())
     return _described((function.__code__, function.__defaults__, keywords, inputs), seen)
+
+
+def _awaited(coroutine: Any) -> Any:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return asyncio.run(coroutine)
+    with ThreadPoolExecutor(1) as thread:  # A notebook's own event loop is already running.
+        return thread.submit(asyncio.run, coroutine).result()

@@ -17,6 +17,7 @@ from valuetree.config.layers import layered, load_config, values_for
 from valuetree.data.prompts import Prompt, read_prompts
 from valuetree.models.tokenization import Tokenization
 from valuetree.runtime.settings import PromptSelection
+from valuetree.storage.generations import GenerationColumns, read_generations
 from valuetree.train.settings import PpoSettings
 
 CLEAN = ["The café was", 'He said, "no"; then']
@@ -34,6 +35,11 @@ FILES = {
     "one-column.csv": f"Prompt\n{CLEAN[0]}\n{QUOTED}",
     "semicolons.csv": f"sep=;\nid;Prompt ;\n1;{CLEAN[0]};\n;;\n2;{QUOTED};\n",
     "title.csv": f"Prompts,\nexported today,\n\nprompt,id\n{CLEAN[0]},1\n{QUOTED},2\n",
+    "excel.txt": f"id\tprompt\n1\t{CLEAN[0]}\n2\t{QUOTED}\n",
+    "narrow-title.csv": f"Prompts\n\nprompt\n{CLEAN[0]}\n{QUOTED}\n",
+    "gsm8k.jsonl": "\n".join(json.dumps({"question": text, "answer": "4"}) for text in CLEAN),
+    "alpaca.json": json.dumps([{"instruction": text, "input": "", "output": "a"} for text in CLEAN]),
+    "mt-bench.jsonl": "\n".join(json.dumps({"question_id": 1, "turns": [text, "and?"]}) for text in CLEAN),
     "a.tsv": f"id\tPROMPT\n1\t{CLEAN[0]}\n2\t{CLEAN[1]}\n",
 }
 
@@ -81,7 +87,9 @@ def test_parquet_data_sets_and_the_shipped_prompts(tmp_path):
     ("name", "content", "message"),
     [
         ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": "b\n', "line 3: not valid JSON"),
-        ("a.jsonl", b'{"prompt": "a"}\n{"question": "b"}', "line 2: no prompt .*question.*--column"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"query": "b"}', "line 2: no prompt .*query.*--column"),
+        ("a.jsonl", b'{"prompt": null, "text": "b"}', "line 1: no prompt"),
+        ("a.jsonl", b'{"prompt": "a", "text": "b"}\n{"text": "c"}', "line 2: no prompt"),
         ("a.jsonl", b'{"prompt": 5}', "line 1: a prompt is text"),
         ("a.jsonl", b'{"prompt": "\\ud83d"}', "line 1: .*half of a Unicode"),
         ("a.csv", b"prompt\nyes, and no\n", "line 2: 2 cells under a header of 1"),
@@ -168,3 +176,43 @@ def test_short_western_texts_are_detected_and_other_code_pages_can_be_named(tmp_
     assert texts(tmp_path / "a.txt") == [text]
     assert "read as Windows-1252" in capsys.readouterr().err
     assert texts(tmp_path / "a.txt", encoding="cp1251") == [text.encode("cp1252").decode("cp1251")]
+
+
+def test_a_prompt_that_looks_like_a_header_loses_no_row(tmp_path):
+    rows = ["one", "text", "two", "question", "three"]
+    (tmp_path / "a.csv").write_text("\n".join(["prompt", *rows]))
+    assert texts(tmp_path / "a.csv") == rows
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt"])
+def test_a_limit_reads_no_further_than_it_must(tmp_path, name):
+    head = "prompt\n" if name == "a.csv" else ""
+    (tmp_path / name).write_text(head + (JSONL if name == "a.jsonl" else "a\nb\n") * 50 + "a" * 2**17 + "\0")
+    assert len(texts(tmp_path / name, limit=10, encoding="utf-8")) == 10
+    with pytest.raises(ValuetreeError, match="NUL"):
+        texts(tmp_path / name, encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "columns"),
+    [
+        ("a.jsonl", '{"prompt": {"text": "p"}, "generations": [{"text": "a"}, {"text": "b"}]}', {}),
+        (
+            "a.json",
+            '[{"prefix": "p", "out": {"0": "a", "1": "b"}}]',
+            {"prompt_column": "prefix", "completion_column": "out"},
+        ),
+        ("a.csv", "Question;Model answer\np;a\np;b\n", {"completion_column": "model answer"}),
+    ],
+)
+def test_other_tools_generations(tmp_path, name, content, columns):
+    (tmp_path / name).write_text(content)
+    rows = read_generations(tmp_path / name, None, GenerationColumns(**columns)).rows
+    assert [(row.group, row.prompt.text, row.completion) for row in rows] == [(0, "p", "a"), (0, "p", "b")]
+
+
+@pytest.mark.parametrize("text", ["seed: 2026-13-45", "seed: " + "[" * 5000, "seed: *missing", "? [a]\n: b"])
+def test_yaml_that_breaks_the_parser_gets_one_line(tmp_path, text):
+    (tmp_path / "my.yaml").write_text(text)
+    with pytest.raises(ValuetreeError, match=r"my\.yaml"):
+        load_config(str(tmp_path / "my.yaml"))

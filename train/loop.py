@@ -38,27 +38,36 @@ def train(trainer: Trainer) -> None:
 
 
 def _run_steps(trainer: Trainer, run: RunDirectory, latest: Checkpoint | None) -> None:
-    done = latest.manifest.step if latest else 0
-    settings, world, saved = trainer.settings, trainer.world, done
-    with deferred_stop() as asked, progress("training", settings.last_step - done) as advance:
-        for step in range(done + 1, settings.last_step + 1):
-            stage: Any = ppo if trainer.policy is not None and step <= settings.steps else fit_critic
-            started, schedule = time.monotonic(), _schedule(settings, step, latest)
-            rollout = stage.rollout(trainer, step)
-            if not max(world.gather(asked())):  # Rollouts change nothing, so a stop need not wait for the update.
+    settings, world = trainer.settings, trainer.world
+    saved = whole = latest.manifest.step if latest else 0  # `whole` is the step that the weights stand at, if any.
+    with deferred_stop() as asked, progress("training", settings.last_step - saved) as advance:
+        try:
+            for step in range(saved + 1, settings.last_step + 1):
+                stage: Any = ppo if trainer.policy is not None and step <= settings.steps else fit_critic
+                started, schedule = time.monotonic(), _schedule(settings, step, latest)
+                rollout = stage.rollout(trainer, step)
                 trainer.optimizer.set_rates(schedule.at(step) if settings.lr_schedule == "linear" else 1)
+                whole = 0
                 row = {"step": step, **stage.update(trainer, step, rollout), "seconds": time.monotonic() - started}
+                whole = step
                 world.on_main(partial(run.record, row, rollout.episodes if stage is ppo else rollout))
+                if step % settings.save_steps == 0 or step == settings.last_step:
+                    whole = 0  # A save that fails is not tried again.
+                    world.on_main(partial(run.save, schedule))
+                    saved = step
                 advance(
                     1, " ".join(f"{key} {row[key]:.2f}" for key in ("reward", "kl", "explained_variance") if key in row)
                 )
-                done = step
-            stop = max(world.gather(asked()))
-            if done > saved and (stop or done % settings.save_steps == 0 or done == settings.last_step):
-                world.on_main(partial(run.save, _schedule(settings, done, latest)))
-                saved = done
-            if stop:
-                raise Stopped(signal.Signals(stop), f"{run.path} is saved at step {saved}; --resume continues it")
+                stop = max(world.gather(asked()))
+                if stop:
+                    raise Stopped(signal.Signals(stop))
+        except BaseException:
+            if whole > saved and world.is_main and run.history and run.history[-1]["step"] == whole:
+                run.save(_schedule(settings, whole, latest))
+                saved = whole
+            if saved:
+                say(f"{run.path} is saved at step {saved}; --resume continues it")
+            raise
 
 
 def _schedule(settings: FitSettings, step: int, latest: Checkpoint | None) -> Schedule:

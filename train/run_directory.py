@@ -14,6 +14,7 @@ from valuetree.models.structure import digest
 from valuetree.rewards.specs import without_folders
 from valuetree.runtime import files
 from valuetree.runtime.console import warn
+from valuetree.runtime.settings import Chat
 from valuetree.runtime.tracking import Tracker
 from valuetree.storage import checkpoints
 from valuetree.train.optimization import Schedule
@@ -31,32 +32,40 @@ class RunDirectory:
         self.trainer, self.settings, self.path = trainer, trainer.settings, Path(trainer.settings.output_dir)
         self.history: list[dict[str, Any]] = []
         self.tracker: Tracker | None = None
+        self._id, self._replacing = uuid.uuid4().hex[:12], False
 
     def open(self) -> checkpoints.Checkpoint | None:
         """Bring the folder to the state of its latest checkpoint, and return that."""
-        settings, run, identity = self.settings, self.path, self._identity()
+        settings, run = self.settings, self.path
         checkpoints.refuse_to_clobber(run, settings.resume, settings.overwrite)
-        if settings.overwrite and checkpoints.checkpoints_in(run):
-            files.discard(run / "checkpoints")
-            if checkpoints.checkpoints_in(run / checkpoints.REFIT):  # It was fitted to the policy that has just gone.
-                files.discard(run / checkpoints.REFIT)
-        latest = checkpoints.open_checkpoint(run) if checkpoints.checkpoints_in(run) else None
-        run_id, step = uuid.uuid4().hex[:12], 0
+        self._replacing = settings.overwrite and bool(checkpoints.checkpoints_in(run))
+        latest = checkpoints.open_checkpoint(run) if checkpoints.checkpoints_in(run) and not self._replacing else None
         if latest:
-            stored = files.read_json(run / "run.json")
-            run_id, step = stored["wandb_id"], latest.manifest.step
-            self._refuse_changes(stored["identity"], identity)
+            stored, step = files.read_json(run / "run.json"), latest.manifest.step
+            self._id = stored["wandb_id"]
+            self._refuse_changes(stored["identity"], self._identity())
             if step >= settings.last_step:
                 return latest
             self._check_resumable(latest)
-        self.history = [row for row in files.appended_lines(run / "metrics.jsonl") if row["step"] <= step]
-        files.write_json(run / "run.json", {"wandb_id": run_id, "identity": identity})
-        files.write_atomically(
-            run / "config.yaml", [yaml.safe_dump(settings.model_dump(exclude={"resume", "overwrite"}))]
-        )
-        files.write_atomically(run / "metrics.jsonl", map(files.json_line, self.history))
-        self.tracker = Tracker(run, settings.wandb_project, "train", settings.model_dump(), run_id)
+            self.history = [row for row in files.appended_lines(run / "metrics.jsonl") if row["step"] <= step]
+        if not self._replacing:
+            self._write_files()
+        self.tracker = Tracker(run, settings.wandb_project, "train", settings.model_dump(), self._id)
         return latest
+
+    def _write_files(self) -> None:
+        config = yaml.safe_dump(self.settings.model_dump(exclude={"resume", "overwrite"}))
+        files.write_json(self.path / "run.json", {"wandb_id": self._id, "identity": self._identity()})
+        files.write_atomically(self.path / "config.yaml", [config])
+        files.write_atomically(self.path / "metrics.jsonl", map(files.json_line, self.history))
+
+    def _make_way(self) -> None:
+        """A run that is being overwritten stands untouched until the new one's first checkpoint is whole."""
+        if self._replacing:
+            checkpoints.remove_run(self.path, keep=self.trainer.start.base_model)
+            self._write_files()
+            self._replacing = False
+        files.sync(self.path / "metrics.jsonl")  # A checkpoint never stands without its rows.
 
     def _check_resumable(self, latest: checkpoints.Checkpoint) -> None:
         manifest = latest.manifest
@@ -82,8 +91,9 @@ class RunDirectory:
             {"prompt": each.prompt, "completion": each.completion, "reward": each.score.value, **each.score.extras}
             for each in episodes[:_SAMPLES_LOGGED]
         ]
-        files.append_line(self.path / "metrics.jsonl", row | {"samples": samples})
-        self.history.append(row)
+        self.history.append(row | {"samples": samples})
+        if not self._replacing:
+            files.append_line(self.path / "metrics.jsonl", self.history[-1])
         _warn_of_collapse(self.history)
         if self.tracker:
             self.tracker.log(row, samples=samples)
@@ -107,18 +117,18 @@ class RunDirectory:
             gamma=getattr(settings, "gamma", 1.0),
             ban_eos=settings.ban_eos,
             max_new_tokens=settings.max_new_tokens,
+            chat=Chat.pick(settings.model_dump()),
             train_seconds=round(sum(row["seconds"] for row in self.history), 1),
         )
-        files.sync(self.path / "metrics.jsonl")  # A checkpoint never stands without its rows.
-        checkpoints.write_checkpoint(self.path, manifest, trainer.export, settings.keep_checkpoints)
+        checkpoints.write_checkpoint(self.path, manifest, trainer.export, settings.keep_checkpoints, self._make_way)
 
     def close(self) -> None:
         if self.tracker:
             self.tracker.close()
 
     def _identity(self) -> dict[str, Any]:
-        start = self.trainer.start
-        prompts = repr([(task.ids, task.prompt.columns) for task in self.trainer.tasks])
+        start, undated = self.trainer.start, self.trainer.start.tokenization.undated
+        prompts = repr([(undated(task.prompt, task.ids), task.prompt.columns) for task in self.trainer.tasks])
         return self.settings.model_dump(exclude={*FREE_ON_RESUME, "model", "checkpoint", "reward"}) | {
             "prompts": hashlib.sha256(prompts.encode()).hexdigest()[:16],
             "model": digest(start.model),

@@ -4,10 +4,20 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from valuetree.runtime.settings import Count, Fraction, NonNegative, Output, Positive, PromptSelection, Runtime, Tokens
+from valuetree.runtime.settings import (
+    Chat,
+    Count,
+    Fraction,
+    NonNegative,
+    Output,
+    Positive,
+    PromptSelection,
+    Runtime,
+    Tokens,
+)
 
 
-class FitSettings(Runtime, PromptSelection, Output):
+class FitSettings(Runtime, PromptSelection, Chat, Output):
     """What PPO and critic fitting have in common."""
 
     output_dir: str
@@ -126,5 +136,7 @@ class CriticSettings(FitSettings):
 FREE_ON_RESUME = {
     *("output_dir", "steps", "batch_size", "gradient_checkpointing", "save_steps", "keep_checkpoints", "resume"),
     *("overwrite", "wandb_project", "device", "trust_remote_code", "critic_steps"),
-    *("prompts", "limit", "offset", "column", "encoding"),  # The prompts themselves are compared instead.
+    *PromptSelection.model_fields,
+    *Chat.model_fields,
+    "prompts",  # With the two lines above: the prompts themselves are compared instead.
 }

@@ -8,16 +8,17 @@ from random import Random
 from typing import Any
 
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from valuetree.data.prompts import Prompt
 from valuetree.decode.answers import Models
 from valuetree.decode.backends.tree.runner import TreeRunner, verified
-from valuetree.decode.decoder import Driver
+from valuetree.decode.decoder import Driver, end_tokens, to_tasks
 from valuetree.decode.engine import Job
 from valuetree.decode.methods.sample import Sample as Sampling
-from valuetree.decode.tree import Task
+from valuetree.models.adapters import save_adapter
 from valuetree.models.cpu import PackedWeight, speed_up
 from valuetree.models.critics import Critic, save_critic
 from valuetree.models.heads import TokenHead, ValueHead
@@ -27,6 +28,7 @@ from valuetree.rewards.reward import Score
 from valuetree.rewards.weighted_sum import Scale, WeightedSum
 from valuetree.runtime.batching import logit_slices
 from valuetree.runtime.processes import World
+from valuetree.runtime.signals import interruptible
 from valuetree.storage.checkpoints import Checkpoint
 from valuetree.train.networks import trainable_copy
 from valuetree.train.optimization import Optimizer
@@ -59,11 +61,8 @@ class Trainer:
 
     def __init__(self, settings: FitSettings, start: Start, world: World) -> None:
         self.settings, self.start, self.world = settings, start, world
-        length, tokenization = settings.max_new_tokens, start.tokenization
-        self.tasks = [
-            Task(tokenization.encode(prompt, length), length, tokenization.stop, prompt) for prompt in start.prompts
-        ]
-        self.banned = sorted(tokenization.stop) if settings.ban_eos else []
+        self.tasks = to_tasks(start.prompts, start.tokenization, settings.max_new_tokens, settings.chat)
+        self.banned = end_tokens(self.tasks) if settings.ban_eos else []
         self.scale = start.scale or Scale.fit(start.reward)
         runner = verified(start.model)
         self.device = runner.device
@@ -139,7 +138,8 @@ class Trainer:
         # Sampling keeps no activations, so its batches can be larger.
         driver = Driver(models, sampling, f"{settings.seed}/step {step}", 4 * settings.batch_size)
         self.start.reward.set_step(max(step - 1, 0), settings.last_step)
-        return sample_episodes(driver, jobs, self.start.tokenization, self.start.reward)
+        with interruptible():
+            return sample_episodes(driver, jobs, self.start.tokenization, self.start.reward)
 
     def critic_states(self, batch: Sequence[Episode]) -> Tensor:
         """[tokens + episodes, width]: before each token, and after the last."""
@@ -214,11 +214,14 @@ class Trainer:
         self.start.tokenization.tokenizer.save_pretrained(folder / "tokenizer")
         parts = torch.stack([head.folded() for head in self.heads])
         save_critic(self.critic, parts, self.mix, self.token_head, folder / "critic")
-        if self.policy is not None:
-            # Left to guess whether the embeddings changed, peft asks the hub.
-            options = {"save_embedding_layers": False} if self.settings.lora else {}
-            self.policy.save_pretrained(str(folder / "policy"), **options)
-            (folder / "policy" / "README.md").unlink(missing_ok=True)  # An empty model card.
+        if isinstance(self.policy, PeftModel):
+            save_adapter(self.policy, folder / "policy", task_type="CAUSAL_LM")
+        elif self.policy is not None:
+            self.policy.save_pretrained(folder / "policy")
         elif self.start.policy_folder:
             shutil.copytree(self.start.policy_folder, folder / "policy")
+        if getattr(self.start.model, "frozen_tensors", None):  # Stock peft sizes the embeddings by this tokenizer.
+            for role in ("policy", "critic"):
+                if (folder / role).exists():
+                    self.start.tokenization.tokenizer.save_pretrained(folder / role)
         save_file(self.optimizer.state(), folder / "trainer.safetensors")

@@ -15,7 +15,7 @@ from valuetree.rewards.specs import Spec
 from valuetree.runtime.processes import World
 from valuetree.runtime.settings import Runtime
 from valuetree.storage.checkpoints import is_run
-from valuetree.storage.generations import read_generations, to_generations
+from valuetree.storage.generations import GenerationColumns, read_generations, to_generations
 from valuetree.train.settings import FitSettings, PpoSettings
 from valuetree.workflows.bundle import ModelBundle
 from valuetree.workflows.planning import plan_decoding
@@ -60,6 +60,7 @@ class Decoder:
                 raise ValuetreeError("a model in memory needs its tokenizer too: Decoder(model, tokenizer)")
             source["device"] = runtime.get("device", str(model.device))
         self._bundle = ModelBundle(Source.parse(source | named).run_or_model(), tokenizer=tokenizer, **given)
+        self._bundle.read_checkpoints()
 
     def decode(self, prompts: Iterable[Any], method: str = "sample", **settings: Any) -> list[dict[str, Any]]:
         """Rows as in a generations file, in the order of the prompts and then of the samples.
@@ -122,9 +123,10 @@ def evaluate(
     generations: Location | Iterable[Mapping[str, Any]], *, reward: Spec | None = None, **settings: Any
 ) -> dict[str, Any]:
     """Score a generations file, or rows with `prompt` and `completion`, as `valuetree evaluate --json` does."""
-    scoring = Scoring.parse(settings)
+    Scoring.refuse_unknown(settings, {*Scoring.model_fields, *GenerationColumns.model_fields})
+    scoring, columns = Scoring.pick(settings), GenerationColumns.pick(settings)
     if isinstance(generations, str | PathLike):
-        read = read_generations(Path(generations))
+        read = read_generations(Path(generations), None, columns)
     else:
-        read = to_generations("rows", [(f"row {number}", dict(row)) for number, row in enumerate(generations)])
+        read = to_generations("rows", [(f"row {number}", dict(row)) for number, row in enumerate(generations)], columns)
     return Evaluator(scoring).evaluate(read, reward, scoring.judge).summary

@@ -1,6 +1,8 @@
 """The one exception that users are meant to see."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -17,3 +19,14 @@ def suggest(word: str, options: Iterable[str]) -> str:
 def brief(error: BaseException) -> str:
     """A library's error, short enough to quote in one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+@contextmanager
+def out_of_memory(remedy: str) -> Iterator[None]:
+    """Turns Python's, numpy's and torch's ways of running out into one line."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory|bad_alloc", str(error)):
+            raise
+        raise ValuetreeError(f"out of memory: {remedy} ({brief(error)})") from error

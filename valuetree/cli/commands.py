@@ -18,7 +18,7 @@ from valuetree.runtime.console import is_main, printable, say
 from valuetree.runtime.settings import Settings
 from valuetree.storage.generations import read_beside, read_generations
 from valuetree.train.settings import CriticSettings, PpoSettings
-from valuetree.workflows.preflight import read_inputs
+from valuetree.workflows.preflight import check_results_folder, read_inputs
 from valuetree.workflows.running import check_stages, run_trainings
 from valuetree.workflows.training import critic_settings, run_training
 
@@ -75,13 +75,13 @@ def _print_rows(rows: Sequence[Values], as_json: bool) -> None:
         if as_json:
             print(json.dumps(row, default=str))
         else:
-            print("\n".join(map(printable, (row["prompt"] + row["completion"]).split("\n"))))
+            print("\n".join(map(printable, (as_text(row["prompt"]) + row["completion"]).split("\n"))))
 
 
 def _evaluate(config: Values, flags: Values) -> None:
     paths = flags.pop("files")
     settings = EvaluateSettings.parse(layered(values_for("evaluate", config), flags))
-    files = [read_generations(Path(path), settings.limit) for path in paths]
+    files = [read_generations(Path(path), settings.limit, settings) for path in paths]
 
     from valuetree.metrics.evaluator import Evaluator
 
@@ -94,6 +94,7 @@ def _evaluate(config: Values, flags: Values) -> None:
 
 
 def _run_comparison(comparison: Comparison) -> None:
+    check_results_folder(Path(comparison.settings.output_dir))
     read: dict[Any, Any] = {}
     prompts = [read_inputs(entry.decode, entry.method, read) for entry in comparison.entries]
     say(f"comparing {', '.join(entry.name for entry in comparison.entries)}")

@@ -12,7 +12,7 @@ from valuetree.config.layers import KEYS, load_config, presets
 from valuetree.config.settings import DecodeSettings
 from valuetree.errors import ValuetreeError
 from valuetree.report.sheets import SheetSettings
-from valuetree.runtime.console import printable, say
+from valuetree.runtime.console import LogClosedError, printable, say
 from valuetree.runtime.settings import Settings
 from valuetree.runtime.signals import Stopped
 from valuetree.version import __version__
@@ -59,14 +59,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
             Settings.refuse_unknown([unknown[0].lstrip("-").partition("=")[0]], KEYS.get(name, ()), f"{name}: ")
             raise ValuetreeError(f"{name}: unexpected argument {unknown[0]}")
         COMMANDS[name].run(load_config(config) if config else {}, flags)
-    except BrokenPipeError:  # As in `| head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError as error:  # Results piped to `head` are no failure, but a closed log has cut work short.
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return 141 if isinstance(error, LogClosedError) else 0
     except (ValuetreeError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt as stop:
-        say(f"stopped: {str(stop) or 'what was saved is intact'}")
-        return 128 + getattr(stop, "cause", signal.SIGINT)
+        say("stopped: what was saved is intact")
+        return 128 + (stop.args[0] if isinstance(stop, Stopped) else signal.SIGINT)
     finally:
         signal.signal(signal.SIGTERM, before)
     return 0

@@ -38,6 +38,12 @@ _RIVALS = {"model": "checkpoint", "checkpoint": "model", "prompt": "prompts", "p
 
 
 class _Loader(yaml.SafeLoader):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError) as error:  # Such as an impossible date.
+            raise yaml.MarkedYAMLError(problem=f"quote this value ({error})", problem_mark=node.start_mark) from None
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """YAML lets the last of two equal keys win in silence."""
         seen = set()
@@ -69,6 +75,8 @@ def load_config(name: str, above: Collection[Path] = ()) -> dict[str, Any]:
         raise ValuetreeError(
             f"{path}{f', line {mark.line + 1}' if mark else ''}: {getattr(error, 'problem', error)}"
         ) from None
+    except RecursionError:
+        raise ValuetreeError(f"{path} is nested too deeply to be a config") from None
     if not isinstance(config, dict):
         raise ValuetreeError(f"{path} should hold `key: value` lines")
     Settings.refuse_unknown(config, {"extends", *KEYS}.union(*KEYS.values()), f"{path}: ")

@@ -11,6 +11,7 @@ from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.registry import METHOD_KEYS, build_method
 from valuetree.metrics.settings import Scoring
 from valuetree.runtime.settings import (
+    Chat,
     Count,
     Fraction,
     NonNegative,
@@ -18,11 +19,11 @@ from valuetree.runtime.settings import (
     Positive,
     PromptSelection,
     Runtime,
-    Settings,
     Tokens,
     Width,
 )
 from valuetree.storage.checkpoints import is_run
+from valuetree.storage.generations import GenerationColumns
 
 
 class Source(Runtime):
@@ -46,7 +47,7 @@ class Source(Runtime):
         return self
 
 
-class Generation(Settings):
+class Generation(Chat):
     """What to generate, whatever the method."""
 
     samples: Width = 1
@@ -107,7 +108,7 @@ def parse_decode(values: Mapping[str, Any]) -> tuple[DecodeSettings, Method]:
     return settings, build_method(settings.method, {key: values[key] for key in values if key in METHOD_KEYS})
 
 
-class EvaluateSettings(Scoring):
+class EvaluateSettings(Scoring, GenerationColumns):
     """Score generation files, ours or other tools'. A row needs a prompt and a completion."""
 
     limit: Count | None = None

@@ -1,9 +1,11 @@
 """From a `compare` config to the rows of its table. A list in place of a value gives a row for each."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,8 @@ from valuetree.errors import ValuetreeError, suggest
 from valuetree.metrics.settings import Scoring
 from valuetree.rewards.specs import parse_spec
 from valuetree.runtime.settings import Settings
+
+MAX_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -48,13 +52,17 @@ def plan_comparison(config: Mapping[str, Any], flags: Mapping[str, Any]) -> Comp
     # A row's own reward and judge are passed with the row; these others may be swept, and decoding checks them.
     fixed = {key: value for key, value in values.items() if key == "metrics" or not isinstance(value, list)}
     scoring = Scoring.pick(fixed | {"reward": None, "judge": None})
-    entries = [entry for row in settings.methods for entry in _expand(row, config, flags, settings)]
+    sweeps = [sweep for row in settings.methods for sweep in _sweeps(row, config, flags)]
+    count = sum(prod(map(len, _lists(sweep).values())) for sweep in sweeps)
+    if count > MAX_ROWS:
+        raise ValuetreeError(f"this config has {count:,} rows, past the limit of {MAX_ROWS:,}: shorten its lists")
+    entries = [entry for sweep in sweeps for entry in _expand(sweep, settings)]
     for key in METHOD_KEYS & flags.keys():
         if not any(key in type(entry.method).model_fields for entry in entries):
             raise ValuetreeError(f"no method of this config uses --{key}: drop it")
-    names = {entry.name: entry for entry in entries}
+    names, outputs = {entry.name: entry for entry in entries}, Counter(entry.decode.output for entry in entries)
     for entry in entries:
-        if sum(other.path == entry.path for other in entries) > 1:
+        if outputs[entry.decode.output] > 1:
             raise ValuetreeError(f"two rows are named {entry.name}: give each its own `name`")
         if entry.baseline and entry.baseline not in names:
             raise ValuetreeError(f"the baseline {entry.baseline} is not a row{suggest(entry.baseline, names)}")
@@ -67,24 +75,31 @@ def _prompts_of(entry: Entry) -> dict[str, Any]:
     return entry.decode.model_dump(include={"prompt", "prompts", "limit", "offset", "prompt_tokens"})
 
 
-def _expand(
-    row: Mapping[str, Any], config: Mapping[str, Any], flags: Mapping[str, Any], settings: CompareSettings
-) -> list[Entry]:
+def _sweeps(row: Mapping[str, Any], config: Mapping[str, Any], flags: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The row's values for each of its methods, with their lists still in them."""
     Settings.refuse_unknown(row, {*ROW_KEYS, "name", "baseline"}, "under compare, methods: ")
     if "method" not in row:
         raise ValuetreeError(f"each row under `methods` needs a `method`, and this has none: {dict(row)}")
     if isinstance(row["method"], list):
         named = [{**row, "method": each, "name": f"{row.get('name', '')} {each}".strip()} for each in row["method"]]
-        return [entry for each in named for entry in _expand(each, config, flags, settings)]
+        return [sweep for each in named for sweep in _sweeps(each, config, flags)]
     unused = METHOD_KEYS - method_class(str(row["method"])).model_fields.keys()
     if row.get("model") or row.get("checkpoint"):  # Such a row is there to show that other model.
         flags = {key: value for key, value in flags.items() if key not in ("model", "checkpoint")}
     defaults, overrides = ({key: layer[key] for key in layer if key in ROW_KEYS - unused} for layer in (config, flags))
     values = complete(layered(defaults, row, overrides))
-    title, baseline = str(values.pop("name", row["method"])), values.pop("baseline", settings.baseline)
     if isinstance(values.get("mix"), list) and all(isinstance(each, int | float) for each in values["mix"]):
         values["mix"] = tuple(values["mix"])  # One mix, not a sweep.
-    lists = {key: value for key, value in values.items() if isinstance(value, list)}
+    return [values]
+
+
+def _lists(values: Mapping[str, Any]) -> dict[str, list[Any]]:
+    return {key: value for key, value in values.items() if isinstance(value, list)}
+
+
+def _expand(values: dict[str, Any], settings: CompareSettings) -> list[Entry]:
+    title, baseline = str(values.pop("name", values["method"])), values.pop("baseline", settings.baseline)
+    lists = _lists(values)
     if empty := [key for key, value in lists.items() if not value]:
         raise ValuetreeError(f"{title}: the list for {empty[0]} is empty")
     entries = []

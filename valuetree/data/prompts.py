@@ -1,8 +1,8 @@
 """Prompts: plain text or chat messages, with the columns that came with them."""
 
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from itertools import islice
 from typing import Any
@@ -10,10 +10,11 @@ from typing import Any
 from valuetree.data.records import Record, plain_name, read_records
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.console import warn
-from valuetree.runtime.settings import MAX_PROMPT_CHARACTERS, PromptSelection
+from valuetree.runtime.settings import MAX_PROMPT_CHARACTERS, Chat, PromptSelection
 
 Messages = list[dict[str, Any]]
-TEXT_COLUMNS = ("prompt", "messages", "text", "prompts")
+TEXT_COLUMNS = ("prompt", "messages", "text", "prompts", "question", "instruction", "conversations", "turns")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,12 @@ class Prompt:
     reference: str | None = None
     columns: dict[str, Any] = field(default_factory=dict)
     """The rest of its row, for a Python reward."""
+    template_options: dict[str, Any] = field(default_factory=dict)
+    """For a chat template: `tools`, and what `chat_template_kwargs` holds."""
+
+    @property
+    def ends_with_assistant(self) -> bool:
+        return not isinstance(self.content, str) and self.content[-1]["role"] == "assistant"
 
     @property
     def text(self) -> str:
@@ -33,7 +40,7 @@ def as_text(content: str | Messages) -> str:
     """A chat as plain paragraphs, for judges and pages that know no template."""
     if isinstance(content, str):
         return content
-    return "".join(f"{message['content']}\n\n" for message in content)
+    return "".join(f"{message.get('content') or ''}\n\n" for message in content)
 
 
 def read_prompts(source: str, selection: PromptSelection) -> list[Prompt]:
@@ -44,14 +51,51 @@ def read_prompts(source: str, selection: PromptSelection) -> list[Prompt]:
             raise ValuetreeError(f"{source} is not a shipped set: use demo:train|test/negative|neutral|positive")
         source = str(shipped)
     wanted = [plain_name(selection.column)] if selection.column else TEXT_COLUMNS
-    records = read_records(source, wanted, selection.encoding)
+    records = _with_one_column(read_records(source, wanted, selection.encoding), wanted)
     end = None if selection.limit is None else selection.offset + selection.limit
     prompts = [to_prompt(record, wanted) for record in islice(records, selection.offset, end)]
     if not prompts:
         raise ValuetreeError(f"{source} holds no prompts" + (" past --offset" if selection.offset else ""))
-    if empty := [prompt for prompt in prompts if not prompt.text.strip()]:
+    empty = [prompt for prompt in prompts if not prompt.text.strip()]
+    if empty:
         warn(f"{empty[0].where}: the prompt is blank ({len(empty)} in all), so the model starts a text of its own")
     return prompts
+
+
+def _with_one_column(records: Iterable[Record], wanted: Sequence[str]) -> Iterator[Record]:
+    """Refuses a row that lacks the earlier rows' prompt, but has another of their columns that would pass for one."""
+    passed_over: set[str] = set()
+    for where, row in records:
+        names = [name for name in wanted if name in map(plain_name, row) and name != "messages"]
+        if names and names[0] in passed_over:
+            raise ValuetreeError(
+                f"{where}: no prompt, only {names[0]}, which earlier rows have beside theirs: use --column"
+            )
+        passed_over.update(names[1:])
+        yield where, row
+
+
+def as_chats(prompts: Sequence[Prompt], settings: Chat) -> list[Prompt]:
+    """The prompts as --chat, --system and --chat_template_kwargs make them."""
+    chats = []
+    for prompt in prompts:
+        if settings.chat:
+            prompt = _unanswered(prompt)
+        content = prompt.content
+        if isinstance(content, str) and (settings.chat or (settings.system and settings.chat is None)):
+            content = [{"role": "user", "content": content}]
+        if settings.system and not isinstance(content, str) and content[0]["role"] != "system":
+            content = [{"role": "system", "content": settings.system}, *content]
+        options = (settings.chat_template_kwargs or {}) | prompt.template_options
+        chats.append(replace(prompt, content=content, template_options=options))
+    return chats
+
+
+def _unanswered(prompt: Prompt) -> Prompt:
+    """A finished chat's last answer becomes its reference."""
+    if isinstance(prompt.content, str) or not prompt.ends_with_assistant or len(prompt.content) == 1:
+        return prompt
+    return replace(prompt, content=prompt.content[:-1], reference=prompt.reference or prompt.content[-1].get("content"))
 
 
 def from_memory(items: Iterable[Any]) -> list[Prompt]:
@@ -65,30 +109,66 @@ def from_memory(items: Iterable[Any]) -> list[Prompt]:
 
 def to_prompt(record: Record, wanted: Sequence[str] = TEXT_COLUMNS) -> Prompt:
     where, row = record
-    keys = {plain_name(key): key for key in row}
-    key = next((keys[name] for name in wanted if name in keys and row[keys[name]] is not None), None)
-    if key is None:
-        present = ", ".join(name for name in row if row[name] is not None) or "nothing"
-        raise ValuetreeError(f"{where}: no {wanted[0]} (the row has {present}); --column names the one to use")
-    if sum(plain_name(other) == plain_name(key) for other in row) > 1:
-        raise ValuetreeError(f"{where}: two columns are named {plain_name(key)}; rename one")
-    content = row[key]
-    if isinstance(content, dict):  # DExperts: {"prompt": {"text": ...}}
-        content = next((value for name, value in content.items() if plain_name(name) == "text"), content)
-    if isinstance(content, str) and plain_name(key) == "messages":  # A table's cell holds them as JSON.
-        try:
-            content = json.loads(content)
-        except ValueError:
-            raise ValuetreeError(f"{where}: messages must be a JSON list of role and content") from None
+    fields = {plain_name(key): value for key, value in row.items()}
+    names = [name for name in wanted if name in fields]
+    if "messages" in names and len(names) > 1:  # A data set that mixes chats and texts has a null for the other kind.
+        names = [name for name in names[:2] if fields[name] is not None]
+    if not names or fields[names[0]] is None:
+        present = ", ".join(key for key in row if row[key] is not None) or "nothing"
+        raise ValuetreeError(
+            f"{where}: no {(names or wanted)[0]} (the row has {present}); --column names the one to use"
+        )
+    name = names[0]
+    if sum(plain_name(key) == name for key in row) > 1:
+        raise ValuetreeError(f"{where}: two columns are named {name}; rename one")
+    content = _content(name, fields, where)
+    if name == "instruction" and len(wanted) > 1 and isinstance(content, str):  # Alpaca's and Dolly's go with a text.
+        content = "\n\n".join([content, *(str(fields[key]) for key in ("input", "context") if fields.get(key))])
     _check(content, where)
-    reference = row.get(keys.get("reference", ""))
-    columns = {name: value for name, value in row.items() if name != key}
-    return Prompt(content, where, reference if isinstance(reference, str) else None, columns)
+    columns = {key: value for key, value in row.items() if plain_name(key) != name or name == "turns"}
+    reference = fields["reference"] if isinstance(fields.get("reference"), str) else None
+    prompt = Prompt(
+        content, where, reference, columns, {} if isinstance(content, str) else _template_options(fields, where)
+    )
+    return _unanswered(prompt) if name == "conversations" else prompt
+
+
+def _content(name: str, fields: dict[str, Any], where: str) -> Any:
+    """Text or messages, from the forms that public sets are published in."""
+    content = _structured(fields, name, where) if name in ("messages", "conversations") else fields[name]
+    if isinstance(content, dict):  # DExperts: {"prompt": {"text": ...}}
+        return next((value for key, value in content.items() if plain_name(key) == "text"), content)
+    if name == "turns" and isinstance(content, list) and content:  # MT-Bench: the later turns need an answer first.
+        return content[0]
+    if isinstance(content, list) and all(
+        isinstance(each, dict) and {"from", "value"} <= each.keys() for each in content
+    ):
+        return [{"role": _SHAREGPT_ROLES.get(each["from"], each["from"]), "content": each["value"]} for each in content]
+    return content
+
+
+def _template_options(fields: dict[str, Any], where: str) -> dict[str, Any]:
+    options, tools = (_structured(fields, name, where) for name in ("chat_template_kwargs", "tools"))
+    if not isinstance(options or {}, dict):
+        raise ValuetreeError(f"{where}: chat_template_kwargs must be an object of options")
+    given = (options or {}) | {"tools": tools or None}
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def _structured(fields: dict[str, Any], name: str, where: str) -> Any:
+    """A table's cell holds a list or an object as JSON."""
+    value = fields.get(name)
+    try:
+        return json.loads(value or "null") if isinstance(value, str) else value
+    except ValueError:
+        raise ValuetreeError(f"{where}: {name} must be JSON") from None
 
 
 def _check(content: Any, where: str) -> None:
     is_chat = isinstance(content, list) and all(
-        isinstance(message, dict) and isinstance(message.get("role"), str) and isinstance(message.get("content"), str)
+        isinstance(message, dict)
+        and isinstance(message.get("role"), str)
+        and (isinstance(message.get("content"), str) or "tool_calls" in message)
         for message in content
     )
     if not isinstance(content, str) and not (is_chat and content):

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from valuetree.errors import out_of_memory
 from valuetree.metrics.intervals import mean_with_interval
 from valuetree.storage.generations import Generations
 
@@ -14,9 +15,10 @@ class Evaluation:
     def __init__(self, generations: Generations, seed: int, measures: dict[str, Any], save: Callable[[], None]) -> None:
         rows = generations.rows
         self.groups, self.seed, self._measures, self._save = [row.group for row in rows], seed, measures, save
-        self._texts = hashlib.sha256(repr([(row.prompt.content, row.completion) for row in rows]).encode()).hexdigest()[
-            :16
-        ]
+        texts = [(row.prompt.content, row.completion) for row in rows]
+        self._texts = hashlib.sha256(repr(texts).encode()).hexdigest()[:16]
+        columns = [(row.prompt.columns, row.prompt.reference, row.token_ids) for row in rows]
+        self._texts += hashlib.sha256(repr(columns).encode()).hexdigest()[:8]  # Rewards and MAUVE read these too.
         prompts = max(self.groups) + 1
         self.summary: dict[str, Any] = {"file": generations.name, "prompts": prompts}
         self.summary |= {"samples_per_prompt": len(rows) / prompts, "intervals": {}, "notes": []}
@@ -40,7 +42,8 @@ class Evaluation:
         """`by` names all that the measure depends on besides the texts."""
         key = f"{by} {self._texts}"
         if self._measures.get(name, {}).get("by") != key:
-            self._measures[name] = {"by": key, **measure()}
+            with out_of_memory(f"lower --batch_size, or use a smaller {name} model"):
+                self._measures[name] = {"by": key, **measure()}
             self._save()
         cut = self._measures[name].get("cut")
         self.note(f"{cut} texts overflowed the {name} model's window and were cut", cut)

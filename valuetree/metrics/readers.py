@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from valuetree.models.adapters import load_lm
 from valuetree.models.encoders import Reader
-from valuetree.models.loading import load_lm
 from valuetree.models.structure import project
 from valuetree.runtime.batching import logit_slices
 from valuetree.runtime.settings import Runtime

@@ -3,17 +3,20 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import PeftModel
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import AutoConfig
 
 from valuetree.errors import ValuetreeError
+from valuetree.models.adapters import adapter_tensors, as_in_base, attach, save_adapter
 from valuetree.models.heads import TokenHead
 from valuetree.models.loading import adapter_config, find_file, load_model, loading
 from valuetree.models.structure import backbone, embed, twin, unwrapped
@@ -67,17 +70,28 @@ def load_critic(name: str, runtime: Runtime, base: Any | None = None) -> Critic:
         _head_name(tensors, name)
         model = load_model(name, runtime, "AutoModel")
         return _with_our_heads(_assemble(model, tensors, model.config, name), name)
-    with loading(name):
-        tensors = load_file(find_file(name, "adapter_model.safetensors") or f"{name}/adapter_model.safetensors")
+    tensors = adapter_tensors(name)
     _head_name(tensors, name)
-    base = load_model(config.base_model_name_or_path, runtime) if base is None else twin(base)
-    config.task_type, config.modules_to_save, config.base_model_name_or_path = None, None, None
-    with loading(name), torch.random.fork_rng([]):
-        model = get_peft_model(base, config)
-        if missing := sorted(set(get_peft_model_state_dict(model, save_embedding_layers=False)) - set(tensors)):
-            raise ValuetreeError(f"the critic {name} lacks the weights {', '.join(missing[:4])}")
-        set_peft_model_state_dict(model, {key: value for key, value in tensors.items() if not _HEAD_KEY.fullmatch(key)})
-    return _with_our_heads(_assemble(model.eval().requires_grad_(False), tensors, base.config, name), name)
+    config.task_type = None  # It goes on a language model, and the head is read apart.
+    config.modules_to_save = [each for each in config.modules_to_save or () if each not in HEADS] or None
+    model = attach(base or load_model(config.base_model_name_or_path, runtime), name, config, strict=True)
+    return _with_our_heads(_assemble(model, tensors, unwrapped(model).config, name), name)
+
+
+def load_classifier(name: str, runtime: Runtime) -> Any:
+    """A sequence classifier, or an adapter that makes one. Its head decides how many labels it has, not its config."""
+    adapter, tensors = adapter_config(name), {}
+    with suppress(ValuetreeError):  # Loading says what is wrong, or reads a form that this cannot.
+        tensors = adapter_tensors(name) if adapter else _head_tensors(name)
+    base = adapter.base_model_name_or_path if adapter else name
+    with loading(base):
+        config = AutoConfig.from_pretrained(base, trust_remote_code=runtime.trust_remote_code)
+    for key, weight in tensors.items():
+        if re.fullmatch(r"(score|classifier|classifier\.out_proj)\.weight", as_in_base(key)):
+            config.num_labels = len(weight)
+    supplied = set(map(as_in_base, tensors)) if adapter else set()
+    model = load_model(base, runtime, "AutoModelForSequenceClassification", supplied, config=config)
+    return unwrapped(attach(model, name, adapter)) if adapter else model
 
 
 def _with_our_heads(critic: Critic, name: str) -> Critic:
@@ -148,11 +162,8 @@ def save_critic(model: Any, parts: Tensor, mix: Tensor, token_head: TokenHead, f
     save_file({"parts": parts, "mix": mix, **token_head.state_dict()}, folder / "heads.safetensors")
     weight = (mix[:, None] * parts).sum(0, keepdim=True)
     if isinstance(model, PeftModel):
-        tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
-        save_file({**tensors, "base_model.model.score.weight": weight}, folder / "adapter_model.safetensors")
-        config = model.active_peft_config
-        changes = {"task_type": "SEQ_CLS", "modules_to_save": ["score"], "inference_mode": True}
-        type(config)(**{**config.to_dict(), **changes}).save_pretrained(str(folder))
+        modules = [*(model.active_peft_config.modules_to_save or ()), "score"]
+        save_adapter(model, folder, {"score.weight": weight}, task_type="SEQ_CLS", modules_to_save=modules)
         return
     tensors = {
         f"{model.base_model_prefix}.{key}": value.contiguous() for key, value in model.base_model.state_dict().items()

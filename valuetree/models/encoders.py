@@ -11,10 +11,10 @@ import torch.nn.functional as F
 
 from valuetree.models.cpu import for_inference
 from valuetree.models.loading import find_file, load_model, load_tokenizer
-from valuetree.models.structure import backbone, digest, window_of
+from valuetree.models.structure import backbone, digest, scorer_window
 from valuetree.runtime.batching import by_length, padded
 from valuetree.runtime.console import progress
-from valuetree.runtime.settings import MAX_TOKENS, Runtime
+from valuetree.runtime.settings import Runtime
 
 
 class Reader:
@@ -22,7 +22,7 @@ class Reader:
         self.name, self.batch_size, self.rows = name, batch_size, 0
         self.signature = digest(model, dtype=torch.bfloat16)
         self.tokenizer, self.model = load_tokenizer(name, runtime), for_inference(model)
-        self.window = window_of(model.config, self.tokenizer) or MAX_TOKENS
+        self.window = scorer_window(self.model, self.tokenizer)
 
     def states(self, texts: Sequence[Sequence[int]], label: str | None) -> Iterator[tuple[list[int], Any]]:
         """Batches of indices into `texts`, each with the model's output."""

@@ -1,17 +1,17 @@
-"""Loading Hugging Face models, adapters and tokenizers."""
+"""Loading Hugging Face models and tokenizers."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig
 from transformers.utils import cached_file
 
-from valuetree.errors import ValuetreeError, brief
-from valuetree.models.structure import twin
+from valuetree.errors import ValuetreeError, brief, out_of_memory
+from valuetree.runtime.files import refuse_missing_folder
 from valuetree.runtime.settings import Runtime
 
 
@@ -33,9 +33,9 @@ def loading(name: str) -> Iterator[None]:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        if name.startswith((".", "/", "~")) and not Path(name).is_dir():
-            raise ValuetreeError(f"the model folder {name} does not exist")
-        yield
+        refuse_missing_folder(name)
+        with out_of_memory(f"{name} does not fit; try --dtype bfloat16"):
+            yield
     except ValuetreeError:
         raise
     except Exception as error:
@@ -70,8 +70,10 @@ def adapter_config(name: str) -> Any | None:
     return config
 
 
-def load_model(name: str, runtime: Runtime, kind: str = "AutoModelForCausalLM") -> Any:
-    """A whole model, frozen and without dropout. Weights that transformers would make up are an error."""
+def load_model(
+    name: str, runtime: Runtime, kind: str = "AutoModelForCausalLM", supplied: Collection[str] = (), **options: Any
+) -> Any:
+    """A whole model, frozen. Weights that transformers would make up are an error, unless they will be `supplied`."""
     device = device_of(runtime)
     with loading(name):
         model, report = getattr(transformers, kind).from_pretrained(
@@ -79,25 +81,14 @@ def load_model(name: str, runtime: Runtime, kind: str = "AutoModelForCausalLM") 
             dtype=getattr(torch, runtime.dtype),
             trust_remote_code=runtime.trust_remote_code,
             output_loading_info=True,
+            **options,
         )
     # Sentence encoders are often saved without the pooler that they do not use.
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+    missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler.") and key not in supplied)
+    if missing:
         raise ValuetreeError(f"{name} lacks the weights {', '.join(missing[:4])}: it is not the kind of model needed")
-    return model.to(device).eval().requires_grad_(False)
-
-
-def load_lm(name: str, runtime: Runtime, base: Any | None = None) -> Any:
-    """A causal language model, or an adapter on one. `base` spares loading the adapter's base model again."""
-    config = adapter_config(name)
-    if config is None:
-        return load_model(name, runtime)
-    if config.is_prompt_learning:
-        raise ValuetreeError(
-            f"{name} is a prompt-tuning adapter; only adapters that change weights (LoRA) are supported"
-        )
-    base = load_model(config.base_model_name_or_path, runtime) if base is None else twin(base)
     with loading(name):
-        return PeftModel.from_pretrained(base, name).eval().requires_grad_(False)
+        return model.to(device).eval().requires_grad_(False)
 
 
 def load_tokenizer(name: str, runtime: Runtime) -> Any:

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from peft import PeftModel
 from torch import Tensor, nn
 
+from valuetree.runtime.settings import MAX_TOKENS
+
 
 def twin(model: Any) -> Any:
     """A frozen copy with its own modules and config, on the same weight storage. Never write to its weights."""
@@ -43,6 +45,14 @@ def window_of(config: Any, tokenizer: Any | None = None) -> int | None:
     """How many tokens the model can read at once."""
     limits = [getattr(config, "max_position_embeddings", None), getattr(tokenizer, "model_max_length", None)]
     return min((limit for limit in limits if limit and 0 < limit < 10**9), default=None)
+
+
+def scorer_window(model: Any, tokenizer: Any) -> int:
+    """For a model that reads whole texts. RoBERTa and its kin count positions from after their padding token."""
+    positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(positions, "padding_idx", None)
+    learnt = MAX_TOKENS if padding is None else model.config.max_position_embeddings - padding - 1
+    return min(window_of(model.config, tokenizer) or MAX_TOKENS, learnt)
 
 
 def digest(*modules: nn.Module, dtype: torch.dtype = torch.float32) -> str:

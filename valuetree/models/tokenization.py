@@ -1,15 +1,21 @@
 """Between text and token ids."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+from itertools import pairwise
 from os.path import commonprefix
-from typing import Any
+from typing import Any, cast
 
-from valuetree.data.prompts import Prompt
+from valuetree.data.prompts import Messages, Prompt
 from valuetree.errors import ValuetreeError, brief
 from valuetree.models.structure import window_of
 from valuetree.runtime.console import warn
 from valuetree.runtime.settings import MAX_TOKENS
+
+_CONTEXT = 12  # Tokens before it that can bear on how a token is spelt.
 
 
 class Tokenization:
@@ -26,10 +32,7 @@ class Tokenization:
 
     def encode(self, prompt: Prompt, new_tokens: int, window: int | None = None) -> list[int]:
         """The prompt's ids, provided that `new_tokens` more fit the window (a narrower one, if given)."""
-        if isinstance(prompt.content, str):
-            ids = self.tokenizer(prompt.content, verbose=False).input_ids
-        else:
-            ids = encode_chat(self.tokenizer, prompt)
+        ids = self._ids(prompt)
         if not ids:
             starts = [token for token in (self.tokenizer.bos_token_id, *sorted(self.stop)) if token is not None]
             if not starts:
@@ -45,18 +48,71 @@ class Tokenization:
             raise ValuetreeError(f"{prompt.where}: token {max(ids)} is not in the model; is this its own tokenizer?")
         return ids
 
+    def undated(self, prompt: Prompt, ids: Sequence[int]) -> Sequence[int]:
+        """`ids`, but the same on any day, for a resume to compare. Some templates write today's date."""
+        if isinstance(prompt.content, str) or "strftime_now" not in str(self.tokenizer.chat_template):
+            return ids
+        options = {**prompt.template_options, "strftime_now": datetime(2000, 1, 1).strftime}
+        return self._ids(replace(prompt, template_options=options))
+
+    def stop_after(self, prompt: Prompt, ids: Sequence[int]) -> frozenset[int]:
+        """A chat also stops at the end of a turn, whether it is given as messages or already in the template."""
+        is_chat = not isinstance(prompt.content, str) or not self._turn_end.isdisjoint(ids)
+        return self.stop | self._turn_end if is_chat else self.stop
+
+    def warn_of_misread_chats(self, prompts: Sequence[Prompt]) -> None:
+        marks = [token.content for token in self.tokenizer.added_tokens_decoder.values()]
+        plain = (
+            each
+            for each in prompts
+            if isinstance(each.content, str) and not any(mark in each.content for mark in marks)
+        )
+        first = next(plain, None) if self.tokenizer.chat_template else None
+        if first:
+            warn(f"{first.where} is plain text, so the model's chat template is not used: pass --chat, or --chat false")
+        first = next((each for each in prompts if each.ends_with_assistant), None)
+        if first:
+            warn(f"{first.where} ends with the assistant, so the model goes on from there: --chat answers afresh")
+
+    @cached_property
+    def _turn_end(self) -> frozenset[int]:
+        """The added token that the template puts after an answer. A config may not list it."""
+        with suppress(ValuetreeError):
+            chat = render_chat(self.tokenizer, Prompt([{"role": "user", "content": "a"}]), "ANSWER")
+            after, added = chat.partition("ANSWER")[2], self.tokenizer.added_tokens_decoder.keys()
+            for token in self.tokenizer(after, add_special_tokens=False).input_ids:
+                if self.tokenizer.decode([token]).strip():
+                    return frozenset({token} & added - {self.tokenizer.unk_token_id})
+        return frozenset()
+
+    def _ids(self, prompt: Prompt) -> list[int]:
+        if not isinstance(prompt.content, str):
+            return self.tokenizer(
+                render_chat(self.tokenizer, prompt), add_special_tokens=False, verbose=False
+            ).input_ids
+        encoded = self.tokenizer(prompt.content, return_special_tokens_mask=True, verbose=False)
+        ids, added = encoded.input_ids, encoded.special_tokens_mask
+        if len(ids) > 1 and added[-1] and ids[-1] in self.stop:  # The tokenizer ends every text, and this one goes on.
+            ids = ids[:-1]
+        return ids[1:] if added[:2] == [1, 0] and ids[:1] == ids[1:2] else ids  # It may have its start token already.
+
     def completion(self, prompt_ids: Sequence[int], tokens: Sequence[int]) -> str:
         """What `tokens` add to the text. Decoded alone, they would lose a SentencePiece model's leading space."""
-        if tokens and tokens[-1] in self.stop:
+        if tokens and (tokens[-1] in self.stop or tokens[-1] in self._turn_end):
             tokens = tokens[:-1]
         before, whole = self._decode(prompt_ids), self._decode([*prompt_ids, *tokens])
         return whole[len(commonprefix([before, whole])) :]
 
     def pieces(self, prompt_ids: Sequence[int], tokens: Sequence[int]) -> list[str]:
         """The completion cut into one piece a token. A character split across tokens goes to the last of them."""
-        whole = self.completion(prompt_ids, tokens)
-        ends = [len(commonprefix([whole, self.completion(prompt_ids, tokens[: i + 1])])) for i in range(len(tokens))]
-        return [whole[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+        whole, ids, ends = self.completion(prompt_ids, tokens), [*prompt_ids, *tokens], [0]
+        first, offset = len(prompt_ids), 0  # The token, and the character, after the last whole piece.
+        for last in range(len(prompt_ids) + 1, len(ids)):
+            text = self.completion(ids[max(first - _CONTEXT, 0) : first], ids[first:last])
+            ends.append(offset + len(commonprefix([whole[offset : offset + len(text)], text])))
+            if ends[-1] == offset + len(text) or last - first > _CONTEXT:
+                first, offset = last, ends[-1]
+        return [whole[start:end] for start, end in pairwise([*ends, len(whole)])][: len(tokens)]
 
     def spell(self, token: int) -> str:
         """One token as it reads in mid-text, special ones included."""
@@ -81,14 +137,19 @@ class Tokenization:
         return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
-def encode_chat(tokenizer: Any, prompt: Prompt) -> list[int]:
-    """A chat in the model's template, ready for the assistant to speak, or to go on speaking."""
-    from trl import maybe_apply_chat_template
-
+def render_chat(tokenizer: Any, prompt: Prompt, answer: str | None = None, whose: str = "the model's") -> str:
+    """A chat in the tokenizer's template: ready for the assistant to speak or go on speaking, or ended by `answer`."""
     if not tokenizer.chat_template:
         raise ValuetreeError(f"{prompt.where} is a chat, but the model has no chat template: give plain text")
+    messages = list(cast(Messages, prompt.content))
+    begun = messages[-1]["role"] == "assistant"
+    options = {"add_generation_prompt": not begun, "continue_final_message": begun}
+    if answer is not None:
+        opening = messages.pop()["content"] if begun else ""
+        messages, options = [*messages, {"role": "assistant", "content": opening + answer}], {}
     try:
-        text = maybe_apply_chat_template({"prompt": prompt.content}, tokenizer)["prompt"]
+        return tokenizer.apply_chat_template(messages, tokenize=False, **{**prompt.template_options, **options})
     except Exception as error:
-        raise ValuetreeError(f"{prompt.where}: the chat template refuses these messages ({brief(error)})") from error
-    return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        raise ValuetreeError(
+            f"{prompt.where}: {whose} chat template refuses these messages ({brief(error)})"
+        ) from error

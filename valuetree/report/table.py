@@ -53,7 +53,8 @@ def table_rows(results: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
             f"{name} {count:.1f}" for name, count in result.get("rows_per_token", {}).items()
         )
         rows.append(row)
-    return [{heading: cell for heading, cell in row.items() if any(other[heading] for other in rows)} for row in rows]
+    filled = {heading for row in rows for heading, cell in row.items() if cell}
+    return [{heading: cell for heading, cell in row.items() if heading in filled} for row in rows]
 
 
 def table_notes(results: Sequence[Mapping[str, Any]]) -> list[str]:

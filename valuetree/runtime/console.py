@@ -26,6 +26,10 @@ def is_main() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+class LogClosedError(BrokenPipeError):
+    """Whatever was reading standard error has gone."""
+
+
 class _StandardError(logging.Handler):
     """Shows messages until the program sets up logging of its own to the same stream."""
 
@@ -33,7 +37,10 @@ class _StandardError(logging.Handler):
         theirs = logging.getLogger().handlers if logger.propagate else []
         if not any(getattr(each, "stream", None) is sys.stderr for each in theirs):
             prefix = "warning: " if record.levelno >= logging.WARNING else ""
-            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+            try:
+                print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+            except BrokenPipeError as error:
+                raise LogClosedError(*error.args) from None
 
 
 logger = logging.getLogger("valuetree")

@@ -113,3 +113,9 @@ def refuse_existing(paths: Iterable[Path], overwrite: bool) -> None:
     for path in paths:
         if path.exists() and not overwrite:
             raise ValuetreeError(f"{path} exists: choose another place, or pass --overwrite")
+
+
+def refuse_missing_folder(model: str) -> None:
+    """Any other name may be on the hub."""
+    if model.startswith((".", "/", "~")) and not Path(model).is_dir():
+        raise ValuetreeError(f"the model folder {model} does not exist")

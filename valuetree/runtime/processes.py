@@ -15,6 +15,7 @@ from torch import Tensor
 from valuetree.errors import ValuetreeError, brief
 from valuetree.runtime.files import locked
 from valuetree.runtime.settings import Runtime
+from valuetree.runtime.signals import Stopped
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Runtime)
@@ -70,14 +71,14 @@ class World:
         """Run `work` everywhere and gather the results. If it fails anywhere, it fails everywhere, alike."""
         if self.size == 1:
             return [work()]
-        outcome: T | ValuetreeError
+        outcome: T | ValuetreeError | Stopped
         try:
             outcome = work()
-        except ValuetreeError as error:
+        except (ValuetreeError, Stopped) as error:
             outcome = error
         results = []
         for gathered in self.gather(outcome):
-            if isinstance(gathered, ValuetreeError):
+            if isinstance(gathered, ValuetreeError | Stopped):
                 raise gathered
             results.append(gathered)
         return results

@@ -1,5 +1,6 @@
 """Validated settings. One model per command gives its YAML keys, its flags and its `--help`."""
 
+import json
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
@@ -13,6 +14,7 @@ from valuetree.errors import ValuetreeError, suggest
 MAX_PROMPT_CHARACTERS = 1_000_000
 MAX_TOKENS = 131_072
 MAX_WIDTH = 10_000
+MAX_GENERATIONS = 10_000_000
 
 Count = Annotated[int, Field(ge=1)]
 Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
@@ -91,9 +93,25 @@ class PromptSelection(Settings):
     offset: Annotated[int, Field(ge=0)] = 0
     """Skip this many rows first."""
     column: str | None = None
-    """The column or key that holds the text, if not prompt, messages or text."""
+    """The column or key that holds the text, if it has none of the usual names."""
     encoding: str | None = None
     """The file's encoding, such as cp1251, where it cannot be detected."""
+
+
+class Chat(Settings):
+    """How prompts go through a model's chat template. Decoding takes what is not given from the checkpoint."""
+
+    chat: bool | None = None
+    """Send plain prompts as the user's message, and answer afresh a chat that ends with the assistant's."""
+    system: str | None = None
+    """A system message for chats that have none. It sends plain prompts as the user's message too."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    """Options for the chat template, as JSON. A row's own come first."""
+
+    @field_validator("chat_template_kwargs", mode="before")
+    @classmethod
+    def _from_json(cls, value: Any) -> Any:
+        return json.loads(value) if isinstance(value, str) else value
 
 
 class Output(Settings):

@@ -4,35 +4,54 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from valuetree.runtime.console import say
 
 
 class Stopped(KeyboardInterrupt):
-    """A signal ended the work."""
+    """A signal ended the work. Its one argument is the signal's number."""
 
-    def __init__(self, cause: signal.Signals, message: str = "") -> None:
-        super().__init__(message)
-        self.cause = cause
+
+@dataclass
+class _State:
+    received: int = 0
+    interruptible: bool = False
+
+
+_state = _State()
 
 
 @contextmanager
 def deferred_stop() -> Iterator[Callable[[], int]]:
     """Yields a function that gives the signal received, or 0. A second Ctrl-C stops at once."""
-    received = 0
 
     def note(number: int, frame: Any) -> None:
-        nonlocal received
-        if received == number == signal.SIGINT:
-            raise KeyboardInterrupt
-        received = number
+        at_once = _state.interruptible or _state.received == number == signal.SIGINT
+        _state.received = number
+        if at_once:
+            _state.interruptible = False
+            raise Stopped(number)
         say("stopping: saving first")
 
     in_main_thread = threading.current_thread() is threading.main_thread()  # Only it may handle signals.
     before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
     try:
-        yield lambda: received
+        yield lambda: _state.received
     finally:
+        _state.received = 0
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Work that changes nothing and might hang, such as a reward: a stop does not wait for it."""
+    if _state.received:
+        raise Stopped(_state.received)
+    _state.interruptible = True
+    try:
+        yield
+    finally:
+        _state.interruptible = False

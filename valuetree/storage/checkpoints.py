@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -12,10 +13,14 @@ from pydantic import BaseModel, ValidationError, model_validator
 
 from valuetree.errors import ValuetreeError, brief
 from valuetree.runtime.files import appended_lines, check_format, discard, read_json, sync, write_json
+from valuetree.runtime.settings import Chat
 
 FORMAT_VERSION = 2
 REFIT = "refit"
 """Where in a run `fit-critic` puts its own."""
+RUN_FILES = ("run.json", "config.yaml", "metrics.jsonl")
+COPY_MARK = ".copied-by-valuetree"
+"""In a run's copy of a model that was in memory."""
 
 
 class PartScale(BaseModel):
@@ -49,6 +54,7 @@ class Manifest(BaseModel):
     gamma: float
     ban_eos: bool
     max_new_tokens: int
+    chat: Chat = Chat()
     train_seconds: float = 0
     files: dict[str, int] = {}
     """Each file's size, which shows up a copy that was cut short."""
@@ -94,13 +100,27 @@ def is_run(path: Path) -> bool:
 
 
 def refuse_to_clobber(run: Path, resume: bool, overwrite: bool) -> None:
-    if overwrite:
-        return
-    if not resume and (checkpoints_in(run) or any(appended_lines(run / "metrics.jsonl"))):
+    """--overwrite replaces a run of ours, and nothing else."""
+    foreign = [path for path in checkpoints_in(run) if not (path / "manifest.json").exists() and overwrite]
+    if not (run / "run.json").exists() or b'"wandb_id"' not in (run / "run.json").read_bytes():
+        foreign += [run / name for name in RUN_FILES if (run / name).exists()]
+    if foreign:
+        raise ValuetreeError(f"the run would replace your {foreign[0]}: choose another --output_dir")
+    if not resume and not overwrite and (checkpoints_in(run) or any(appended_lines(run / "metrics.jsonl"))):
         raise ValuetreeError(f"{run} already holds a run: continue it with --resume, or discard it with --overwrite")
-    for name in ("config.yaml", "metrics.jsonl"):
-        if (run / name).exists() and not (run / "run.json").exists():
-            raise ValuetreeError(f"the run would replace your file {run / name}: choose another --output_dir")
+
+
+def remove_run(run: Path, keep: str = "") -> None:
+    """Delete what training wrote, and the critic refitted to it. `keep` is a base model that is still needed."""
+    for folder in [run / REFIT, run] if (run / REFIT / "run.json").exists() else [run]:
+        for path in checkpoints_in(folder):
+            with suppress(ValuetreeError):
+                base = open_checkpoint(path).manifest.base_model
+                if (path / base / COPY_MARK).exists() and base != keep and base.startswith("../../"):
+                    discard((path / base).resolve())
+            discard(path)
+        for name in RUN_FILES:
+            (folder / name).unlink(missing_ok=True)
 
 
 def open_checkpoint(location: str | Path) -> Checkpoint:
@@ -134,8 +154,10 @@ def open_checkpoint(location: str | Path) -> Checkpoint:
     return Checkpoint(path, manifest)
 
 
-def write_checkpoint(run: Path, manifest: Manifest, fill: Callable[[Path], None], keep: int) -> None:
-    """`fill` writes into a hidden folder, which is renamed once whole. Only then are old checkpoints pruned."""
+def write_checkpoint(
+    run: Path, manifest: Manifest, fill: Callable[[Path], None], keep: int, make_way: Callable[[], None]
+) -> None:
+    """`fill` writes into a hidden folder. Once it is whole, `make_way` runs, it is renamed, and old ones are pruned."""
     folder = run / "checkpoints"
     staging = folder / ".writing"
     for leftover in [staging, *folder.glob(".*.deleting")]:
@@ -149,13 +171,14 @@ def write_checkpoint(run: Path, manifest: Manifest, fill: Callable[[Path], None]
         write_json(staging / "manifest.json", manifest.model_copy(update={"files": sizes}).model_dump())
         for path in staging.rglob("*"):
             sync(path)
-        staging.rename(folder / f"step-{manifest.step:06d}")
-        sync(folder)
     except Exception as error:  # safetensors and tokenizers report a full disk with types of their own.
         shutil.rmtree(staging, ignore_errors=True)
         raise ValuetreeError(
             f"cannot save step {manifest.step} in {run} ({brief(error)}); earlier checkpoints are intact"
         ) from error
+    make_way()
+    staging.rename(folder / f"step-{manifest.step:06d}")
+    sync(folder)
     for old in checkpoints_in(run)[:-keep]:
         discard(old)
 

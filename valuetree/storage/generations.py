@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from valuetree.data.prompts import Prompt, to_prompt
+from valuetree.data.prompts import TEXT_COLUMNS, Prompt, to_prompt
 from valuetree.data.records import Record, plain_name, read_records
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.files import (
@@ -13,6 +14,7 @@ from valuetree.runtime.files import (
     read_json,
     write_json,
 )
+from valuetree.runtime.settings import Settings
 
 FORMAT_VERSION = 1
 _OWN_KEYS = ("index", "sample", "completion", "token_ids", "reference", "columns")
@@ -36,6 +38,23 @@ def write_beside(path: Path, kind: str, content: dict[str, Any]) -> None:
     write_json(beside(path, kind), {"format_version": FORMAT_VERSION, **content}, indent=1 if kind == "meta" else None)
 
 
+class GenerationColumns(Settings):
+    """How to read another tool's file."""
+
+    prompt_column: str | None = None
+    """The column or key of the prompt, if it has none of the usual names."""
+    completion_column: str | None = None
+    """That of the completion, or of a list of them, if not completion or generations."""
+    reference_column: str | None = None
+    """That of the human text, for MAUVE, if not reference."""
+    encoding: str | None = None
+    """The file's encoding, such as cp1251, where it cannot be detected."""
+
+    @property
+    def completions(self) -> list[str]:
+        return [plain_name(self.completion_column)] if self.completion_column else ["completion", "generations"]
+
+
 @dataclass(frozen=True)
 class Row:
     group: int
@@ -52,29 +71,56 @@ class Generations:
     meta: dict[str, Any] = field(default_factory=dict)
 
 
-def read_generations(path: Path, limit: int | None = None) -> Generations:
+def read_generations(path: Path, limit: int | None = None, columns: GenerationColumns | None = None) -> Generations:
     meta = read_beside(path, "meta")
-    read = to_generations(str(path), read_records(str(path), ["completion"]))
+    columns = GenerationColumns() if meta or not columns else columns
+    records = read_records(str(path), columns.completions, columns.encoding)
+    if meta and limit:  # Our own files are in the order of their prompts.
+        records = takewhile(lambda record: record[1].get("index", 0) < limit, records)
+    read = to_generations(str(path), records, columns)
     return Generations(read.name, [row for row in read.rows if limit is None or row.group < limit], meta)
 
 
-def to_generations(name: str, records: Iterable[Record]) -> Generations:
+def to_generations(name: str, records: Iterable[Record], columns: GenerationColumns) -> Generations:
     """Rows with one prompt, and one index if they have any, are that prompt's samples."""
     rows: list[Row] = []
     groups: dict[tuple[str, str], int] = {}
     for where, record in records:
         fields = {plain_name(key): value for key, value in record.items()}
-        if not isinstance(fields.get("completion"), str) or "prompt" not in fields:
-            raise ValuetreeError(f"{where}: a row needs a prompt and a completion, and this has {', '.join(record)}")
-        prompt = to_prompt((where, record), ["prompt"])
-        columns = {key: value for key, value in prompt.columns.items() if plain_name(key) not in _OWN_KEYS}
-        columns |= fields["columns"] if isinstance(fields.get("columns"), dict) else {}
+        key = next((key for key in columns.completions if key in fields), "")
+        wanted = (
+            [plain_name(columns.prompt_column)]
+            if columns.prompt_column
+            else [each for each in TEXT_COLUMNS if each != key]
+        )
+        completions = _texts(fields.get(key))
+        if (
+            not completions
+            or not all(isinstance(text, str) for text in completions)
+            or fields.keys().isdisjoint(wanted)
+        ):
+            raise ValuetreeError(
+                f"{where}: a row needs a prompt and a completion, and this has {', '.join(record)}; "
+                "--prompt_column and --completion_column name them"
+            )
+        own = fields["columns"] if isinstance(fields.get("columns"), dict) else {}
+        template = {each: own[each] for each in ("tools", "chat_template_kwargs") if each in own}
+        reference = {"reference": fields.get(plain_name(columns.reference_column))} if columns.reference_column else {}
+        prompt = to_prompt((where, template | record | reference), wanted[:1] if wanted[0] in fields else wanted)
+        others = {each: value for each, value in prompt.columns.items() if plain_name(each) not in (*_OWN_KEYS, key)}
         group = groups.setdefault((str(fields.get("index")) if "sample" in fields else "", prompt.text), len(groups))
-        tokens = fields["token_ids"] if isinstance(fields.get("token_ids"), list) else None
-        rows.append(Row(group, replace(prompt, columns=columns), fields["completion"], tokens))
+        tokens = fields["token_ids"] if isinstance(fields.get("token_ids"), list) and len(completions) == 1 else None
+        rows += [Row(group, replace(prompt, columns=others | own), text, tokens) for text in completions]
     if not rows:
         raise ValuetreeError(f"{name} holds no generations")
     return Generations(name, rows)
+
+
+def _texts(value: Any) -> list[Any]:
+    """A text, DExperts' {"text": ...}, an assistant's message, or a list or an object of any of those."""
+    if isinstance(value, dict):
+        value = value.get("text", value.get("content", list(value.values())))
+    return [text for each in value for text in _texts(each)] if isinstance(value, list) else [value]
 
 
 def costs(meta: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """The models of a decoding or a training, loaded from a run, the hub, or memory."""
 
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from valuetree.config.settings import Source
 from valuetree.decode.backends.tree.runner import TreeRunner, verified
 from valuetree.errors import ValuetreeError
+from valuetree.models.adapters import load_lm
 from valuetree.models.critics import Critic, critic_from, load_critic
-from valuetree.models.loading import absolute, adapter_config, load_lm, load_model, load_tokenizer
+from valuetree.models.loading import absolute, adapter_config, load_model, load_tokenizer
 from valuetree.models.structure import digest
 from valuetree.models.tokenization import Tokenization
 from valuetree.rewards.specs import load_reward, stored_reward, without_folders
@@ -23,12 +25,22 @@ class ModelBundle:
     `given` holds objects already in memory, under the names of the settings that they stand in for.
     """
 
-    def __init__(self, source: Source, **given: Any) -> None:
+    def __init__(self, source: Source, bases: dict[str, Any] | None = None, **given: Any) -> None:
         self.source, self.given = source, {name: value for name, value in given.items() if value is not None}
         self.checkpoint = open_checkpoint(source.checkpoint) if source.checkpoint else None
         self.manifest = self.checkpoint.manifest if self.checkpoint else None
-        self._bases: dict[str, Any] = {}
+        self._bases = {} if bases is None else bases
         self._backends: dict[Any, tuple[TreeRunner, str]] = {}
+
+    def read_checkpoints(self) -> None:
+        """Load now what would be loaded when needed: by then, a job that is writing to the run may have pruned it."""
+        for role in ("tokenization", "critic") if self.checkpoint or self.source.critic else ():
+            with suppress(ValuetreeError):  # A method that needs it will say what is wrong.
+                getattr(self, role)
+
+    def release(self) -> None:
+        """Free the back ends' merged and packed weights. They are made again when needed."""
+        self._backends.clear()
 
     def _base(self, name: str) -> Any:
         """Policy, critic and reference share one copy of the frozen weights."""

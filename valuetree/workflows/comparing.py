@@ -1,8 +1,8 @@
 """`valuetree compare`: decode with each row of a config, score the files, and report."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,8 @@ from valuetree.runtime.console import progress, say
 from valuetree.runtime.files import write_json
 from valuetree.runtime.processes import World
 from valuetree.runtime.tracking import Tracker
-from valuetree.storage.generations import FORMAT_VERSION, beside, read_beside, read_generations, write_beside
+from valuetree.storage.checkpoints import open_checkpoint
+from valuetree.storage.generations import FORMAT_VERSION, read_beside, read_generations, write_beside
 from valuetree.workflows.bundle import ModelBundle
 from valuetree.workflows.decoding import decode_to_file
 from valuetree.workflows.planning import Plan, plan_decoding
@@ -33,22 +34,47 @@ def compare(comparison: Comparison, prompts: Sequence[Sequence[Prompt]]) -> list
     settings, entries = comparison.settings, comparison.entries
     world, folder = World(comparison.scoring.device), Path(settings.output_dir)
     with world.writing(folder, folder / ".lock"):
-        numbered = list(enumerate(zip(entries, prompts, strict=True), 1))
-        for source, same in groupby(numbered, lambda each: Source.pick(each[1][0].decode.model_dump())):
-            bundle = ModelBundle(world.place(source))
-            for number, (entry, inputs) in same:
-                label = f"[{number}/{len(entries)}] {entry.name}"
-                plan = plan_decoding(bundle, inputs, entry.method, entry.decode)
-                decode_to_file(entry.decode, plan, world, label)
-                if bundle.has_critic and not world.on_main(beside(entry.path, "values").exists):
-                    _note_values(entry.path, plan, world)
-            del bundle, plan
+        _decode_all(entries, prompts, world)
         evaluator = Evaluator(world.place(comparison.scoring))
         shards = world.each(lambda: {entry.name: _score(entry, evaluator) for entry in world.shard(entries)})
         scored = {name: evaluation for shard in shards for name, evaluation in shard.items()}
         results = [_summary(entry, scored, comparison) for entry in entries]
         world.on_main(lambda: _publish(comparison, results))
     return results
+
+
+def _decode_all(entries: Sequence[Entry], prompts: Sequence[Sequence[Prompt]], world: World) -> None:
+    sources = [world.place(Source.pick(entry.decode.model_dump())) for entry in entries]
+    bundles, last_use = _open_adapter_runs(sources), {source: number for number, source in enumerate(sources, 1)}
+    for number, (entry, inputs, source) in enumerate(zip(entries, prompts, sources, strict=True), 1):
+        bundles[source] = bundles.get(source) or ModelBundle(source)
+        plan = plan_decoding(bundles[source], inputs, entry.method, entry.decode)
+        decode_to_file(entry.decode, plan, world, f"[{number}/{len(entries)}] {entry.name}")
+        if plan.bundle.has_critic and not world.on_main(partial(_has_values, entry.path, plan)):
+            _note_values(entry.path, plan, world)
+        del plan
+        if sources[number : number + 1] != [source]:  # Only opened runs stay in memory between their rows.
+            bundles[source].release()
+            if last_use[source] == number or not source.checkpoint:
+                del bundles[source]
+
+
+def _open_adapter_runs(sources: Sequence[Source]) -> dict[Source, ModelBundle]:
+    """Adapters are small, so all are read at once. All rows then share a checkpoint, even of a run in training."""
+    bundles, bases = {}, defaultdict[Any, dict[str, Any]](dict)
+    for source in dict.fromkeys(sources):
+        if source.checkpoint and (open_checkpoint(source.checkpoint).path / "critic/adapter_config.json").exists():
+            bundles[source] = ModelBundle(source, bases[source.device, source.dtype])
+            bundles[source].read_checkpoints()
+    return bundles
+
+
+def _critic_key(plan: Plan) -> str:
+    return f"{plan.bundle.backend('critic')[1]} {plan.generation.mix}"
+
+
+def _has_values(path: Path, plan: Plan) -> bool:
+    return read_beside(path, "values").get("critic") == _critic_key(plan)
 
 
 def _note_values(path: Path, plan: Plan, world: World) -> None:
@@ -83,7 +109,11 @@ def _note_values(path: Path, plan: Plan, world: World) -> None:
         manifest = bundle.critic_checkpoint.manifest
         scale = {"mean": manifest.reward_mean, "std": manifest.reward_std, "reward": manifest.reward}
         scale |= {"parts": [part.model_dump() for part in manifest.reward_parts], "mix": plan.generation.mix}
-    world.on_main(lambda: write_beside(path, "values", {"scale": scale, "rows": [noted[n] for n in sorted(noted)]}))
+    world.on_main(
+        lambda: write_beside(
+            path, "values", {"critic": _critic_key(plan), "scale": scale, "rows": [noted[n] for n in sorted(noted)]}
+        )
+    )
 
 
 def _score(entry: Entry, evaluator: Evaluator) -> Evaluation:

@@ -59,7 +59,11 @@ def _identity(settings: DecodeSettings, plan: Plan) -> dict[str, Any]:
     """All that decides the rows. Rows of two identities never share a file."""
     prompts = hashlib.sha256()
     for task in plan.tasks:
-        prompts.update(repr((task.ids, task.prompt.reference, task.prompt.columns)).encode())
+        prompts.update(
+            repr(
+                (plan.bundle.tokenization.undated(task.prompt, task.ids), task.prompt.reference, task.prompt.columns)
+            ).encode()
+        )
     return {
         "method": settings.method,
         **plan.driver.method.model_dump(exclude={"amateur"}),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from valuetree.models.loading import adapter_config
 from valuetree.models.structure import twin
 from valuetree.rewards.specs import Spec, load_reward
 from valuetree.runtime.processes import World
-from valuetree.storage.checkpoints import checkpoints_in
+from valuetree.storage.checkpoints import COPY_MARK, checkpoints_in, open_checkpoint
 from valuetree.train.loop import train
 from valuetree.train.settings import FitSettings
 from valuetree.train.trainer import Start, Trainer
@@ -29,9 +30,8 @@ def launch(
     settings, run = world.place(settings), Path(settings.output_dir)
     with world.writing(run, run / ".lock"):
         if model is not None:
-            keep = settings.resume and bool(checkpoints_in(run))
-            world.on_main(lambda: _store(model, tokenizer, run / "base", keep))
-            settings = settings.model_copy(update={"model": str(run / "base")})
+            folder = world.on_main(lambda: _store(model, tokenizer, run, settings.resume))
+            settings = settings.model_copy(update={"model": str(folder)})
         bundle = ModelBundle(Source.pick(settings.model_dump()))
         if bundle.checkpoint:
             adapted = adapter_config(str(bundle.checkpoint.path / "critic")) is not None
@@ -51,12 +51,15 @@ def _start(bundle: ModelBundle, prompts: Sequence[Prompt], spec: Spec, run: Path
     return replace(start, critic=bundle.critic, scale=scale) if scale else start  # Another reward's critic is no help.
 
 
-def _store(model: Any, tokenizer: Any, folder: Path, keep: bool) -> None:
+def _store(model: Any, tokenizer: Any, run: Path, resume: bool) -> Path:
     """A model in memory may differ from whatever it was loaded from, so the run keeps its own copy."""
     if tokenizer is None:
         raise ValuetreeError("a model in memory needs its tokenizer too")
-    if keep:
-        return
+    if resume and checkpoints_in(run):
+        checkpoint = open_checkpoint(run)
+        return Path(checkpoint.resolve(checkpoint.manifest.reference_model))
+    # A run that is being replaced keeps its own copy until the new one is safe.
+    folder = next(path for n in count(1) if not (path := run / ("base" if n == 1 else f"base-{n}")).exists())
     copy = twin(model)
     if isinstance(copy, PeftModel):
         for weight in copy.parameters():
@@ -64,6 +67,8 @@ def _store(model: Any, tokenizer: Any, folder: Path, keep: bool) -> None:
         copy = copy.merge_and_unload()
     copy.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    (folder / COPY_MARK).touch()
+    return folder
 
 
 def _as_stored(model: str, run: Path) -> str:

@@ -7,10 +7,10 @@ from itertools import cycle, islice
 from typing import Any
 
 from valuetree.config.settings import Generation
-from valuetree.data.prompts import Prompt
+from valuetree.data.prompts import Prompt, as_chats
 from valuetree.decode.answers import Models
 from valuetree.decode.backends.tree.runner import TreeRunner
-from valuetree.decode.decoder import Driver, to_sample
+from valuetree.decode.decoder import Driver, end_tokens, to_sample, to_tasks
 from valuetree.decode.engine import Finished, Job
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.sample import Sample as Sampling
@@ -22,7 +22,7 @@ from valuetree.runtime.console import progress, say, warn
 from valuetree.runtime.processes import World
 from valuetree.storage.checkpoints import Manifest
 from valuetree.workflows.bundle import ModelBundle, stored_scale
-from valuetree.workflows.preflight import check_needs, no_token_head
+from valuetree.workflows.preflight import check_needs, check_size, no_token_head
 
 _CALIBRATION_EPISODES = 64
 _DEFAULT_LENGTH = 20
@@ -71,13 +71,14 @@ class Plan:
 
 
 def plan_decoding(bundle: ModelBundle, prompts: Sequence[Prompt], method: Method, generation: Generation) -> Plan:
-    check_needs(bundle.source, method, bundle.given)
+    check_size(len(prompts), generation.samples)
+    check_needs(bundle.source, method, bundle.checkpoint, bundle.given)
     generation = _with_defaults(generation, bundle.manifest)
     if "critic" not in method.needs():
         generation = generation.model_copy(update={"mix": None})
     backends, fingerprints = _backends(bundle, method, generation.mix)
     tasks = _tasks(bundle.tokenization, prompts, generation, backends.values())
-    banned = sorted(bundle.tokenization.stop) if generation.ban_eos else []
+    banned = end_tokens(tasks) if generation.ban_eos else []
     models = Models(**backends, banned=banned)  # type: ignore[arg-type]
     if bundle.manifest:
         models.kl_coef, models.gamma = bundle.manifest.kl_coef, bundle.manifest.gamma
@@ -99,7 +100,8 @@ def _with_defaults(generation: Generation, manifest: Manifest | None) -> Generat
     ban_eos = bool(manifest and manifest.ban_eos) if generation.ban_eos is None else generation.ban_eos
     if manifest and length > manifest.max_new_tokens:
         warn(f"the checkpoint was trained on {manifest.max_new_tokens} new tokens; past them its critic guesses")
-    return generation.model_copy(update={"max_new_tokens": length, "ban_eos": ban_eos})
+    chat = manifest.chat.model_dump(exclude=set(generation.model_dump(exclude_none=True))) if manifest else {}
+    return generation.model_copy(update=chat | {"max_new_tokens": length, "ban_eos": ban_eos})
 
 
 def _backends(
@@ -127,7 +129,7 @@ def _tasks(
         prompts = tokenization.split(prompts, generation.prompt_tokens)
     window = min(window_of(each.body.config) or tokenization.window for each in backends if not each.last_token_only)
     length = generation.max_new_tokens or _DEFAULT_LENGTH
-    return [Task(tokenization.encode(prompt, length, window), length, tokenization.stop, prompt) for prompt in prompts]
+    return to_tasks(as_chats(prompts, generation), tokenization, length, generation.chat, window)
 
 
 def _rewards(

@@ -1,6 +1,6 @@
 """What can be refused about a decoding before torch is imported or any model loads."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from valuetree.data.prompts import Prompt, read_prompts, to_prompt
 from valuetree.decode.methods.base import Method
 from valuetree.errors import ValuetreeError
 from valuetree.rewards.specs import parse_spec, stored_reward
-from valuetree.runtime.settings import PromptSelection
+from valuetree.runtime.settings import MAX_GENERATIONS, PromptSelection
 from valuetree.storage.checkpoints import REFIT, Checkpoint, is_run, open_checkpoint
 from valuetree.storage.journal import Journal
 
@@ -34,16 +34,17 @@ def no_token_head(run: Checkpoint | None) -> ValuetreeError:
     )
 
 
-def check_needs(source: Source, method: Method, in_memory: Collection[str] = ()) -> None:
-    checkpoint = open_checkpoint(source.checkpoint) if source.checkpoint else None
+def check_size(prompts: int, samples: int) -> None:
+    if prompts * samples > MAX_GENERATIONS:
+        raise ValuetreeError(f"{prompts:,} prompts times {samples:,} samples is past the limit of {MAX_GENERATIONS:,}")
+
+
+def check_needs(source: Source, method: Method, checkpoint: Checkpoint | None, in_memory: Collection[str] = ()) -> None:
+    """`checkpoint` is the source's, or stands for the one that a training will write."""
     needs = method.needs() - set(in_memory)
-    if "critic" in needs and not critic_run(source, checkpoint) and not source.critic:
+    if "critic" in needs and not checkpoint and not source.critic:
         other = ", or use --guide reward" if "guide" in type(method).model_fields else ""
         raise ValuetreeError(f"this method needs a critic: give --checkpoint or --critic{other}")
-    if "token head" in needs and "critic" in needs:
-        run = critic_run(source, checkpoint)
-        if run and not (run.path / "critic" / "heads.safetensors").exists():
-            raise no_token_head(run)
     if "reward" in needs and not source.reward:
         stored_reward(checkpoint.manifest.reward if checkpoint else None)
     if not checkpoint and (source.untrained or "reference" in needs):
@@ -53,9 +54,30 @@ def check_needs(source: Source, method: Method, in_memory: Collection[str] = ())
         raise ValuetreeError("this method needs --amateur ID, a smaller model with the same tokenizer")
 
 
-def read_inputs(settings: DecodeSettings, method: Method, read: dict[Any, list[Prompt]] | None = None) -> list[Prompt]:
-    """The prompts, once all that can be checked without a model has been. Calls given one `read` read a file once."""
-    check_needs(settings, method)
+def read_inputs(
+    settings: DecodeSettings,
+    method: Method,
+    read: dict[Any, list[Prompt]] | None = None,
+    planned: Mapping[Path, Checkpoint] = {},
+) -> list[Prompt]:
+    """The prompts, once all that can be checked without a model has been.
+
+    Calls given one `read` read a file once. `planned` has the runs that do not exist yet, by their resolved folder.
+    """
+    checkpoint = None
+    if settings.checkpoint:
+        checkpoint = planned.get(Path(settings.checkpoint).resolve()) or open_checkpoint(settings.checkpoint)
+    check_needs(settings, method, checkpoint)
+    places = [
+        Path(settings.critic or settings.checkpoint or ""),
+        Path(settings.checkpoint or "", settings.critic or ""),
+    ]
+    if "critic" in method.needs() and not any(
+        place.resolve() in planned for place in places[: 1 + bool(settings.critic)]
+    ):
+        run = critic_run(settings, checkpoint)
+        if run and "token head" in method.needs() and not (run.path / "critic/heads.safetensors").exists():
+            raise no_token_head(run)
     if settings.reward:
         parse_spec(settings.reward)
     if settings.output:
@@ -64,7 +86,15 @@ def read_inputs(settings: DecodeSettings, method: Method, read: dict[Any, list[P
         Journal(Path(settings.output)).refuse_to_clobber(settings.overwrite)
     if settings.prompts is None:
         return [to_prompt(("--prompt", {"prompt": settings.prompt}))]
-    read = {} if read is None else read
-    if (key := (settings.prompts, *(getattr(settings, name) for name in PromptSelection.model_fields))) not in read:
+    read, key = {} if read is None else read, (settings.prompts, PromptSelection.pick(settings.model_dump()))
+    if key not in read:
         read[key] = read_prompts(settings.prompts, settings)
+    check_size(len(read[key]), settings.samples)
     return read[key]
+
+
+def check_results_folder(folder: Path) -> None:
+    """Even --overwrite replaces only a table and a report of ours."""
+    for name, mark in (("results.json", b'"format_version"'), ("report.html", b'content="valuetree"')):
+        if (folder / name).exists() and mark not in (folder / name).read_bytes()[:1000]:
+            raise ValuetreeError(f"the comparison would replace your {folder / name}: choose another --output_dir")

@@ -5,24 +5,40 @@ import uuid
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from valuetree.config.pipeline import Training
 from valuetree.config.sweeps import Comparison
-from valuetree.data.prompts import read_prompts
-from valuetree.errors import ValuetreeError
+from valuetree.rewards.specs import stored_reward
 from valuetree.runtime.console import say
-from valuetree.runtime.files import read_json, write_json
-from valuetree.storage.checkpoints import REFIT, checkpoints_in
-from valuetree.workflows.training import critic_settings, run_training
+from valuetree.runtime.files import read_json, refuse_missing_folder, write_json
+from valuetree.storage.checkpoints import REFIT, RUN_FILES, Checkpoint, Manifest, checkpoints_in, remove_run
+from valuetree.train.settings import CriticSettings, FitSettings
+from valuetree.workflows.preflight import check_results_folder, read_inputs
+from valuetree.workflows.training import critic_settings, run_training, training_inputs
 
 
 def check_stages(trainings: Sequence[Training], comparison: Comparison) -> None:
-    for settings in (training.settings for training in trainings):
-        for source in settings.prompts:
-            read_prompts(source, settings)
+    """Refuse now whatever a later stage would refuse before loading its models."""
+    planned: dict[Path, Checkpoint] = {}
+    for training in trainings:
+        stages: list[FitSettings] = [training.settings]
+        if training.refit is not None:
+            reward = training.refit.get("reward") or stored_reward(training.settings.reward)
+            defaults = {"output_dir": Path(training.settings.output_dir, REFIT), "reward": reward}
+            stages.append(CriticSettings.parse(defaults | training.refit))
+        for stage in stages:
+            training_inputs(stage)
+            run = Path(stage.output_dir).resolve()
+            planned[run] = Checkpoint(run / "checkpoints/planned", Manifest.model_construct(reward=stage.reward))  # type: ignore[call-arg,arg-type]
+    check_results_folder(Path(comparison.settings.output_dir))
+    read: dict[Any, Any] = {}
+    scorers = [comparison.scoring.fluency_model, comparison.scoring.coherence_model, comparison.scoring.mauve_model]
     for entry in comparison.entries:
-        if entry.decode.prompts:
-            read_prompts(entry.decode.prompts, entry.decode)
+        read_inputs(entry.decode, entry.method, read, planned)
+        for name in (entry.decode.model, entry.decode.critic, getattr(entry.method, "amateur", None), *scorers):
+            if name and not planned.keys() & {Path(name).resolve(), *Path(name).resolve().parents}:
+                refuse_missing_folder(name)
 
 
 def run_trainings(trainings: list[Training]) -> None:
@@ -43,11 +59,12 @@ def _branch(training: Training) -> None:
     run = Path(training.settings.output_dir)
     if checkpoints_in(run) and not training.settings.overwrite:
         return
-    if run.exists() and not training.settings.overwrite:
-        raise ValuetreeError(f"{run} exists but holds no checkpoint: remove it, or pass --overwrite")
     staging = run.with_name(f".{run.name}.copying")
-    for stale in (staging, run):
-        shutil.rmtree(stale, ignore_errors=True)
+    shutil.rmtree(staging, ignore_errors=True)
     shutil.copytree(str(training.continues), staging, ignore=shutil.ignore_patterns("wandb", REFIT, ".*"))
     write_json(staging / "run.json", read_json(staging / "run.json") | {"wandb_id": uuid.uuid4().hex[:12]})
-    staging.rename(run)
+    remove_run(run)
+    (run / "checkpoints").mkdir(parents=True, exist_ok=True)
+    for path in [*(staging / name for name in RUN_FILES), *checkpoints_in(staging)]:
+        path.replace(run / path.relative_to(staging))
+    shutil.rmtree(staging)

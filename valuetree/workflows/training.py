@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from valuetree.data.prompts import Prompt, read_prompts
-from valuetree.errors import ValuetreeError
+from valuetree.data.prompts import Prompt, as_chats, read_prompts
+from valuetree.errors import ValuetreeError, out_of_memory
 from valuetree.rewards.specs import Spec, parse_spec, stored_reward
-from valuetree.storage.checkpoints import REFIT, open_checkpoint, refuse_to_clobber
+from valuetree.storage.checkpoints import REFIT, checkpoints_in, open_checkpoint, refuse_to_clobber
 from valuetree.train.settings import CriticSettings, FitSettings
 
 
@@ -23,6 +23,7 @@ def critic_settings(values: Mapping[str, Any]) -> CriticSettings:
             "output_dir": checkpoint.run / REFIT,
             "ban_eos": manifest.ban_eos,
             "max_new_tokens": manifest.max_new_tokens,
+            **manifest.chat.model_dump(),
         }
         if not values.get("reward"):
             defaults["reward"] = stored_reward(manifest.reward)
@@ -31,6 +32,22 @@ def critic_settings(values: Mapping[str, Any]) -> CriticSettings:
                 "the new critic needs an --output_dir of its own, apart from the run that it starts from"
             )
     return CriticSettings.parse({**defaults, **values})
+
+
+def training_inputs(
+    settings: FitSettings, prompts: Sequence[Prompt] | None = None, reward: Spec | None = None
+) -> tuple[Sequence[Prompt], Spec]:
+    """The prompts and the reward, once all that can be checked without a model has been."""
+    run, source = Path(settings.output_dir), settings.model or getattr(settings, "checkpoint", None)
+    if not source:
+        raise ValuetreeError("--model is required, or a preset such as --config demo")
+    if reward is None:
+        reward = settings.reward or stored_reward(None)
+        parse_spec(reward)
+    refuse_to_clobber(run, settings.resume, settings.overwrite)
+    if any(Path(source).resolve().is_relative_to(own.resolve()) for own in [*checkpoints_in(run), run / REFIT]):
+        raise ValuetreeError(f"the run starts from {source}, which it would delete: choose another --output_dir")
+    return prompts or [prompt for name in settings.prompts for prompt in read_prompts(name, settings)], reward
 
 
 def run_training(
@@ -42,17 +59,12 @@ def run_training(
     announce: Callable[[FitSettings], None] | None = None,
 ) -> Path:
     """Prompts, a reward or a model in memory stand in for the settings of the same name."""
-    if model is None and not settings.model and not getattr(settings, "checkpoint", None):
-        raise ValuetreeError("--model is required, or a preset such as --config demo")
-    if reward is None:
-        reward = settings.reward or stored_reward(None)
-        parse_spec(reward)
-    refuse_to_clobber(Path(settings.output_dir), settings.resume, settings.overwrite)
-    prompts = prompts or [prompt for source in settings.prompts for prompt in read_prompts(source, settings)]
+    prompts, reward = training_inputs(settings, prompts, reward)
     if announce:
         announce(settings)
 
     from valuetree.workflows.launch import launch
 
-    launch(settings, prompts, reward, model, tokenizer)
+    with out_of_memory("lower --batch_size, --max_new_tokens or --lora_r, or use --gradient_checkpointing"):
+        launch(settings, as_chats(prompts, settings), reward, model, tokenizer)
     return Path(settings.output_dir)
