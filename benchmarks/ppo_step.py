@@ -15,13 +15,10 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
-from valuetree.train.trainer import Trainer
-
 STEPS = 4  # The first warms up.
 
 
 def ours(options: argparse.Namespace, prompts: list[list[int]]) -> list[float]:
-
     from sizes import language_model, tokenizer
 
     from valuetree.data.prompts import from_memory
@@ -29,10 +26,8 @@ def ours(options: argparse.Namespace, prompts: list[list[int]]) -> list[float]:
     from valuetree.rewards.specs import load_reward
     from valuetree.runtime.processes import World
     from valuetree.train import ppo
-    from valuetree.train.trainer import Start
-
-    pass
     from valuetree.train.settings import PpoSettings
+    from valuetree.train.trainer import Start, Trainer
 
     settings = PpoSettings(
         output_dir="", prompts=[""], ban_eos=True, device=options.device, dtype=options.dtype, calibration_episodes=16

@@ -1,4 +1,4 @@
-"""How decoding scales: with the number of prompts, with the batch size, and to long texts on a wide vocabulary."""
+"""How time and memory grow: with ten times the prompts, length, samples and rows, and on a wide vocabulary."""
 
 import argparse
 import json
@@ -6,18 +6,60 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 
-def decode(output: Path, *flags: Any) -> tuple[float, float, list[str]]:
-    """Seconds of decoding, the process's peak memory in GB, and the rows."""
-    command = [sys.executable, "-m", "valuetree", "decode", "--output", str(output), *map(str, flags)]
-    _, status, usage = os.wait4(subprocess.Popen(command, stderr=subprocess.DEVNULL).pid, 0)
+class Cost(NamedTuple):
+    seconds: float
+    gb: float
+    """The process's peak memory."""
+
+
+def valuetree(*arguments: Any) -> Cost:
+    command, started = [sys.executable, "-m", "valuetree", *map(str, arguments)], time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"failed: {' '.join(command)}")
-    seconds = json.loads(Path(f"{output}.meta.json").read_text())["seconds"]
-    return seconds, usage.ru_maxrss / 2 ** (20 if sys.platform == "linux" else 30), output.read_text().splitlines()
+    return Cost(time.perf_counter() - started, usage.ru_maxrss / 2 ** (20 if sys.platform == "linux" else 30))
+
+
+def decode(output: Path, *flags: Any) -> Cost:
+    """Its seconds leave out loading."""
+    cost = valuetree("decode", "--output", output, *flags)
+    return cost._replace(seconds=json.loads(Path(f"{output}.meta.json").read_text())["seconds"])
+
+
+def report(label: str, usual: Cost, tenfold: Cost) -> None:
+    print(
+        f"{label:<44} time {tenfold.seconds / usual.seconds:5.1f}, peak memory {tenfold.gb / usual.gb:.2f}", flush=True
+    )
+
+
+def decoding_tenfold(folder: Path, checkpoint: str) -> None:
+    search = ["--checkpoint", checkpoint, "--prompts", "demo:train/positive", "--method", "mcts", "--simulations", 10]
+    search += ["--limit", 16, "--max_new_tokens", 10, "--batch_size", 16]
+    usual = decode(folder / "usual.jsonl", *search)
+    for flag, size in (("limit", 16), ("max_new_tokens", 10), ("samples", 1)):
+        report(
+            f"mcts, --{flag} {size} to {10 * size}",
+            usual,
+            decode(folder / f"{flag}.jsonl", *search, f"--{flag}", 10 * size),
+        )
+    decode(folder / "wider.jsonl", *search, "--limit", 160, "--batch_size", 256)
+    narrow, wide = ((folder / name).read_text().splitlines() for name in ("limit.jsonl", "wider.jsonl"))
+    print(f"rows equal at batch sizes 16 and 256: {sum(map(str.__eq__, narrow, wide))} of {len(wide)}")
+
+
+def rows_tenfold(folder: Path) -> None:
+    costs = []
+    for count in (20_000, 200_000):
+        rows = ({"prompt": f"Prompt {n // 4}", "completion": f" goes on for {n} more words"} for n in range(count))
+        (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        costs.append(valuetree("evaluate", folder / "rows.jsonl", "--metrics", "dist_2", "degenerate"))
+    report("evaluate, 20,000 rows to 200,000", *costs)
 
 
 def make_wide_models(folder: Path) -> None:
@@ -36,31 +78,27 @@ def make_wide_models(folder: Path) -> None:
     (folder / "long.txt").write_text("".join(f"{word}{' word' * 1999}\n" for word in ("A", "The")))
 
 
+def wide_vocabulary(folder: Path) -> None:
+    # In a process of its own, or its memory would count towards each child's peak.
+    subprocess.run([sys.executable, __file__, "--make_wide_models", folder], check=True, capture_output=True)
+    search = ["--model", folder / "policy", "--critic", folder / "critic", "--prompts", folder / "long.txt"]
+    search += ["--method", "mcts", "--ban_eos", "--kv_budget_gb", 0.05]
+    short, long = (decode(folder / f"wide-{n}.jsonl", *search, "--max_new_tokens", n) for n in (50, 500))
+    report("150,000-token vocabulary, 50 tokens to 500", short, long)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checkpoint", default="runs/demo")
     parser.add_argument("--make_wide_models", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.make_wide_models:  # In a process of its own, or its memory would count towards each child's peak.
+    if options.make_wide_models:
         make_wide_models(options.make_wide_models)
         return
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        search = ["--checkpoint", options.checkpoint, "--prompts", "demo:train/positive", "--method", "mcts"]
-        search += ["--simulations", "10", "--max_new_tokens", "10"]
-        few = decode(folder / "few.jsonl", *search, "--limit", 32, "--batch_size", 32)
-        many = decode(folder / "many.jsonl", *search, "--limit", 320, "--batch_size", 32)
-        print(f"320 prompts / 32: time {many[0] / few[0]:.1f}, peak memory {many[1] / few[1]:.2f}")
-        wider = decode(folder / "wider.jsonl", *search, "--limit", 320)
-        print(f"rows equal at batch sizes 32 and 256: {sum(map(str.__eq__, many[2], wider[2]))} of {len(wider[2])}")
-
-        subprocess.run([sys.executable, __file__, "--make_wide_models", folder], check=True, capture_output=True)
-        search = ["--model", folder / "policy", "--critic", folder / "critic", "--prompts", folder / "long.txt"]
-        search += ["--method", "mcts", "--ban_eos", "--kv_budget_gb", 0.05]
-        _, floor, _ = decode(folder / "start.jsonl", *search, "--max_new_tokens", 1, "--limit", 1)
-        seconds, peak, _ = decode(folder / "long.jsonl", *search, "--max_new_tokens", 512)
-        print(f"150,000 tokens of vocabulary, 2 x (2,000 + 512) tokens, KV budget 0.05 GB: {seconds:.0f} s, ", end="")
-        print(f"peak {peak:.2f} GB against {floor:.2f} GB for one token of one prompt")
+        decoding_tenfold(Path(name), options.checkpoint)
+        rows_tenfold(Path(name))
+        wide_vocabulary(Path(name))
 
 
 if __name__ == "__main__":

@@ -187,7 +187,7 @@ def test_a_prompt_that_looks_like_a_header_loses_no_row(tmp_path):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt"])
 def test_a_limit_reads_no_further_than_it_must(tmp_path, name):
     head = "prompt\n" if name == "a.csv" else ""
-    (tmp_path / name).write_text(head + (JSONL if name == "a.jsonl" else "a\nb\n") * 50 + "a" * 2**17 + "\0")
+    (tmp_path / name).write_text(head + (JSONL if name == "a.jsonl" else "a\nb\n") * 50 + "a" * 2**17 + "\0a")
     assert len(texts(tmp_path / name, limit=10, encoding="utf-8")) == 10
     with pytest.raises(ValuetreeError, match="NUL"):
         texts(tmp_path / name, encoding="utf-8")

@@ -1,9 +1,9 @@
 """Between text and token ids."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime
 from functools import cached_property
 from itertools import pairwise
 from os.path import commonprefix
@@ -52,7 +52,8 @@ class Tokenization:
         """`ids`, but the same on any day, for a resume to compare. Some templates write today's date."""
         if isinstance(prompt.content, str) or "strftime_now" not in str(self.tokenizer.chat_template):
             return ids
-        options = {**prompt.template_options, "strftime_now": datetime(2000, 1, 1).strftime}
+        template = self.tokenizer.get_chat_template(tools=prompt.template_options.get("tools"))
+        options = prompt.template_options | {"chat_template": re.sub(r"strftime_now\s*\(", "(", template)}
         return self._ids(replace(prompt, template_options=options))
 
     def stop_after(self, prompt: Prompt, ids: Sequence[int]) -> frozenset[int]:
