@@ -12,7 +12,10 @@ VALUETREE = $(if $(filter-out 0 1,$(GPUS)),$(LAUNCH),$(BIN)/valuetree)
 # Run again, a target continues. ARGS=--overwrite starts afresh.
 RESUME = $(if $(filter --overwrite,$(ARGS)),,--resume)
 
-.PHONY: demo install train critic decode test lint bench
+# torchrun would kill its processes 30 s after a signal, in the middle of a long step.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT ?= 600
+
+.PHONY: demo install train critic decode test test-families gpu-check lint bench
 
 demo: install
 	$(MAKE) train
@@ -37,6 +40,12 @@ decode: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+test-families: install
+	FAMILIES=all $(BIN)/pytest --numprocesses 2 tests/test_families.py $(ARGS)
+
+gpu-check: install
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

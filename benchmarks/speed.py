@@ -21,16 +21,18 @@ from sizes import SIZES, language_model, tokenizer
 from valuetree.config.settings import Source
 from valuetree.data.prompts import read_prompts
 from valuetree.decode.answers import Models
-from valuetree.decode.backends.tree.runner import TreeRunner, verified
+from valuetree.decode.backends.choose import verified
+from valuetree.decode.backends.runner import Runner
+from valuetree.decode.backends.tree.runner import TreeRunner
 from valuetree.decode.decoder import Driver
 from valuetree.decode.engine import Job
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.mcts import Mcts
 from valuetree.decode.methods.sample import Sample
 from valuetree.decode.tree import Task
-from valuetree.models.cpu import for_inference
 from valuetree.models.critics import Critic, linear_head
-from valuetree.models.loading import device_of
+from valuetree.models.inference import for_inference
+from valuetree.runtime.devices import device_of
 from valuetree.runtime.settings import PromptSelection, Runtime
 from valuetree.workflows.bundle import ModelBundle
 
@@ -38,7 +40,7 @@ Row = tuple[str, float, str]
 TOKENS = 20
 
 
-def load_subject(options: argparse.Namespace) -> tuple[Any, Any, TreeRunner, TreeRunner]:
+def load_subject(options: argparse.Namespace) -> tuple[Any, Any, Runner, Runner]:
     """A stock model for `generate`, its tokenizer, and the policy and critic that search uses."""
     if options.checkpoint:
         bundle = ModelBundle(Source(checkpoint=options.checkpoint, device=options.device, dtype=options.dtype))
@@ -249,7 +251,7 @@ class Bench:
         def idle(*arguments: Any) -> None:
             """There is no cache to fill or free."""
 
-        free: Any = SimpleNamespace(device=table.device, position_bytes=1, bytes_held=0)
+        free: Any = SimpleNamespace(device=table.device, position_bytes=1, fork_bytes=0, bytes_held=0)
         vars(free).update(
             logits=lambda prefixes: 3 * look_up(prefixes),
             values=lambda prefixes: look_up(prefixes)[:, 0] / 2,

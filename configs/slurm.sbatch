@@ -11,8 +11,11 @@
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
-#SBATCH --signal=B:USR1@180
+#SBATCH --signal=B:USR1@600
 set -u
+
+# torchrun would kill the processes 30 s after a signal. Give them all the notice that SLURM gives, to save in.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 
 main_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 # The rank is in single quotes so that each node fills in its own.

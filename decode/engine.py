@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any, NamedTuple
 
-import torch
-
 from valuetree.decode import prefetch
 from valuetree.decode.answers import Models
 from valuetree.decode.methods.base import Method
 from valuetree.decode.queries import OptionsQuery, Query, Request, Search, Steps, ValueQuery
 from valuetree.decode.tree import Node, Task
 from valuetree.errors import ValuetreeError
+from valuetree.runtime.devices import default_kv_budget
 
 GB = 2**30
 
@@ -52,9 +51,12 @@ class Engine:
     ) -> None:
         self.models, self.method, self.seed, self.batch_size = models, method, seed, batch_size
         self.backends = list(models.backends.values())
-        self.budget = kv_budget_gb * GB if kv_budget_gb else _default_budget(models.policy.device)
+        self.budget = kv_budget_gb * GB if kv_budget_gb else default_kv_budget(models.policy.device)
         self.peak_bytes = 0
-        self._room = self.budget / sum(backend.position_bytes for backend in self.backends)  # In positions.
+        position_bytes = sum(backend.position_bytes for backend in self.backends)
+        self._room = self.budget / position_bytes  # In positions.
+        # A growing text has its own recurrent state, its parent's and its next one's. That too counts as positions.
+        self._forked = 3 * sum(backend.fork_bytes for backend in self.backends) / position_bytes
         self._width = 0.0  # The positions that a search is expected to keep for each token.
         self._pending: deque[Job] = deque()
         self._running: dict[_Running, None] = {}  # Oldest first.
@@ -101,14 +103,15 @@ class Engine:
     def _promised(self) -> float:
         """The positions that the running searches are expected to need."""
         prompts = {id(running.job): len(running.job.task.ids) for running in self._running}
-        return sum(prompts.values()) + self._width * sum(running.job.task.max_new_tokens for running in self._running)
+        tokens = sum(running.job.task.max_new_tokens + self._forked for running in self._running)
+        return sum(prompts.values()) + self._width * tokens
 
     def _admit(self) -> None:
         """A job's samples start together, as many as could ever fit. A search always gets its chance alone."""
         self._may_admit, promised = False, self._promised() if self._pending else 0
         while self._pending:
             job = self._pending[0]
-            prompt, each = len(job.task.ids), self._width * job.task.max_new_tokens
+            prompt, each = len(job.task.ids), self._width * (job.task.max_new_tokens + self._forked)
             count = max(1, min(len(job.samples), self.batch_size, int((self._room - prompt) / each)))
             full = len(self._running) + count > self.batch_size or promised + prompt + count * each > self._room
             if self._running and full:
@@ -118,8 +121,9 @@ class Engine:
                 self._pending.appendleft(job._replace(samples=job.samples[count:]))
             promised += prompt + count * each
             self._start(job._replace(samples=job.samples[:count]))
+        forked = self._width * self._forked * len(self._running)
         for backend in self.backends:
-            backend.reserve(int(min(promised, self._room)))
+            backend.reserve(int(min(promised - forked, self._room)))
 
     def _start(self, job: Job) -> None:
         root = Node.root(job.task)
@@ -184,7 +188,7 @@ class Engine:
     def _keep_within_budget(self) -> None:
         """If trees outgrow the estimate, it is raised, and the newest search restarts later to the same result."""
         if self._held() > self.budget:
-            tokens = sum(running.job.task.max_new_tokens for running in self._running)
+            tokens = sum(running.job.task.max_new_tokens + self._forked for running in self._running)
             self._width += max(1.1 * self._room - self._promised(), 0) / max(tokens, 1)
         while self._running and self._held() > self.budget:
             newest = next(reversed(self._running))
@@ -199,10 +203,3 @@ class Engine:
             f"{job.task.prompt.where}: one search needs over {needed / GB:.3g} GB of KV, and the budget is "
             f"{self.budget / GB:.3g} GB; raise --kv_budget_gb, or search less widely"
         )
-
-
-def _default_budget(device: torch.device) -> float:
-    if device.type != "cuda":
-        return 2 * GB
-    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return (torch.cuda.mem_get_info(device)[0] + idle) / 2

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
+from weakref import ref
 
 from valuetree.data.prompts import Prompt
 
@@ -37,15 +38,20 @@ class SlotOwner(Protocol):
     free: list[int]
 
 
+class Forks(dict[SlotOwner, Any]):
+    """What back ends need in order to go on from a prefix, and that is too large to keep for every ancestor."""
+
+
 class Prefix:
     """A token after its parent's tokens. It owns a slot in the cache of each back end that has read it."""
 
-    __slots__ = ("answers", "depth", "logprob", "parent", "prefetched", "slots", "task", "token")
+    __slots__ = ("answers", "depth", "forks", "logprob", "parent", "prefetched", "slots", "task", "token")
 
     def __init__(self, task: Task, parent: Prefix | None, token: int, depth: int) -> None:
         self.task, self.parent, self.token = task, parent, token
         self.depth = depth  # Generated tokens: 0 at the prompt's last token, and negative before it.
         self.logprob = 0.0
+        self.forks: ref[Forks] | None = None  # Alive while its node or a child's is.
         self.slots: dict[SlotOwner, int] = {}
         self.answers: dict[Hashable, Any] = {}  # By query, so that an answer serves only the question that was asked.
         self.prefetched: dict[Hashable, Any] = {}  # Answers that no search has asked for yet.
@@ -67,14 +73,21 @@ class Prefix:
         """The completion so far."""
         return [prefix.token for prefix in self.generated()]
 
+    @property
+    def length(self) -> int:
+        """Of the whole text, in tokens."""
+        return len(self.task.ids) + self.depth
+
 
 class Node:
     """A prefix, and the continuations tried so far."""
 
-    __slots__ = ("children", "done", "prefix")
+    __slots__ = ("_forks", "_parent_forks", "children", "done", "prefix")
 
-    def __init__(self, prefix: Prefix, done: bool = False) -> None:
+    def __init__(self, prefix: Prefix, done: bool = False, parent_forks: Forks | None = None) -> None:
         self.prefix, self.done = prefix, done
+        self._forks, self._parent_forks = Forks(), parent_forks
+        prefix.forks = ref(self._forks)
         self.children: dict[int, Node] = {}
 
     @classmethod
@@ -91,5 +104,5 @@ class Node:
         if node is None:
             task, depth = self.prefix.task, self.prefix.depth + 1
             done = depth == task.max_new_tokens or token in task.stop
-            node = self.children[token] = Node(Prefix(task, self.prefix, token, depth), done)
+            node = self.children[token] = Node(Prefix(task, self.prefix, token, depth), done, self._forks)
         return node

@@ -5,17 +5,19 @@ from math import exp, inf, log, sqrt
 import torch
 import torch.nn.functional as F
 
+from valuetree.models.structure import backbone
+
 
 @torch.no_grad()
 def logits(model, tokens, banned=()):
-    found = model(torch.tensor([tokens])).logits[0, -1].double()
+    found = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, -1].double()
     found[list(banned)] = -inf
     return found
 
 
 @torch.no_grad()
 def states(model, tokens):
-    return model.base_model(torch.tensor([tokens])).last_hidden_state[0]
+    return backbone(model)(input_ids=torch.tensor([tokens]), use_cache=False).last_hidden_state[0]
 
 
 def mcts(prompt, length, stop, policy, value, score, reference, settings, beta, gamma, rng):

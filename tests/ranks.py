@@ -18,7 +18,10 @@ if __name__ == "__main__":
     folder, world = Path(sys.argv[1]), World("cpu")
     trainer = tiny.trainer(world=world, episodes_per_step=7)
     found = {"world": (world.rank, world.size), "before": copy.deepcopy(trainer.optimizer.state())}
-    found["prompts"] = [episode.prompt for episode in trainer.sample(1)]
+    reward, found["sampled"] = trainer.start.reward.parts[0].reward, []
+    reward.function = lambda completions: found["sampled"].extend(completions) or tiny.vowels(completions)
+    trainer.sample(1)
+    reward.function = tiny.vowels
     for step in (1, 2, 3):
         tiny.ppo_step(trainer, step)
     found["after"] = copy.deepcopy(trainer.optimizer.state())
@@ -28,7 +31,7 @@ if __name__ == "__main__":
     alone.rank, alone.size = 0, 1
     weights = [weight for module in trainer.optimizer.modules.values() for weight in trainable(module)]
     for name, trainer.world in (("", world), (" alone", alone)):
-        trainer.optimizer.world = trainer.world
+        trainer.optimizer.world = trainer.networks.world = trainer.world
         gradients = found[f"gradients{name}"] = []
         trainer.optimizer.adam.step = lambda gradients=gradients: gradients.extend(
             weight.grad.clone() for weight in weights if weight.grad is not None

@@ -15,7 +15,7 @@ from toy import Toy, fold
 
 from valuetree import ValuetreeError
 from valuetree.decode.answers import Models
-from valuetree.decode.backends.tree.runner import verified
+from valuetree.decode.backends.choose import verified
 from valuetree.decode.decoder import Driver
 from valuetree.decode.engine import GB, Engine, Job
 from valuetree.decode.methods.base import Method

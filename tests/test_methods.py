@@ -16,7 +16,7 @@ from toy import Toy, fold
 
 from valuetree.decode import sampler
 from valuetree.decode.answers import Models
-from valuetree.decode.backends.tree.runner import verified
+from valuetree.decode.backends.choose import verified
 from valuetree.decode.methods.best_of_n import BestOfN
 from valuetree.decode.methods.contrastive_decoding import ContrastiveDecoding
 from valuetree.decode.methods.contrastive_search import ContrastiveSearch

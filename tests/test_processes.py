@@ -27,8 +27,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def launch(port, *arguments, machines=1, rank=0, **environment):
-    options = f"--multi_gpu --num_processes 2 --num_machines {machines} --machine_rank {rank}"
+def launch(port, *arguments, machines=1, rank=0, config=None, **environment):
+    options = f"--config_file {HERE.parent}/configs/accelerate/{config}" if config else "--multi_gpu"
+    options += f" --num_processes 2 --num_machines {machines} --machine_rank {rank}"
     options += f" --main_process_ip 127.0.0.1 --main_process_port {port} --same_network"
     return subprocess.Popen(
         [sys.executable, "-m", "accelerate.commands.launch", *options.split(), *map(str, arguments)],
@@ -68,7 +69,7 @@ def job(assets, train_flags, run, tmp_path_factory):
 def test_both_ranks_hold_the_same_weights_and_all_have_moved(job):
     _, _, (first, second) = job
     assert (first["world"], second["world"]) == ((0, 2), (1, 2))
-    assert first["prompts"] != second["prompts"]
+    assert (len(first["sampled"]), len(second["sampled"])) == (4, 3)
     torch.testing.assert_close(first["after"], second["after"], atol=0, rtol=0)
     assert not [
         name
@@ -169,9 +170,52 @@ def test_two_machines_run_a_job_and_notice_when_one_dies(assets, tmp_path, cli):
 
 
 @pytest.mark.parametrize("plugin", ["FSDP", "DEEPSPEED"])
-def test_sharding_is_refused(train_flags, cli, tmp_path, monkeypatch, plugin):
+def test_other_kinds_of_sharding_are_pointed_to_fsdp2(train_flags, cli, tmp_path, monkeypatch, plugin):
     monkeypatch.setenv(f"ACCELERATE_USE_{plugin}", "true")
-    assert f"{plugin} is not supported" in cli.fails("train", *train_flags, "--output_dir", tmp_path)
+    assert "fsdp2.yaml" in cli.fails("train", *train_flags, "--output_dir", tmp_path)
+
+
+def test_fsdp2_shards_equals_one_process_resumes_and_opens_in_one(train_flags, assets, cli, tmp_path):
+    (tmp_path / "late.py").write_text(
+        "import os\ndef reward(completions, trainer_state):\n"
+        "    return [1 / (trainer_state.global_step + int(os.environ['RANK']) - 3)] * len(completions)\n"
+    )
+    # With seven episodes, one at a time, the processes have different numbers of passes to make.
+    train = ["train", *train_flags, "--episodes_per_step", "7", "--batch_size", "1", "--dtype", "float32", "--resume"]
+    kinds = {
+        "lora": [*train, "--critic_steps", "1", "--value_lam", "0.9"],
+        "full": [
+            *train,
+            "--model",
+            assets.llama,
+            "--lora",
+            "false",
+            "--learning_rate",
+            "1e-3",
+            "--gradient_checkpointing",
+        ],
+    }
+    commands = [[*flags, "--output_dir", f"{tmp_path}/{name}"] for name, flags in kinds.items()]
+    commands += [[*kinds["full"], "--output_dir", f"{tmp_path}/parts", "--steps", steps] for steps in "12"]
+    commands += [[*train, "--output_dir", f"{tmp_path}/late", "--steps", "5", "--reward", f"{tmp_path}/late.py:reward"]]
+    (tmp_path / "commands.json").write_text(json.dumps(commands))
+    process = launch(free_port(), HERE / "sharded_ranks.py", tmp_path, config="fsdp2.yaml")
+    output = finish(process)
+    assert process.returncode == 0, output
+    for rank in (0, 1):
+        assert json.loads((tmp_path / f"held-{rank}.json").read_text()) == [0.5, 0.5, 0.5]
+        assert json.loads((tmp_path / f"statuses-{rank}.json").read_text()) == [0, 0, 0, 0, 1], output
+    assert (tmp_path / "late/checkpoints/step-000002").exists()
+    torch.testing.assert_close(tiny.weights(tmp_path / "parts"), tiny.weights(tmp_path / "full"), atol=0, rtol=0)
+    for name, flags in kinds.items():
+        cli(*flags, "--output_dir", tmp_path / f"{name}-alone")
+        sharded, alone = tiny.weights(tmp_path / name), tiny.weights(tmp_path / f"{name}-alone")
+        moments = [key for key in alone if key.endswith("exp_avg")]  # Unlike Adam's steps, they show a wrong scale.
+        assert sharded.keys() == alone.keys()
+        torch.testing.assert_close(
+            [sharded[key] for key in moments], [alone[key] for key in moments], atol=2e-4, rtol=0.02
+        )
+        assert tiny.probe(tmp_path / name) == pytest.approx(tiny.probe(tmp_path / f"{name}-alone"), abs=5e-3)
 
 
 def test_without_a_key_or_without_a_network_wandb_logs_offline_and_says_so_once(

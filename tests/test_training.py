@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import plain
@@ -12,6 +13,7 @@ import tiny
 import torch
 from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassification, LoraConfig, get_peft_model
 from tiny import QUICK, vowels
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import valuetree
@@ -185,7 +187,7 @@ def test_an_episode_reads_the_same_alone_and_in_a_ragged_batch():
     tiny.ppo_step(trainer, 1)
     episodes = trainer.sample(2)
     for read in (trainer.values, lambda some: trainer.logprobs(trainer.reference, some)):
-        alone = {episode.number: read([episode])[episode.number] for episode in episodes}
+        alone = pad_sequence([read([replace(episode, number=0)])[0] for episode in episodes], batch_first=True)
         torch.testing.assert_close(alone, read(episodes), atol=1e-4, rtol=0)
 
 

@@ -8,14 +8,21 @@ import tiny
 import torch
 from peft import LoraConfig, get_peft_model
 
-from valuetree import ValuetreeError
+from valuetree.decode.backends.choose import verified
 from valuetree.decode.backends.tree import attention, readers
-from valuetree.decode.backends.tree.runner import read_texts, verified
+from valuetree.decode.backends.tree.runner import read_texts
 from valuetree.decode.tree import Node, Task
-from valuetree.models.cpu import FrozenLinear, for_inference
+from valuetree.models.cpu import FrozenLinear
 from valuetree.models.critics import Critic
+from valuetree.models.inference import for_inference
+from valuetree.runtime.batching import sizes_for
 
 KINDS = ["gpt2", "opt", "llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "gpt_neox"]
+
+
+def with_sizes(monkeypatch, **changes):
+    sizes = sizes_for(torch.device("cpu"))._replace(**changes)
+    monkeypatch.setattr("valuetree.decode.backends.tree.runner.sizes_for", lambda device: sizes)
 
 
 def text_of(node):
@@ -26,6 +33,7 @@ def text_of(node):
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_tree_in_any_order_equals_an_uncached_pass(kind, in_place, monkeypatch):
     monkeypatch.setattr(attention, "reads_in_place", lambda store: in_place)
+    with_sizes(monkeypatch, launches_cost=not in_place)
     model, rng = tiny.language_model(kind), random.Random(0)
     torch.manual_seed(0)
     policy = verified(model)
@@ -42,20 +50,6 @@ def test_any_tree_in_any_order_equals_an_uncached_pass(kind, in_place, monkeypat
         torch.testing.assert_close(policy.logits(prefixes), expected, atol=1e-4, rtol=0)
         expected = torch.cat([head(plain.states(model, text_of(node))[-1]) for node in batch])
         torch.testing.assert_close(critic.values(prefixes), expected, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize(
-    ("kind", "changes"),
-    [
-        ("mamba", {}),
-        ("bloom", {}),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}}),
-        ("bert", {"intermediate_size": 24}),
-    ],
-)
-def test_an_architecture_that_it_cannot_run_is_refused_by_name(kind, changes):
-    with pytest.raises(ValuetreeError, match=rf"cannot run .*\({kind}\)"):
-        verified(tiny.language_model(kind, **changes))
 
 
 @pytest.mark.parametrize("options", [{}, {"use_rslora": True}, {"use_dora": True}])
@@ -77,7 +71,7 @@ def test_a_pass_that_is_cut_in_parts_reads_each_long_prompt_once(monkeypatch):
     runner, passes = verified(model), []
     roots = [Node.root(Task([token] * 80, 5)) for token in range(4)]
     nodes = [root.child(token) for token in range(7) for root in roots]  # As guesses come: from each search in turn.
-    monkeypatch.setattr("valuetree.decode.backends.tree.runner._ROWS_TIMES_LENGTH", 0)
+    with_sizes(monkeypatch, path_positions=0)
     monkeypatch.setattr(
         attention, "SharedAttention", lambda spans, *rest: passes.append(spans) or readers.SharedAttention(spans, *rest)
     )

@@ -17,7 +17,7 @@ def fold(tokens):
 class Toy:
     """By default, the toy model of fixtures/mcts_toy_cases.jsonl."""
 
-    device, position_bytes, bytes_held = torch.device("cpu"), 1, 0
+    device, position_bytes, bytes_held, fork_bytes = torch.device("cpu"), 1, 0, 0
 
     def __init__(self, logits=None):
         self.formula = logits or (lambda tokens: [2 * sin(0.37 * fold(tokens) * (a + 1)) for a in range(12)])

@@ -5,17 +5,17 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from valuetree.models.structure import embed
 from valuetree.train import losses
-from valuetree.train.rollouts import Episode, describe, flatten, in_order, to_table, unflatten
+from valuetree.train.rollouts import Episode, describe, flatten, to_table, unflatten
 from valuetree.train.trainer import Trainer
 
 
 def rollout(trainer: Trainer, step: int) -> list[Episode]:
     trainer.freeze_policy()
-    return in_order(trainer.world.each(lambda: trainer.sample(step)))
+    return trainer.sample(step)
 
 
 def update(trainer: Trainer, step: int, episodes: Sequence[Episode]) -> dict[str, Any]:
@@ -33,6 +33,7 @@ def update_critic(
     still held out, so the explained variance of these values is what search will meet.
     """
     seen: dict[int, Tensor] = {}
+    embeddings = trainer.critic_embeddings()
     importance = (trainer.mix / trainer.mix.max()).square().to(trainer.device)
 
     def backward(batch: Sequence[Episode], minibatch: Sequence[Episode], epoch: int) -> dict[str, float]:
@@ -40,7 +41,8 @@ def update_critic(
         values = trainer.part_values(hidden)
         errors = losses.value_loss(values, flatten(targets, batch, finished=True).to(trainer.device))
         value_loss = (errors * importance).sum() / count
-        token_loss = (_token_errors(trainer, batch, hidden.detach(), values.detach()) * importance).sum() / count
+        errors = _token_errors(trainer, embeddings, batch, hidden.detach(), values.detach())
+        token_loss = (errors * importance).sum() / count
         (value_loss + token_loss).backward()
         if epoch == 0:
             seen.update(unflatten(values, batch, finished=True))
@@ -59,7 +61,9 @@ def update_critic(
     return values, figures
 
 
-def _token_errors(trainer: Trainer, batch: Sequence[Episode], hidden: Tensor, values: Tensor) -> Tensor:
+def _token_errors(
+    trainer: Trainer, embeddings: Tensor, batch: Sequence[Episode], hidden: Tensor, values: Tensor
+) -> Tensor:
     """[tokens, parts]: the all-token head's loss against V(s a) - V(s), for each token a that was sampled."""
     firsts = accumulate((len(episode.tokens) + 1 for episode in batch), initial=0)
     pairs = [
@@ -68,5 +72,5 @@ def _token_errors(trainer: Trainer, batch: Sequence[Episode], hidden: Tensor, va
         for t, token in enumerate(episode.tokens)
     ]
     rows, tokens = torch.tensor(pairs, device=trainer.device).T
-    estimates = trainer.token_head(hidden[rows], embed(trainer.critic, tokens[:, None]))[:, 0]
+    estimates = trainer.token_head(hidden[rows], F.embedding(tokens[:, None], embeddings))[:, 0]
     return losses.value_loss(estimates, values[rows + 1] - values[rows])

@@ -7,6 +7,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+from valuetree.errors import ValuetreeError
 from valuetree.runtime.console import progress, say
 from valuetree.runtime.signals import Stopped, deferred_stop
 from valuetree.storage.checkpoints import Checkpoint, checkpoints_in, recent_explained_variance
@@ -53,7 +54,7 @@ def _run_steps(trainer: Trainer, run: RunDirectory, latest: Checkpoint | None) -
                 world.on_main(partial(run.record, row, rollout.episodes if stage is ppo else rollout))
                 if step % settings.save_steps == 0 or step == settings.last_step:
                     whole = 0  # A save that fails is not tried again.
-                    world.on_main(partial(run.save, schedule))
+                    world.each(partial(run.save, schedule))
                     saved = step
                 advance(
                     1, " ".join(f"{key} {row[key]:.2f}" for key in ("reward", "kl", "explained_variance") if key in row)
@@ -61,8 +62,11 @@ def _run_steps(trainer: Trainer, run: RunDirectory, latest: Checkpoint | None) -
                 stop = max(world.gather(asked()))
                 if stop:
                     raise Stopped(signal.Signals(stop))
-        except BaseException:
-            if whole > saved and world.is_main and run.history and run.history[-1]["step"] == whole:
+        except BaseException as error:
+            # Gathering shards takes every process, and only these two errors reach them all.
+            can_gather = not world.fsdp or (isinstance(error, ValuetreeError | Stopped) and not world.broken)
+            recorded = not world.is_main or [row["step"] for row in run.history[-1:]] == [whole]
+            if whole > saved and can_gather and recorded:
                 run.save(_schedule(settings, whole, latest))
                 saved = whole
             if saved:

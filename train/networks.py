@@ -1,48 +1,87 @@
-"""Trainable copies of a frozen model."""
+"""A training's networks on its devices: whole in every process, or sharded among them."""
 
-import copy
-import warnings
-from functools import partial
+from collections.abc import Iterator, Sequence
+from random import Random
 from typing import Any
 
-from peft import PeftModel, get_peft_model
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
-from trl import ModelConfig, get_peft_config
+import torch
+from torch import Tensor, nn
 
-from valuetree.errors import ValuetreeError, brief
-from valuetree.models.structure import twin
+from valuetree.decode.backends.choose import verified
+from valuetree.decode.backends.runner import Runner
+from valuetree.decode.backends.stock import rope_switch
+from valuetree.decode.backends.tree.runner import TreeRunner
+from valuetree.errors import ValuetreeError
+from valuetree.models.cpu import PackedWeight, speed_up
+from valuetree.models.structure import backbone, text_config, twin
+from valuetree.runtime.devices import device_of, resolved
+from valuetree.runtime.processes import World
+from valuetree.train.rollouts import Episode, hidden_states, microbatches
 from valuetree.train.settings import FitSettings
+from valuetree.train.sharding import Sharded
+from valuetree.train.trainable import trainable_copy
 
 
-def trainable_copy(start: Any, settings: FitSettings) -> Any:
-    """A model that equals `start` and can learn. It stays in eval mode: dropout would make the ratio noisy.
+class Networks:
+    """Makes copies of the starting model for each role, and runs them on episodes."""
 
-    Policy and critic are separate `PeftModel`s on one storage of frozen weights. As two adapters of one
-    model, selecting either would freeze the other.
-    """
-    if not settings.lora:
-        model = copy.deepcopy(start).float()
-        model = (model.merge_and_unload() if isinstance(model, PeftModel) else model).requires_grad_(True)
-    elif isinstance(start, PeftModel):  # Go on from its adapter, so that stock peft can load the result.
-        model = twin(start)
-        for name, weight in model.named_parameters():
-            if "lora_" in name:
-                weight.data, weight.requires_grad = weight.data.float().clone(), True
-    else:
-        targets = settings.lora_target_modules or ["all-linear"]
-        lora = {"lora_r": settings.lora_r, "lora_alpha": settings.lora_alpha, "lora_target_modules": targets}
-        options = ModelConfig(use_peft=True, lora_dropout=0.0, **lora)
-        try:
-            with warnings.catch_warnings(action="ignore"):  # peft remarks on GPT-2's transposed weights.
-                model = get_peft_model(twin(start), get_peft_config(options))
-        except ValueError as error:
-            raise ValuetreeError(f"LoRA cannot be added; check --lora_target_modules ({brief(error)})") from error
-    if not any(weight.requires_grad for weight in model.parameters()):
-        raise ValuetreeError("the starting adapter is not LoRA: merge it into its model first, or use --lora false")
-    if settings.gradient_checkpointing:
-        # transformers' own switch works only in training mode, which would bring dropout back.
-        for layer in model.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-    return model.eval()
+    def __init__(self, model: Any, settings: FitSettings, world: World, longest_prompt: int) -> None:
+        self.settings, self.world, self.device = resolved(settings), world, device_of(settings)
+        if world.fsdp and longest_prompt + settings.max_new_tokens > rope_switch(text_config(model)):
+            raise ValuetreeError("under FSDP, a longrope model's texts must fit its original window: shorten them")
+        runner = verified(self._on_device(model), None, settings.backend)
+        self.width, self._kind = runner.width, runner.kind
+        self._can_pack = isinstance(runner, TreeRunner) and not world.fsdp
+        self._packed: dict[int, PackedWeight] = {}
+        self._sharded: dict[nn.Module, Sharded] = {}
+
+    def learner(self, model: Any, role: str) -> Any:
+        with torch.random.fork_rng([]):  # peft draws on the CPU, so every process gets the same adapter.
+            torch.default_generator.manual_seed(Random(f"{self.settings.seed}/{role}").getrandbits(63))
+            learner = trainable_copy(model, self.settings)
+        if role == "critic" and not self.settings.lora:
+            backbone(learner.requires_grad_(False)).requires_grad_(True)
+        return self._prepared(learner, pack=self.settings.lora)
+
+    def frozen(self, model: Any) -> Any:
+        return self._prepared(twin(model), pack=True)
+
+    def runner(self, model: Any) -> Runner:
+        """A back end on the model as it is now. Every process must call this."""
+        if model in self._sharded:
+            return self._kind.on(self._sharded[model].gather(self.device, getattr(torch, self.settings.dtype)))
+        return self._kind.on(self._on_device(model))
+
+    def whole(self, model: Any) -> Any:
+        """The model, for the main process to save. Every process must call this."""
+        if model not in self._sharded:
+            return model
+        return self._sharded[model].gather(torch.device("cpu") if self.world.is_main else None)
+
+    def autocast(self) -> Any:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.settings.dtype == "bfloat16")
+
+    def states(self, model: Any, batch: Sequence[Episode], finished: bool) -> Tensor:
+        with self.autocast():
+            return hidden_states(self._kind, model, batch, finished)
+
+    def passes(self, model: Any, episodes: Sequence[Episode]) -> Iterator[Sequence[Episode]]:
+        """This process's microbatches. A sharded model then runs idle until every process has made as many passes."""
+        ranks = range(self.world.size) if model in self._sharded else [self.world.rank]
+        size = self.settings.batch_size
+        batches = {rank: list(microbatches(self.world.shard(episodes, rank), size, self.device)) for rank in ranks}
+        yield from batches[self.world.rank]
+        for _ in range(max(map(len, batches.values())) - len(batches[self.world.rank])):
+            hidden = self.states(model, episodes[:1], finished=False)
+            if hidden.requires_grad:
+                hidden.backward(torch.zeros_like(hidden))
+
+    def _prepared(self, model: Any, pack: bool) -> Any:
+        if self.world.fsdp:
+            self._sharded[model] = Sharded(model, self.device)
+        elif pack and self._can_pack:
+            speed_up(model, self._packed, few_rows=False)
+        return model
+
+    def _on_device(self, model: Any) -> Any:
+        return twin(model).to(self.device) if self.world.fsdp else model

@@ -1,7 +1,7 @@
 """Epochs of minibatch updates, shared among processes, and the optimiser's state."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from random import Random
 from typing import NamedTuple
@@ -11,11 +11,16 @@ from torch import Tensor, nn
 
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.processes import World
-from valuetree.train.rollouts import Episode, microbatches
+from valuetree.train.rollouts import Episode
 from valuetree.train.settings import FitSettings
+from valuetree.train.sharding import clip_gradients, is_sharded, placed_like, unsharded
 
 Backward = Callable[[Sequence[Episode], Sequence[Episode], int], Mapping[str, float]]
 """Adds a microbatch's part of its minibatch's gradient, in this epoch, and returns its part of the figures."""
+
+
+Passes = Callable[[nn.Module, Sequence[Episode]], Iterable[Sequence[Episode]]]
+"""This process's microbatches of some episodes, each of which the network is to run once."""
 
 
 class Schedule(NamedTuple):
@@ -40,14 +45,16 @@ class Optimizer:
     forward and backward passes are sharded, and their gradients summed.
     """
 
-    def __init__(self, settings: FitSettings, world: World, device: torch.device) -> None:
-        self.settings, self.world, self.device = settings, world, device
+    def __init__(self, settings: FitSettings, world: World, passes: Passes) -> None:
+        self.settings, self.world, self.passes = settings, world, passes
         self.adam = torch.optim.AdamW([{"params": []}], betas=(0.9, 0.99), weight_decay=0)
         self.modules: dict[str, nn.Module] = {}
 
     def add(self, name: str, module: nn.Module, learning_rate: float) -> None:
         self.modules[name] = module
-        self.adam.add_param_group({"params": trainable(module), "lr": learning_rate, "peak_lr": learning_rate})
+        for sharded in (False, True):  # Adam's batched kernels cannot mix the two kinds.
+            weights = [weight for weight in trainable(module) if is_sharded(weight) == sharded]
+            self.adam.add_param_group({"params": weights, "lr": learning_rate, "peak_lr": learning_rate})
 
     def set_rates(self, share: float) -> None:
         """Every learning rate, as a share of its peak."""
@@ -59,13 +66,14 @@ class Optimizer:
     ) -> dict[str, float]:
         """Update each group of modules, clipped by itself, once for each minibatch.
 
-        Returns the means of what `backward` reports."""
+        The first group starts with the network that `backward` runs. Returns the means of what that reports.
+        """
         settings, rng = self.settings, Random(f"{self.settings.seed}/minibatches/{step}")
         sums: Counter[str] = Counter()
         for epoch in range(settings.epochs):
             shuffled = rng.sample(episodes, len(episodes))
             for minibatch in (shuffled[index :: settings.updates] for index in range(settings.updates)):
-                for batch in microbatches(self.world.shard(minibatch), settings.batch_size, self.device):
+                for batch in self.passes(groups[0][0], minibatch):
                     sums.update(backward(batch, minibatch, epoch))
                 self.step(step, groups)
         totals: Counter[str] = Counter()
@@ -79,8 +87,11 @@ class Optimizer:
         for weight in weights:
             if weight.grad is None:  # This process had no episode in the minibatch.
                 weight.grad = torch.zeros_like(weight)
-        self.world.all_reduce([weight.grad for weight in weights if weight.grad is not None])
-        if not all(nn.utils.clip_grad_norm_(own, self.settings.max_grad_norm).isfinite() for own in by_group):
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        self.world.all_reduce([each for each in gradients if not is_sharded(each)])
+        for gradient in filter(is_sharded, gradients):
+            gradient.mul_(self.world.size)  # FSDP has averaged what the losses expect to be summed.
+        if not all(clip_gradients(own, self.settings.max_grad_norm).isfinite() for own in by_group):
             raise ValuetreeError(
                 f"gradients overflowed at step {step}: lower the learning rates; checkpoints are intact"
             )
@@ -88,11 +99,13 @@ class Optimizer:
         self.adam.zero_grad()
 
     def state(self) -> dict[str, Tensor]:
-        """What an exact resume needs."""
+        """What an exact resume needs. Shards are gathered onto the main process's host, so all must call this."""
         state = self._buffers()
         for name, weight in self._weights().items():
-            state[name] = weight.detach()
-            state |= {f"{name}/{key}": value for key, value in self.adam.state[weight].items()}
+            own = {name: weight} | {f"{name}/{key}": value for key, value in self.adam.state[weight].items()}
+            gathered = {key: unsharded(tensor) for key, tensor in own.items()}
+            if self.world.is_main or not is_sharded(weight):
+                state |= {key: tensor.cpu() for key, tensor in gathered.items()}
         return state
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
@@ -104,8 +117,8 @@ class Optimizer:
         for name, weight in self._weights().items():
             if name.startswith(lacking):
                 continue
-            weight.data.copy_(state[name])
-            moments = {key: state[f"{name}/{key}"].to(self.device, copy=True) for key in ("exp_avg", "exp_avg_sq")}
+            weight.detach().copy_(placed_like(weight, state[name]))
+            moments = {key: placed_like(weight, state[f"{name}/{key}"]) for key in ("exp_avg", "exp_avg_sq")}
             self.adam.state[weight] = {**moments, "step": state[f"{name}/step"].clone()}
 
     def _buffers(self) -> dict[str, Tensor]:

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from valuetree.runtime.batching import logit_slices
 from valuetree.train import losses
 from valuetree.train.fit_critic import update_critic
-from valuetree.train.rollouts import Episode, describe, flatten, in_order, to_table
+from valuetree.train.rollouts import Episode, describe, flatten
 from valuetree.train.settings import PpoSettings
 from valuetree.train.trainer import Trainer
 
@@ -34,23 +34,17 @@ class Rollout:
 
 
 def rollout(trainer: Trainer, step: int) -> Rollout:
-    """Each process samples and scores a shard of the episodes, and then holds all of them. No weight changes."""
-    settings = cast(PpoSettings, trainer.settings)
-
-    def shard() -> tuple[list[Episode], dict[int, Tensor], dict[int, Tensor], dict[int, Tensor]]:
-        episodes = trainer.sample(step)
-        if settings.dtype == "float32":
-            logprobs = {episode.number: torch.tensor(episode.logprobs) for episode in episodes}
-        else:  # The sampler's rounding would show up as KL.
-            logprobs = trainer.logprobs(trainer.policy, episodes)
-        values = trainer.values(episodes) if settings.value_lam < 1 else {}
-        return episodes, logprobs, trainer.logprobs(trainer.reference, episodes), values
-
-    shards, logprobs, reference, values = zip(*trainer.world.each(shard), strict=True)
-    episodes = in_order(shards)
+    """Sample and score the episodes, and read them with the models. No weight changes."""
+    settings, episodes = cast(PpoSettings, trainer.settings), trainer.sample(step)
     mask = pad_sequence([torch.ones(len(episode.tokens)) for episode in episodes], batch_first=True)
-    old_values = to_table(values)[:, :-1] if settings.value_lam < 1 else torch.zeros(*mask.shape, len(trainer.heads))
-    return Rollout(episodes, mask, to_table(logprobs), to_table(reference), old_values)
+    if trainer.networks.settings.dtype == "float32":
+        logprobs = pad_sequence([torch.tensor(episode.logprobs) for episode in episodes], batch_first=True)
+    else:  # The sampler's rounding would show up as KL.
+        logprobs = trainer.logprobs(trainer.policy, episodes)
+    values = (
+        trainer.values(episodes)[:, :-1] if settings.value_lam < 1 else torch.zeros(*mask.shape, len(trainer.heads))
+    )
+    return Rollout(episodes, mask, logprobs, trainer.logprobs(trainer.reference, episodes), values)
 
 
 def update(trainer: Trainer, step: int, rollout: Rollout) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from valuetree.data.degeneracy import loops
-from valuetree.decode.backends.tree.runner import read_texts
+from valuetree.decode.backends.runner import Kind
 from valuetree.decode.decoder import Driver
 from valuetree.decode.engine import Job
 from valuetree.models.tokenization import Tokenization
@@ -70,7 +70,7 @@ def _length(episode: Episode) -> int:
     return len(episode.prompt_ids) + len(episode.tokens)
 
 
-def hidden_states(model: Any, episodes: Sequence[Episode], finished: bool) -> Tensor:
+def hidden_states(kind: Kind, model: Any, episodes: Sequence[Episode], finished: bool) -> Tensor:
     """[tokens, width]: the state before each generated token and, if `finished`, the one after the last."""
     texts = [[*episode.prompt_ids, *(episode.tokens if finished else episode.tokens[:-1])] for episode in episodes]
     wanted = [
@@ -78,7 +78,7 @@ def hidden_states(model: Any, episodes: Sequence[Episode], finished: bool) -> Te
         for episode, text, end in zip(episodes, texts, accumulate(map(len, texts)), strict=True)
         for row in range(end - len(text) + len(episode.prompt_ids) - 1, end)
     ]
-    hidden = read_texts(model, texts)
+    hidden = kind.read_texts(model, texts)
     return hidden.index_select(0, torch.tensor(wanted, device=hidden.device))
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -54,7 +54,7 @@ class RunDirectory:
         return latest
 
     def _write_files(self) -> None:
-        config = yaml.safe_dump(self.settings.model_dump(exclude={"resume", "overwrite"}))
+        config = yaml.safe_dump(self.settings.model_dump(exclude={"resume", "overwrite"}) | {"device": "auto"})
         files.write_json(self.path / "run.json", {"wandb_id": self._id, "identity": self._identity()})
         files.write_atomically(self.path / "config.yaml", [config])
         files.write_atomically(self.path / "metrics.jsonl", map(files.json_line, self.history))
@@ -99,7 +99,12 @@ class RunDirectory:
             self.tracker.log(row, samples=samples)
 
     def save(self, schedule: Schedule) -> None:
-        """A checkpoint of the last step recorded."""
+        """A checkpoint of the last step recorded. Every process must call this, if the models are sharded."""
+        export = self.trainer.exporter()
+        if self.trainer.world.is_main:
+            self._write(schedule, export)
+
+    def _write(self, schedule: Schedule, export: Callable[[Path], None]) -> None:
         trainer, settings, start = self.trainer, self.settings, self.trainer.start
         step = self.history[-1]["step"]
         manifest = checkpoints.Manifest(
@@ -118,9 +123,12 @@ class RunDirectory:
             ban_eos=settings.ban_eos,
             max_new_tokens=settings.max_new_tokens,
             chat=Chat.pick(settings.model_dump()),
+            load_in_4bit=bool(settings.load_in_4bit),
+            device=settings.device,
+            dtype=settings.dtype,
             train_seconds=round(sum(row["seconds"] for row in self.history), 1),
         )
-        checkpoints.write_checkpoint(self.path, manifest, trainer.export, settings.keep_checkpoints, self._make_way)
+        checkpoints.write_checkpoint(self.path, manifest, export, settings.keep_checkpoints, self._make_way)
 
     def close(self) -> None:
         if self.tracker:

@@ -8,16 +8,16 @@ from valuetree.runtime.settings import (
     Chat,
     Count,
     Fraction,
+    Loading,
     NonNegative,
     Output,
     Positive,
     PromptSelection,
-    Runtime,
     Tokens,
 )
 
 
-class FitSettings(Runtime, PromptSelection, Chat, Output):
+class FitSettings(Loading, PromptSelection, Chat, Output):
     """What PPO and critic fitting have in common."""
 
     output_dir: str
@@ -135,7 +135,7 @@ class CriticSettings(FitSettings):
 # May differ when a run is resumed: they change where it ends or how fast, but not the steps so far.
 FREE_ON_RESUME = {
     *("output_dir", "steps", "batch_size", "gradient_checkpointing", "save_steps", "keep_checkpoints", "resume"),
-    *("overwrite", "wandb_project", "device", "trust_remote_code", "critic_steps"),
+    *("overwrite", "wandb_project", "device", "trust_remote_code", "critic_steps", "backend", "revision"),
     *PromptSelection.model_fields,
     *Chat.model_fields,
     "prompts",  # With the two lines above: the prompts themselves are compared instead.

@@ -1,7 +1,7 @@
 """The models of a training, and how to sample from them, read with them and save them."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -14,26 +14,33 @@ from torch import Tensor
 
 from valuetree.data.prompts import Prompt
 from valuetree.decode.answers import Models
-from valuetree.decode.backends.tree.runner import TreeRunner, verified
+from valuetree.decode.backends.runner import Runner
 from valuetree.decode.decoder import Driver, end_tokens, to_tasks
 from valuetree.decode.engine import Job
 from valuetree.decode.methods.sample import Sample as Sampling
 from valuetree.models.adapters import save_adapter
-from valuetree.models.cpu import PackedWeight, speed_up
 from valuetree.models.critics import Critic, save_critic
 from valuetree.models.heads import TokenHead, ValueHead
-from valuetree.models.structure import backbone, project, twin, unwrapped
+from valuetree.models.structure import backbone, project
 from valuetree.models.tokenization import Tokenization
-from valuetree.rewards.reward import Score
 from valuetree.rewards.weighted_sum import Scale, WeightedSum
 from valuetree.runtime.batching import logit_slices
+from valuetree.runtime.devices import device_of
 from valuetree.runtime.processes import World
 from valuetree.runtime.signals import interruptible
 from valuetree.storage.checkpoints import Checkpoint
-from valuetree.train.networks import trainable_copy
+from valuetree.train.networks import Networks
 from valuetree.train.optimization import Optimizer
-from valuetree.train.rollouts import Episode, hidden_states, microbatches, prompt_order, sample_episodes, unflatten
+from valuetree.train.rollouts import (
+    Episode,
+    in_order,
+    prompt_order,
+    sample_episodes,
+    to_table,
+    unflatten,
+)
 from valuetree.train.settings import FitSettings, PpoSettings
+from valuetree.train.sharding import unsharded
 
 _TOKEN_HEAD_RATE = 5  # Times the value heads' learning rate: its inputs have unit length, and theirs unit variance.
 
@@ -60,34 +67,25 @@ class Trainer:
     """What PPO and critic fitting both work on. All randomness is a function of the seed and the step."""
 
     def __init__(self, settings: FitSettings, start: Start, world: World) -> None:
-        self.settings, self.start, self.world = settings, start, world
+        self.settings, self.start, self.world, self.device = settings, start, world, device_of(settings)
         self.tasks = to_tasks(start.prompts, start.tokenization, settings.max_new_tokens, settings.chat)
         self.banned = end_tokens(self.tasks) if settings.ban_eos else []
         self.scale = start.scale or Scale.fit(start.reward)
-        runner = verified(start.model)
-        self.device = runner.device
-        self.optimizer = Optimizer(settings, world, self.device)
-        self._packed: dict[int, PackedWeight] = {}
-        self.critic = self._learner(start.critic.model if start.critic else start.model, "critic")
+        self.networks = Networks(start.model, settings, world, max(len(task.ids) for task in self.tasks))
+        self.optimizer = Optimizer(settings, world, self.networks.passes)
+        self.critic = self.networks.learner(start.critic.model if start.critic else start.model, "critic")
         self.optimizer.add("critic", self.critic, settings.critic_learning_rate)
-        self._add_heads(runner.width)
+        self._add_heads(self.networks.width)
         self.policy: Any = None
-        self.frozen_policy: TreeRunner | None = runner
+        self.frozen_policy: Runner | None = None
         if isinstance(settings, PpoSettings):
-            self.policy, self.frozen_policy = self._learner(start.model, "policy"), None
+            self.policy, self.reference = (
+                self.networks.learner(start.model, "policy"),
+                self.networks.frozen(start.model),
+            )
             self.optimizer.add("policy", self.policy, settings.learning_rate)
-            self.reference = twin(start.model)
-            speed_up(self.reference, self._packed, few_rows=False)
-
-    def _learner(self, model: Any, role: str) -> Any:
-        with torch.random.fork_rng([]):  # peft draws on the CPU, so every process gets the same adapter.
-            torch.default_generator.manual_seed(Random(f"{self.settings.seed}/{role}").getrandbits(63))
-            learner = trainable_copy(model, self.settings)
-        if self.settings.lora:
-            speed_up(learner, self._packed, few_rows=False)
-        elif role == "critic":
-            unwrapped(learner).requires_grad_(False).base_model.requires_grad_(True)
-        return learner
+        else:
+            self.frozen_policy = self.networks.runner(start.model)
 
     def _add_heads(self, width: int) -> None:
         """A value head for each part of the reward, and the all-token head. They go on from an earlier critic's."""
@@ -98,15 +96,18 @@ class Trainer:
             self.optimizer.add(f"head{index or ''}", head, rate)
             if earlier:
                 head.start.copy_((earlier.head.weight if earlier.parts is None else earlier.parts)[index])
-        embeddings = backbone(self.critic).get_input_embeddings().weight
         seed = Random(f"{self.settings.seed}/token head").getrandbits(63)
-        self.token_head = TokenHead(width, embeddings, parts, seed).to(self.device)
+        self.token_head = TokenHead(width, self.critic_embeddings(), parts, seed).to(self.device)
         if earlier and earlier.token_head:
             self.token_head.load_state_dict(earlier.token_head.state_dict())
         self.optimizer.add("token_head", self.token_head, _TOKEN_HEAD_RATE * rate)
 
     def freeze_policy(self) -> None:
-        self.frozen_policy = self.frozen_policy or TreeRunner(self.policy)
+        self.frozen_policy = self.frozen_policy or self.networks.runner(self.policy)
+
+    def critic_embeddings(self) -> Tensor:
+        """What the all-token head reads. Every process must call this."""
+        return unsharded(backbone(self.critic).get_input_embeddings().weight.detach())
 
     def scores(self, episodes: Sequence[Episode]) -> Tensor:
         """[episodes, parts], normalised."""
@@ -116,85 +117,76 @@ class Trainer:
         """[states, parts]"""
         return torch.stack([head(hidden) for head in self.heads], 1)
 
-    def autocast(self) -> Any:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.settings.dtype == "bfloat16")
-
-    def microbatches(self, episodes: Sequence[Episode]) -> Iterator[Sequence[Episode]]:
-        return microbatches(episodes, self.settings.batch_size, self.device)
-
     def sample(self, step: int) -> list[Episode]:
-        """This process's shard of a step's episodes, scored. Step 0 is the calibration."""
+        """A step's episodes, scored. Each process samples a shard, and then holds all. Step 0 is the calibration."""
         settings = self.settings
         siblings = settings.samples_per_prompt if step else 1
         count = (settings.episodes_per_step if step else settings.calibration_episodes) // siblings
         order = prompt_order(len(self.tasks), settings.seed, max(step - 1, 0) * count, count)
-        jobs = self.world.shard([Job(number, self.tasks[index], range(siblings)) for number, index in enumerate(order)])
-        # A policy that learns is snapshotted as it is now, and the snapshot is dropped after the rollouts.
-        models = Models(
-            self.frozen_policy or TreeRunner(self.policy), banned=self.banned, keep_logprobs=not self.frozen_policy
-        )
+        jobs = [Job(number, self.tasks[index], range(siblings)) for number, index in enumerate(order)]
         top_k = settings.critic_top_k if self.frozen_policy else 0
         sampling = Sampling(temperature=settings.temperature, top_k=top_k, top_p=getattr(settings, "top_p", 1.0))
-        # Sampling keeps no activations, so its batches can be larger.
-        driver = Driver(models, sampling, f"{settings.seed}/step {step}", 4 * settings.batch_size)
         self.start.reward.set_step(max(step - 1, 0), settings.last_step)
-        with interruptible():
-            return sample_episodes(driver, jobs, self.start.tokenization, self.start.reward)
+        return self.play(jobs, sampling, f"{settings.seed}/step {step}")
+
+    def play(self, jobs: Sequence[Job], sampling: Sampling, seed: str) -> list[Episode]:
+        # A policy that learns is snapshotted as it is now, and the snapshot is dropped after the rollouts.
+        policy = self.frozen_policy or self.networks.runner(self.policy)
+        models = Models(policy, banned=self.banned, keep_logprobs=not self.frozen_policy)
+        driver = Driver(models, sampling, seed, 4 * self.settings.batch_size)  # Sampling keeps no activations.
+
+        def shard() -> list[Episode]:
+            with interruptible():
+                return sample_episodes(driver, self.world.shard(jobs), self.start.tokenization, self.start.reward)
+
+        return in_order(self.world.each(shard))
 
     def critic_states(self, batch: Sequence[Episode]) -> Tensor:
         """[tokens + episodes, width]: before each token, and after the last."""
-        with self.autocast():
-            return hidden_states(self.critic, batch, finished=True)
+        return self.networks.states(self.critic, batch, finished=True)
 
     def logits(self, model: Any, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary], in fp32, as the rollouts were sampled."""
-        with self.autocast():
+        with self.networks.autocast():
             logits = project(model, hidden)
         logits = logits if self.settings.temperature == 1 else logits / self.settings.temperature
         # Finite, so that 0 times it is 0 in the entropy. Its gradient is 0 anyway, and autograd would copy the rest.
-        logits.detach().index_fill_(1, torch.tensor(self.banned, dtype=torch.long, device=self.device), -1e9)
+        logits.data.index_fill_(1, torch.tensor(self.banned, dtype=torch.long, device=self.device), -1e9)
         return logits
 
     def policy_states(self, model: Any, batch: Sequence[Episode]) -> tuple[Tensor, Tensor]:
         """The state [tokens, width] before each token, and the tokens."""
         tokens = torch.tensor([token for episode in batch for token in episode.tokens], device=self.device)
-        with self.autocast():
-            return hidden_states(model, batch, finished=False), tokens
+        return self.networks.states(model, batch, finished=False), tokens
 
     @torch.no_grad()
-    def logprobs(self, model: Any, episodes: Sequence[Episode]) -> dict[int, Tensor]:
-        """Of each episode's tokens, by episode number."""
+    def logprobs(self, model: Any, episodes: Sequence[Episode]) -> Tensor:
+        """[episodes, tokens]: of each episode's tokens."""
         rows: dict[int, Tensor] = {}
-        for batch in self.microbatches(episodes):
+        for batch in self.networks.passes(model, episodes):
             hidden, tokens = self.policy_states(model, batch)
             parts = logit_slices(len(tokens), self.device)
             found = [self.logits(model, hidden[part]).log_softmax(1).gather(1, tokens[part, None]) for part in parts]
             rows |= unflatten(torch.cat(found)[:, 0], batch)
-        return rows
+        return to_table(self.world.gather(rows))
 
     @torch.no_grad()
-    def values(self, episodes: Sequence[Episode]) -> dict[int, Tensor]:
-        """[tokens + 1, parts] by episode number: before each token, and after the last."""
+    def values(self, episodes: Sequence[Episode]) -> Tensor:
+        """[episodes, tokens + 1, parts]: before each token, and after the last."""
         rows: dict[int, Tensor] = {}
-        for batch in self.microbatches(episodes):
+        for batch in self.networks.passes(self.critic, episodes):
             rows |= unflatten(self.part_values(self.critic_states(batch)), batch, finished=True)
-        return rows
+        return to_table(self.world.gather(rows))
 
     @torch.no_grad()
     def calibrate(self) -> None:
         """Fix the reward's scale and the head's statistics, once, under the initial policy."""
-
-        def measure() -> tuple[list[Score], Tensor]:
-            episodes = self.sample(0)
-            moments = torch.zeros(3, len(self.heads[0].weight), dtype=torch.float64)
-            for batch in self.microbatches(episodes):
-                hidden = self.critic_states(batch).cpu().double()
-                moments += torch.stack([(hidden**power).sum(0) for power in range(3)])
-            return [episode.score for episode in episodes], moments
-
-        scores, moments = zip(*self.world.each(measure), strict=True)
-        self.scale = self.start.scale or Scale.fit(self.start.reward, [score for shard in scores for score in shard])
-        count, total, squares = torch.stack(moments).sum(0)
+        episodes, moments = self.sample(0), torch.zeros(3, self.networks.width, dtype=torch.float64)
+        for batch in self.networks.passes(self.critic, episodes):
+            hidden = self.critic_states(batch).cpu().double()
+            moments += torch.stack([(hidden**power).sum(0) for power in range(3)])
+        self.scale = self.start.scale or Scale.fit(self.start.reward, [episode.score for episode in episodes])
+        count, total, squares = torch.stack(self.world.gather(moments)).sum(0)
         for head in self.heads:
             head.standardise_by(total / count, (squares / count - (total / count) ** 2).clamp(min=0))
         self._standardise_token_head()
@@ -209,19 +201,31 @@ class Trainer:
             self.token_head.mean.copy_(self.heads[0].mean)
             self.token_head.std.copy_(self.heads[0].std)
 
-    def export(self, folder: Path) -> None:
-        """Write the models in the forms that stock transformers and peft load, and the state to resume from."""
-        self.start.tokenization.tokenizer.save_pretrained(folder / "tokenizer")
-        parts = torch.stack([head.folded() for head in self.heads])
-        save_critic(self.critic, parts, self.mix, self.token_head, folder / "critic")
-        if isinstance(self.policy, PeftModel):
-            save_adapter(self.policy, folder / "policy", task_type="CAUSAL_LM")
-        elif self.policy is not None:
-            self.policy.save_pretrained(folder / "policy")
-        elif self.start.policy_folder:
-            shutil.copytree(self.start.policy_folder, folder / "policy")
-        if getattr(self.start.model, "frozen_tensors", None):  # Stock peft sizes the embeddings by this tokenizer.
-            for role in ("policy", "critic"):
-                if (folder / role).exists():
-                    self.start.tokenization.tokenizer.save_pretrained(folder / role)
-        save_file(self.optimizer.state(), folder / "trainer.safetensors")
+    def exporter(self) -> Callable[[Path], None]:
+        """A function that writes the models, as stock transformers and peft load them, and the state to resume from.
+
+        Every process must ask for it, since shards are gathered. Only the main process may call it.
+        """
+        policy, critic, state = (
+            self.networks.whole(self.policy),
+            self.networks.whole(self.critic),
+            self.optimizer.state(),
+        )
+
+        def export(folder: Path) -> None:
+            tokenizer = self.start.tokenization.tokenizer
+            tokenizer.save_pretrained(folder / "tokenizer")
+            parts = torch.stack([head.folded() for head in self.heads])
+            save_critic(critic, parts, self.mix, self.token_head, folder / "critic")
+            if isinstance(policy, PeftModel):
+                save_adapter(policy, folder / "policy", task_type="CAUSAL_LM")
+            elif policy is not None:
+                policy.save_pretrained(folder / "policy")
+            elif self.start.policy_folder:
+                shutil.copytree(self.start.policy_folder, folder / "policy")
+            for role in ("policy", "critic") if getattr(self.start.model, "frozen_tensors", None) else ():
+                if (folder / role).exists():  # Stock peft sizes the embeddings by this tokenizer.
+                    tokenizer.save_pretrained(folder / role)
+            save_file(state, folder / "trainer.safetensors")
+
+        return export

@@ -13,7 +13,7 @@ from valuetree.metrics.evaluator import Evaluator
 from valuetree.metrics.settings import Scoring
 from valuetree.rewards.specs import Spec
 from valuetree.runtime.processes import World
-from valuetree.runtime.settings import Runtime
+from valuetree.runtime.settings import Loading
 from valuetree.storage.checkpoints import is_run
 from valuetree.storage.generations import GenerationColumns, read_generations, to_generations
 from valuetree.train.settings import FitSettings, PpoSettings
@@ -36,7 +36,7 @@ class Decoder:
 
     `model` is a run directory or checkpoint, a hub name or folder, or a model in memory with its `tokenizer`.
     `critic` and `amateur` are names or models too, and `reward` is a spec or a function. `runtime` takes
-    `device`, `dtype` and `trust_remote_code`, for the models loaded here.
+    `device`, `dtype`, `backend`, `revision`, `load_in_4bit` and `trust_remote_code`, for the models loaded here.
 
     Models in memory are never changed. They are read when first needed, so make a new decoder after training one.
     """
@@ -51,7 +51,7 @@ class Decoder:
         reward: Spec | None = None,
         **runtime: Any,
     ) -> None:
-        source = Runtime.parse(runtime).model_dump()
+        source = Loading.parse(runtime).model_dump()
         given = {"model": model, "critic": critic, "amateur": amateur, "reward": reward}
         named = {name: fspath(given.pop(name)) for name in list(given) if _is_location(given[name])}
         self._amateur = named.pop("amateur", None)

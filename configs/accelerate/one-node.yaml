@@ -1,5 +1,5 @@
 # Every GPU of one machine: accelerate launch --config_file one-node.yaml --num_processes N -m valuetree ...
-# Precision is valuetree's --dtype, so mixed_precision stays off here.
+# With mixed_precision off, --dtype auto takes bf16 on a GPU that has it.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 gpu_ids: all

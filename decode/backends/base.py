@@ -28,6 +28,8 @@ class Backend(Protocol):
     counters: Counters
     position_bytes: int
     """What one position takes in its cache."""
+    fork_bytes: int
+    """What it keeps besides for each node that a search can still go on from: a recurrent model's state."""
 
     @property
     def bytes_held(self) -> int: ...

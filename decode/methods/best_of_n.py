@@ -17,6 +17,7 @@ class BestOfN(Method, SamplingParams):
 
     def decode(self, node: Node, search: Search) -> Steps[Node]:
         growing = [node] * self.candidates
+        del node  # Holding the root would keep every node below it alive.
         finished: list[Node] = []
         while growing:
             growing = yield from search.sample(growing, self)

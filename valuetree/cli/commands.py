@@ -45,12 +45,14 @@ def _decode(config: Values, flags: Values) -> None:
 
     from valuetree.runtime.processes import World
     from valuetree.workflows.bundle import ModelBundle
-    from valuetree.workflows.decoding import decode_to_file
+    from valuetree.workflows.decoding import decode_to_file, source_of
     from valuetree.workflows.planning import plan_decoding
 
     world = World(settings.device)
     generation = settings if settings.output or settings.explain else settings.model_copy(update={"trees": 0})
-    plan = plan_decoding(ModelBundle(world.place(settings)), prompts, method, generation)
+    source = source_of(settings, world)
+    say(f"decoding on {source.device} in {source.dtype}")
+    plan = plan_decoding(ModelBundle(source), prompts, method, generation)
     if settings.output:
         decode_to_file(settings, plan, world, settings.method)
         if settings.explain and world.is_main:

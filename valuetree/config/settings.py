@@ -14,6 +14,7 @@ from valuetree.runtime.settings import (
     Chat,
     Count,
     Fraction,
+    Loading,
     NonNegative,
     Output,
     Positive,
@@ -26,7 +27,7 @@ from valuetree.storage.checkpoints import is_run
 from valuetree.storage.generations import GenerationColumns
 
 
-class Source(Runtime):
+class Source(Loading):
     """Which models decode."""
 
     checkpoint: str | None = None
@@ -39,6 +40,12 @@ class Source(Runtime):
     """sentiment:positive, classifier:MODEL:LABEL, model:MODEL, FILE.py:FUNCTION, or a sum such as 'A - 0.5*B'."""
     untrained: bool = False
     """Decode with the model that the checkpoint's training started from."""
+
+    @model_validator(mode="after")
+    def _revision_of_a_hub_model(self) -> Self:
+        if self.revision and (not self.model or Path(self.model).exists() or "@" in self.model):
+            raise ValueError("--revision is for a --model on the hub; a checkpoint remembers its own")
+        return self
 
     def run_or_model(self) -> Self:
         """Where one argument takes either, a `model` that names a run is the checkpoint."""
@@ -170,7 +177,7 @@ class PromptsSettings(Runtime, PromptSelection):
         return self
 
 
-class RunSettings(Runtime, Output):
+class RunSettings(Loading, Output):
     """A config's trainings, then its comparison. Run again, it continues."""
 
     output_dir: str

@@ -18,6 +18,7 @@ from valuetree.models.loading import load_tokenizer
 from valuetree.rewards.reward import Reward, Sample, Score, score_all
 from valuetree.rewards.specs import Spec, load_reward, runs_code, stored_reward
 from valuetree.runtime.console import warn
+from valuetree.runtime.devices import resolved
 from valuetree.storage.generations import Generations, Row, costs
 
 _DEFAULT = ("goal_rate", "reward", "length", "perplexity", "dist_2", "dist_3", "degenerate")
@@ -28,7 +29,7 @@ class Evaluator:
     """Loads each model when it is first needed, once for any number of files."""
 
     def __init__(self, settings: Scoring) -> None:
-        self.settings, self.asked = settings, set(settings.metrics or ())
+        self.settings, self.asked = resolved(settings), set(settings.metrics or ())
         self.metrics: set[str] = set(settings.metrics or _DEFAULT)
         self._reward = cache(lambda spec, dtype: load_reward(spec, settings.model_copy(update={"dtype": dtype})))
         self._language = cache(lambda name: LanguageReader(name, settings, settings.batch_size))

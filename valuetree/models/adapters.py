@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from valuetree.errors import ValuetreeError
-from valuetree.models.loading import adapter_config, find_file, load_model, load_tokenizer, loading
+from valuetree.models.loading import adapter_config, base_of, find_file, load_model, load_tokenizer, loading, located
 from valuetree.models.structure import twin
 from valuetree.runtime.console import warn
 from valuetree.runtime.settings import Runtime
@@ -29,8 +29,9 @@ class _FrozenTensors(dict[str, Tensor]):
 
 
 def adapter_tensors(name: str) -> dict[str, Tensor]:
+    repository, revision = located(name).values()
     with loading(name):
-        return load_peft_weights(name, device="cpu")
+        return load_peft_weights(repository, device="cpu", revision=revision)
 
 
 def as_in_base(key: str) -> str:
@@ -42,7 +43,7 @@ def load_lm(name: str, runtime: Runtime, base: Any | None = None) -> Any:
     config = adapter_config(name)
     if config is None:
         return load_model(name, runtime)
-    return attach(base or load_model(config.base_model_name_or_path, runtime), name, config)
+    return attach(base or load_model(base_of(config), runtime), name, config)
 
 
 def attach(base: Any, name: str, config: Any, strict: bool = False) -> Any:
@@ -61,7 +62,10 @@ def attach(base: Any, name: str, config: Any, strict: bool = False) -> Any:
             if rewrites_base or key in written:
                 weight.data = weight.data.clone()
         model = get_peft_model(model, config)
-        report = model.load_adapter(name, "default", torch_device="cpu", strict_adapter_check="ignore")
+        repository, revision = located(name).values()
+        report = model.load_adapter(
+            repository, "default", torch_device="cpu", strict_adapter_check="ignore", revision=revision
+        )
     if report.missing_keys:
         problem = f"the adapter {name} lacks the weights {', '.join(sorted(report.missing_keys)[:4])}"
         if strict or len(report.unexpected_keys) >= sum("lora_" in key for key in tensors):
@@ -88,7 +92,7 @@ def save_adapter(model: Any, folder: Path, head: Mapping[str, Tensor] = {}, **ch
     trained = get_peft_model_state_dict(model, save_embedding_layers=False)
     tensors = getattr(model, "frozen_tensors", {}) | {key: each for key, each in trained.items() if "lora_" in key}
     config = copy.deepcopy(model.active_peft_config)
-    vars(config).update(inference_mode=True, **changes)
+    vars(config).update(inference_mode=True, revision=getattr(model, "hub_revision", None), **changes)
     config.save_pretrained(str(folder))
     tensors |= {_PREFIX + key: each for key, each in head.items()}
     save_file(

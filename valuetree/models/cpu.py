@@ -18,8 +18,6 @@ from transformers.activations import NewGELUActivation
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 from transformers.pytorch_utils import Conv1D
 
-from valuetree.models.structure import twin, unwrapped
-
 _MANY_ROWS, _VOCABULARY = 256, 30_000
 
 
@@ -111,62 +109,34 @@ class FrozenLinear(nn.Module):
         return self.packed.product(inputs, self.offset, self.then_gelu)
 
 
-def _matrix(layer: Any) -> Tensor:
+def matrix(layer: Any) -> Tensor:
     """The layer's weight as [out, in]."""
     if isinstance(layer, FrozenLinear):
         return layer.packed.dense()
     return layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data
 
 
-def _merged(layer: Any) -> nn.Module:
-    """A LoRA layer as one product, on new weights. In half precision the sum would round the adapter away."""
-    base = layer.base_layer
-    if layer.disable_adapters or layer.merged or layer.lora_variant or any(layer.lora_bias.values()):
-        return layer
-    if type(base) not in (nn.Linear, Conv1D, FrozenLinear) or base.weight.dtype != torch.float32:
-        return layer
-    weight = _matrix(base)
-    for name in set(layer.active_adapters) & set(layer.lora_A):
-        weight = torch.addmm(weight, layer.lora_B[name].weight, layer.lora_A[name].weight, alpha=layer.scaling[name])
-    bias = base.offset if isinstance(base, FrozenLinear) else base.bias
-    plain = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    plain.weight = nn.Parameter(weight, False)
-    plain.bias = None if bias is None else nn.Parameter(bias, False)  # type: ignore[assignment]
-    return plain
-
-
-def speed_up(
-    module: nn.Module, shared: dict[int, PackedWeight] | None = None, merge: bool = False, few_rows: bool = True
-) -> None:
+def speed_up(module: nn.Module, shared: dict[int, PackedWeight] | None = None, few_rows: bool = True) -> None:
     """Swap the frozen layers of a model of our own, in place. Models given one `shared` pack a weight once."""
     if isinstance(module, BaseTunerLayer) and (type(module) is not LoraLinear or module.lora_variant):
         return  # DoRA and other adapters read their base layer's weight.
     for name, child in list(module.named_children()):
         if name in ("lora_A", "lora_B"):
             continue
-        if merge and type(child) is LoraLinear:
-            child = _merged(child)
         layer: Any = child
         if type(layer) in (nn.Linear, Conv1D) and not layer.weight.requires_grad and _packable(layer.weight):
             known, key = {} if shared is None else shared, layer.weight.data_ptr()
             if key not in known:
-                known[key] = PackedWeight(_matrix(layer), few_rows)
+                known[key] = PackedWeight(matrix(layer), few_rows)
             child = FrozenLinear(known[key], layer.bias)
         elif type(child) is NewGELUActivation:  # Written as eight operations; torch has it as one.
             child = nn.GELU("tanh")
         else:
-            speed_up(child, shared, merge, few_rows)
+            speed_up(child, shared, few_rows)
         setattr(module, name, child)
     mlp: Any = module
     if type(mlp) is GPT2MLP and isinstance(mlp.c_fc, FrozenLinear) and getattr(mlp.act, "approximate", "") == "tanh":
         mlp.c_fc.then_gelu, mlp.act = True, nn.Identity()
-
-
-def for_inference(model: Any) -> Any:
-    """A fast copy of the model as it is now, adapters merged. The model itself is not touched."""
-    copy = unwrapped(twin(model))
-    speed_up(copy, merge=True)
-    return copy
 
 
 def reads_in_place(store: Tensor) -> bool:

@@ -13,12 +13,11 @@ from peft import PeftModel
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import AutoConfig
 
 from valuetree.errors import ValuetreeError
 from valuetree.models.adapters import adapter_tensors, as_in_base, attach, save_adapter
 from valuetree.models.heads import TokenHead
-from valuetree.models.loading import adapter_config, find_file, load_model, loading
+from valuetree.models.loading import adapter_config, base_of, find_file, load_model, load_model_config, loading
 from valuetree.models.structure import backbone, embed, twin, unwrapped
 from valuetree.runtime.settings import Runtime
 
@@ -74,7 +73,7 @@ def load_critic(name: str, runtime: Runtime, base: Any | None = None) -> Critic:
     _head_name(tensors, name)
     config.task_type = None  # It goes on a language model, and the head is read apart.
     config.modules_to_save = [each for each in config.modules_to_save or () if each not in HEADS] or None
-    model = attach(base or load_model(config.base_model_name_or_path, runtime), name, config, strict=True)
+    model = attach(base or load_model(base_of(config), runtime), name, config, strict=True)
     return _with_our_heads(_assemble(model, tensors, unwrapped(model).config, name), name)
 
 
@@ -83,9 +82,8 @@ def load_classifier(name: str, runtime: Runtime) -> Any:
     adapter, tensors = adapter_config(name), {}
     with suppress(ValuetreeError):  # Loading says what is wrong, or reads a form that this cannot.
         tensors = adapter_tensors(name) if adapter else _head_tensors(name)
-    base = adapter.base_model_name_or_path if adapter else name
-    with loading(base):
-        config = AutoConfig.from_pretrained(base, trust_remote_code=runtime.trust_remote_code)
+    base = base_of(adapter) if adapter else name
+    config = load_model_config(base, runtime)
     for key, weight in tensors.items():
         if re.fullmatch(r"(score|classifier|classifier\.out_proj)\.weight", as_in_base(key)):
             config.num_labels = len(weight)
@@ -165,11 +163,10 @@ def save_critic(model: Any, parts: Tensor, mix: Tensor, token_head: TokenHead, f
         modules = [*(model.active_peft_config.modules_to_save or ()), "score"]
         save_adapter(model, folder, {"score.weight": weight}, task_type="SEQ_CLS", modules_to_save=modules)
         return
-    tensors = {
-        f"{model.base_model_prefix}.{key}": value.contiguous() for key, value in model.base_model.state_dict().items()
-    }
+    body = backbone(model)
+    tensors = {f"{body.base_model_prefix}.{key}": value.contiguous() for key, value in body.state_dict().items()}
     save_file({**tensors, "score.weight": weight}, folder / "model.safetensors", {"format": "pt"})
-    config = type(model.config).from_dict(model.config.to_dict())
+    config = type(body.config).from_dict(body.config.to_dict())
     config.num_labels = 1
-    config.architectures = [re.sub("(ForCausalLM|LMHeadModel)$", "ForSequenceClassification", type(model).__name__)]
+    config.architectures = [re.sub("Model$", "ForSequenceClassification", type(body).__name__)]
     config.save_pretrained(folder)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from valuetree.models.cpu import for_inference
+from valuetree.models.inference import for_inference
 from valuetree.models.loading import find_file, load_model, load_tokenizer
 from valuetree.models.structure import backbone, digest, scorer_window
 from valuetree.runtime.batching import by_length, padded

@@ -8,14 +8,19 @@ import torch
 import torch.nn.functional as F
 from peft import PeftModel
 from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutput
 
 from valuetree.runtime.settings import MAX_TOKENS
 
 
 def twin(model: Any) -> Any:
     """A frozen copy with its own modules and config, on the same weight storage. Never write to its weights."""
-    shared: dict[int, Any] = {id(weight): nn.Parameter(weight.data, False) for weight in model.parameters()}
-    shared |= {id(buffer): buffer for buffer in model.buffers()}
+    shared: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
+    for weight in model.parameters():
+        is_quantised = hasattr(weight, "quant_state")
+        shared[id(weight)] = weight if is_quantised else nn.Parameter(weight.data, False)
+        if is_quantised:
+            shared[id(weight.quant_state)] = weight.quant_state
     return copy.deepcopy(model, shared).eval()
 
 
@@ -25,25 +30,52 @@ def unwrapped(model: Any) -> Any:
 
 
 def backbone(model: Any) -> Any:
-    """The part of a model that turns tokens into last hidden states."""
-    return unwrapped(model).base_model
+    """The part of a model that turns tokens into last hidden states. In a multimodal model, that is its text part."""
+    model = unwrapped(model)
+    body = getattr(model, "model", model) if model.base_model is model else model.base_model
+    return getattr(body, "language_model", body)
+
+
+def text_config(model: Any) -> Any:
+    return unwrapped(model).config.get_text_config()
+
+
+def layers(model: Any) -> list[nn.Module]:
+    """The backbone's repeated blocks."""
+    stacks = [each for each in backbone(model).modules() if isinstance(each, nn.ModuleList)]
+    return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))
+
+
+class _OnlyStates(BaseModelOutput):
+    """A backbone's output, with None for all else that a model may pass on from it."""
+
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("_"):
+            raise AttributeError(name)
 
 
 def project(model: Any, hidden: Tensor) -> Tensor:
-    """Hidden states [rows, width] to fp32 logits [rows, vocabulary], as the model's own forward pass ends."""
-    model = unwrapped(model)
-    logits = model.get_output_embeddings()(hidden).float()
-    scale = (getattr(model.config, "logit_scale", None) or 1) / (getattr(model.config, "logits_scaling", None) or 1)
-    if scale != 1:
-        logits = logits * scale
-    if cap := getattr(model.config, "final_logit_softcapping", None):
-        logits = cap * torch.tanh(logits / cap)
-    return logits
+    """Hidden states [rows, width] to fp32 logits [rows, vocabulary].
+
+    Models scale and cap their logits in ways of their own. So the model itself runs, with these states in its
+    backbone's place.
+    """
+    model, body = unwrapped(model), backbone(model)
+    entries = {body, getattr(body, "decoder", body), model.base_model} - {model}  # OPT calls its decoder directly.
+    try:
+        for entry in entries:  # Replacing `forward` would leave its hooks, and FSDP's gather the weights.
+            entry._call_impl = lambda *arguments, **options: _OnlyStates(last_hidden_state=hidden[None])
+        tokens = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)
+        return model.forward(input_ids=tokens, use_cache=False).logits.squeeze(0).float()
+    finally:
+        for entry in entries:
+            del entry._call_impl
 
 
 def window_of(config: Any, tokenizer: Any | None = None) -> int | None:
     """How many tokens the model can read at once."""
-    limits = [getattr(config, "max_position_embeddings", None), getattr(tokenizer, "model_max_length", None)]
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    limits = [positions, getattr(tokenizer, "model_max_length", None)]
     return min((limit for limit in limits if limit and 0 < limit < 10**9), default=None)
 
 

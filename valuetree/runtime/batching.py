@@ -21,10 +21,16 @@ class Sizes(NamedTuple):
     """Tree positions in one forward pass."""
     free_rows: int
     """Below this, a pass spends so much on reading the weights that a fair guess pays for its row."""
+    path_positions: int
+    """A tree pass's rows times its longest path, which its temporary tensors grow with."""
+    launches_cost: bool
+    """Whether an operation's launch costs more than some padding does."""
 
 
 def sizes_for(device: torch.device) -> Sizes:
-    return Sizes(224, 768, 96, 512, 64) if device.type == "cpu" else Sizes(4096, 16_384, 1024, 8192, 192)
+    if device.type == "cpu":
+        return Sizes(224, 768, 96, 512, 64, 2**17, launches_cost=False)
+    return Sizes(4096, 16_384, 1024, 8192, 192, 2**18, launches_cost=True)
 
 
 def by_length(lengths: Sequence[int], device: torch.device, size: int | None = None) -> list[list[int]]:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from valuetree.errors import ValuetreeError, brief
+from valuetree.runtime.devices import resolved
 from valuetree.runtime.files import locked
 from valuetree.runtime.settings import Runtime
 from valuetree.runtime.signals import Stopped
@@ -29,22 +30,24 @@ class World:
 
     def __init__(self, device: str = "auto", alone: bool = False) -> None:
         self.rank, self.size, self.device = 0, 1, device
+        self.broken = False  # Whether another process has died.
+        self.fsdp = False  # Whether training shards its models.
         if alone:
             return
-        for plugin in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
-            if os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() in ("true", "1"):
-                raise ValuetreeError(
-                    f"{plugin} is not supported: each process needs whole models. Launch with data parallelism "
-                    "(configs/accelerate), and save memory with LoRA, --dtype bfloat16 and --gradient_checkpointing"
-                )
+        refused = [plugin for plugin in ("DEEPSPEED", "MEGATRON_LM") if _launched_with(plugin)]
+        if _launched_with("FSDP") and os.environ.get("FSDP_VERSION", "1") != "2":
+            refused.append("FSDP version 1")
+        if refused:
+            raise ValuetreeError(
+                f"{refused[0]} is not supported: shard with FSDP2, as in configs/accelerate/fsdp2.yaml"
+            )
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            from accelerate import Accelerator, InitProcessGroupKwargs
+            from accelerate import PartialState
 
             cpu = device == "cpu" or not torch.cuda.is_available()
-            group = InitProcessGroupKwargs(backend="gloo" if cpu else "nccl", timeout=_PATIENCE)
-            accelerator = Accelerator(cpu=cpu, kwargs_handlers=[group])
-            self.rank, self.size = accelerator.process_index, accelerator.num_processes
-            self.device = "cpu" if cpu else str(accelerator.device)
+            state = PartialState(cpu=cpu, backend="gloo" if cpu else "nccl", timeout=_PATIENCE)
+            self.rank, self.size, self.fsdp = state.process_index, state.num_processes, _launched_with("FSDP")
+            self.device = "cpu" if cpu else str(state.device)
             # Python objects travel over gloo, which fails at once when a peer dies, where NCCL would wait.
             self._objects = None if cpu else dist.new_group(backend="gloo", timeout=_PATIENCE)
 
@@ -52,18 +55,18 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def place(self, settings: R) -> R:
-        """The settings, with this process's own device."""
-        return settings.model_copy(update={"device": self.device})
+    def place(self, settings: R, stored_dtype: str | None = None) -> R:
+        """The settings, with this process's own device and a dtype for it."""
+        return resolved(settings.model_copy(update={"device": self.device}), stored_dtype)
 
-    def shard(self, items: Sequence[T]) -> Sequence[T]:
-        return items[self.rank :: self.size]
+    def shard(self, items: Sequence[T], rank: int | None = None) -> Sequence[T]:
+        return items[self.rank if rank is None else rank :: self.size]
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, in rank order. Also a barrier."""
         values = [value] * self.size
         if self.size > 1:
-            with _talking():
+            with self._talking():
                 dist.all_gather_object(values, value, group=self._objects)
         return values
 
@@ -97,7 +100,7 @@ class World:
             sizes = [each.numel() for each in bucket]
             if sum(sizes) >= _BUCKET_ELEMENTS or number == len(tensors):
                 flat = torch.cat([each.flatten() for each in bucket])
-                with _talking():
+                with self._talking():
                     dist.all_reduce(flat)
                 for each, total in zip(bucket, flat.split(sizes), strict=True):
                     each.copy_(total.view_as(each))
@@ -120,12 +123,16 @@ class World:
                     )
             yield
 
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self.broken = True
+            raise ValuetreeError(
+                f"another process of this job died; what was saved is intact, so launch again ({brief(error)})"
+            ) from error
 
-@contextmanager
-def _talking() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise ValuetreeError(
-            f"another process of this job died; what was saved is intact, so launch again to resume ({brief(error)})"
-        ) from error
+
+def _launched_with(plugin: str) -> bool:
+    return os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() in ("true", "1")

@@ -79,10 +79,21 @@ class Runtime(Settings):
 
     device: str = "auto"
     """cpu, cuda, cuda:N or mps; auto takes a CUDA GPU if there is one."""
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """Precision of frozen weights and of matrix products."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Of frozen weights and products. auto: accelerate's mixed_precision, else bfloat16 on a GPU, else float32."""
     trust_remote_code: bool = False
     """Run the Python code that a model's repository ships."""
+
+
+class Loading(Runtime):
+    """How the policy and the critic are loaded and run."""
+
+    revision: str | None = None
+    """The branch, tag or commit of --model on the hub. Any other model takes one as NAME@REVISION."""
+    load_in_4bit: bool | None = None
+    """Quantise the frozen weights, as QLoRA does; by default as the checkpoint was trained. It needs bitsandbytes."""
+    backend: Literal["auto", "tree", "stock"] = "auto"
+    """tree is the fastest, and stock runs any causal model; auto takes tree wherever it is right."""
 
 
 class PromptSelection(Settings):

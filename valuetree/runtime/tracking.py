@@ -15,9 +15,14 @@ from valuetree.runtime.console import say, warn
 
 def choose_mode() -> tuple[str, str]:
     """wandb's mode, and why. Left to itself, wandb prompts for a key, or raises where there is no terminal."""
-    asked = os.environ.get("WANDB_MODE", "online")
-    if asked != "online":
-        return asked, "WANDB_MODE says so"
+    if os.environ.get("WANDB_MODE", "online") != "online":
+        return os.environ["WANDB_MODE"], "WANDB_MODE says so"
+    import wandb
+
+    stored = wandb.Settings()
+    stored.update_from_system_settings()  # Where `wandb offline` and `wandb disabled` leave their word.
+    if stored.mode in ("offline", "disabled") and "WANDB_MODE" not in os.environ:
+        return stored.mode, "wandb's settings say so"
     server = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai"))
     if not (os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE") or _in_netrc(server.netloc)):
         return "offline", "not logged in"

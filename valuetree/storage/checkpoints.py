@@ -55,6 +55,9 @@ class Manifest(BaseModel):
     ban_eos: bool
     max_new_tokens: int
     chat: Chat = Chat()
+    load_in_4bit: bool = False
+    device: str | None = None
+    dtype: str | None = None
     train_seconds: float = 0
     files: dict[str, int] = {}
     """Each file's size, which shows up a copy that was cut short."""

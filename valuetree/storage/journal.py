@@ -28,6 +28,14 @@ class Journal:
         if self.output.exists() and not ours and not overwrite:
             raise ValuetreeError(f"{self.output} exists: choose another --output, or pass --overwrite")
 
+    def stored_dtype(self, overwrite: bool) -> str | None:
+        """That of the rows that are there already, which a resume keeps."""
+        if overwrite:
+            return None
+        started = self.folder / "identity.json"
+        identity = files.read_json(started) if started.exists() else read_beside(self.output, "meta").get("identity")
+        return (identity or {}).get("dtype")
+
     def open(self, identity: dict[str, Any], total: int, overwrite: bool) -> tuple[str, set[tuple[int, int]]] | None:
         """A name for this attempt and the (index, sample) pairs already done, or None if the file is finished."""
         self.refuse_to_clobber(overwrite)

@@ -5,16 +5,18 @@ from functools import cached_property
 from typing import Any
 
 from valuetree.config.settings import Source
-from valuetree.decode.backends.tree.runner import TreeRunner, verified
+from valuetree.decode.backends.choose import verified
+from valuetree.decode.backends.runner import Runner
 from valuetree.errors import ValuetreeError
 from valuetree.models.adapters import load_lm
 from valuetree.models.critics import Critic, critic_from, load_critic
-from valuetree.models.loading import absolute, adapter_config, load_model, load_tokenizer
-from valuetree.models.structure import digest
+from valuetree.models.loading import absolute, adapter_config, base_of, four_bit, load_model, load_tokenizer
+from valuetree.models.structure import digest, text_config
 from valuetree.models.tokenization import Tokenization
 from valuetree.rewards.specs import load_reward, stored_reward, without_folders
 from valuetree.rewards.weighted_sum import Scale, WeightedSum
 from valuetree.runtime.console import warn
+from valuetree.runtime.devices import resolved
 from valuetree.storage.checkpoints import Checkpoint, open_checkpoint
 from valuetree.workflows.preflight import critic_run
 
@@ -25,12 +27,14 @@ class ModelBundle:
     `given` holds objects already in memory, under the names of the settings that they stand in for.
     """
 
-    def __init__(self, source: Source, bases: dict[str, Any] | None = None, **given: Any) -> None:
-        self.source, self.given = source, {name: value for name, value in given.items() if value is not None}
+    def __init__(self, source: Source, bases: dict[Any, Any] | None = None, **given: Any) -> None:
+        self.source, self.given = resolved(source), {name: value for name, value in given.items() if value is not None}
         self.checkpoint = open_checkpoint(source.checkpoint) if source.checkpoint else None
         self.manifest = self.checkpoint.manifest if self.checkpoint else None
+        trained_so = bool(self.manifest and self.manifest.load_in_4bit)
+        self.in_4bit = trained_so if source.load_in_4bit is None else source.load_in_4bit
         self._bases = {} if bases is None else bases
-        self._backends: dict[Any, tuple[TreeRunner, str]] = {}
+        self._backends: dict[Any, tuple[Runner, str]] = {}
 
     def read_checkpoints(self) -> None:
         """Load now what would be loaded when needed: by then, a job that is writing to the run may have pruned it."""
@@ -44,16 +48,17 @@ class ModelBundle:
 
     def _base(self, name: str) -> Any:
         """Policy, critic and reference share one copy of the frozen weights."""
-        if name not in self._bases:
-            self._bases[name] = load_model(name, self.source)
-        return self._bases[name]
+        key = name, self.source.device, self.source.dtype, self.in_4bit
+        if key not in self._bases:
+            self._bases[key] = load_model(name, self.source, **four_bit(self.source) if self.in_4bit else {})
+        return self._bases[key]
 
     def _base_under(self, name: str, checkpoint: Checkpoint | None) -> Any | None:
         config = adapter_config(name)
         if config is None:
             return None
         stored = checkpoint.resolve(checkpoint.manifest.base_model) if checkpoint else None
-        return self._base(stored or absolute(config.base_model_name_or_path))
+        return self._base(stored or base_of(config))
 
     def _language_model(self, name: str, checkpoint: Checkpoint | None = None) -> Any:
         base = self._base_under(name, checkpoint)
@@ -64,7 +69,7 @@ class ModelBundle:
         """What training started from, or would start from."""
         if self.checkpoint:
             return self.checkpoint.resolve(self.checkpoint.manifest.reference_model)
-        return absolute(str(self.source.model))
+        return absolute(str(self.source.model)) + (f"@{self.source.revision}" if self.source.revision else "")
 
     @property
     def base_name(self) -> str:
@@ -72,7 +77,7 @@ class ModelBundle:
         if self.checkpoint:
             return self.checkpoint.resolve(self.checkpoint.manifest.base_model)
         config = adapter_config(self.reference_name)
-        return absolute(config.base_model_name_or_path) if config else self.reference_name
+        return base_of(config) if config else self.reference_name
 
     @cached_property
     def reference(self) -> Any:
@@ -91,7 +96,7 @@ class ModelBundle:
 
     @cached_property
     def tokenization(self) -> Tokenization:
-        name = str(self.checkpoint.path / "tokenizer") if self.checkpoint else absolute(str(self.source.model))
+        name = str(self.checkpoint.path / "tokenizer") if self.checkpoint else self.reference_name
         policy = self.policy
         return Tokenization(self.given.get("tokenizer") or load_tokenizer(name, self.source), policy)
 
@@ -140,14 +145,16 @@ class ModelBundle:
         if any(theirs.get(token) != number for token, number in ours.items() if number < len(theirs)):
             raise ValuetreeError(f"the {role} {name} has a different tokenizer from the policy: they must share one")
 
-    def backend(self, role: str, amateur: str | None = None) -> tuple[TreeRunner, str]:
+    def backend(self, role: str, amateur: str | None = None) -> tuple[Runner, str]:
         """The role's back end, and a fingerprint of its weights."""
         if (role, amateur) not in self._backends:
             if role == "critic":
-                made = verified(self.critic.model, self.critic), digest(self.critic.model, self.critic.head)
+                same_kind = text_config(self.critic.model).model_type == text_config(self.policy).model_type
+                runner = verified(self.critic.model, self.critic, self.source.backend, quiet=same_kind)
+                made = runner, digest(self.critic.model, self.critic.head)
             else:
                 model = self._amateur(amateur) if role == "amateur" else getattr(self, role)
-                made = verified(model), digest(model)
+                made = verified(model, None, self.source.backend, quiet=role == "reference"), digest(model)
             self._backends[role, amateur] = made
         return self._backends[role, amateur]
 

@@ -1,6 +1,5 @@
 """`valuetree compare`: decode with each row of a config, score the files, and report."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -25,7 +24,7 @@ from valuetree.runtime.tracking import Tracker
 from valuetree.storage.checkpoints import open_checkpoint
 from valuetree.storage.generations import FORMAT_VERSION, read_beside, read_generations, write_beside
 from valuetree.workflows.bundle import ModelBundle
-from valuetree.workflows.decoding import decode_to_file
+from valuetree.workflows.decoding import decode_to_file, source_of
 from valuetree.workflows.planning import Plan, plan_decoding
 
 
@@ -44,7 +43,8 @@ def compare(comparison: Comparison, prompts: Sequence[Sequence[Prompt]]) -> list
 
 
 def _decode_all(entries: Sequence[Entry], prompts: Sequence[Sequence[Prompt]], world: World) -> None:
-    sources = [world.place(Source.pick(entry.decode.model_dump())) for entry in entries]
+    sources = [source_of(entry.decode, world) for entry in entries]
+    say(f"decoding on {sources[0].device} in {' and '.join(dict.fromkeys(source.dtype for source in sources))}")
     bundles, last_use = _open_adapter_runs(sources), {source: number for number, source in enumerate(sources, 1)}
     for number, (entry, inputs, source) in enumerate(zip(entries, prompts, sources, strict=True), 1):
         bundles[source] = bundles.get(source) or ModelBundle(source)
@@ -61,10 +61,10 @@ def _decode_all(entries: Sequence[Entry], prompts: Sequence[Sequence[Prompt]], w
 
 def _open_adapter_runs(sources: Sequence[Source]) -> dict[Source, ModelBundle]:
     """Adapters are small, so all are read at once. All rows then share a checkpoint, even of a run in training."""
-    bundles, bases = {}, defaultdict[Any, dict[str, Any]](dict)
+    bundles, bases = {}, dict[Any, Any]()
     for source in dict.fromkeys(sources):
         if source.checkpoint and (open_checkpoint(source.checkpoint).path / "critic/adapter_config.json").exists():
-            bundles[source] = ModelBundle(source, bases[source.device, source.dtype])
+            bundles[source] = ModelBundle(source, bases)
             bundles[source].read_checkpoints()
     return bundles
 

@@ -7,13 +7,19 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from valuetree.config.settings import DecodeSettings
+from valuetree.config.settings import DecodeSettings, Source
 from valuetree.rewards.specs import runs_code
 from valuetree.runtime.console import say
 from valuetree.runtime.processes import World
 from valuetree.storage.journal import Journal
 from valuetree.version import __version__
 from valuetree.workflows.planning import Plan
+
+
+def source_of(settings: DecodeSettings, world: World) -> Source:
+    """Which models to load, where, and in what dtype."""
+    stored = Journal(Path(settings.output)).stored_dtype(settings.overwrite) if settings.output else None
+    return world.place(Source.pick(settings.model_dump()), stored)
 
 
 def decode_to_file(settings: DecodeSettings, plan: Plan, world: World, label: str) -> None:
@@ -67,7 +73,8 @@ def _identity(settings: DecodeSettings, plan: Plan) -> dict[str, Any]:
     return {
         "method": settings.method,
         **plan.driver.method.model_dump(exclude={"amateur"}),
-        **plan.generation.model_dump(include={"samples", "max_new_tokens", "ban_eos", "seed", "dtype"}),
+        **plan.generation.model_dump(include={"samples", "max_new_tokens", "ban_eos", "seed"}),
+        "dtype": plan.bundle.source.dtype,
         "mix": list(plan.generation.mix or ()),
         "prompts": prompts.hexdigest()[:16],
         **{f"{role} weights": fingerprint for role, fingerprint in plan.fingerprints.items()},
@@ -79,8 +86,9 @@ def _meta(settings: DecodeSettings, plan: Plan, world: World) -> dict[str, Any]:
     reward = settings.reward or (bundle.manifest.reward if bundle.manifest else None)
     if reward and not runs_code(reward) and "reward" in plan.fingerprints:
         reward = bundle.reward.name
+    placement = bundle.source.model_dump(include={"device", "dtype"})
     return {
-        "settings": plan.generation.model_dump(exclude={"overwrite"}) | plan.driver.method.model_dump(),
+        "settings": plan.generation.model_dump(exclude={"overwrite"}) | plan.driver.method.model_dump() | placement,
         "reward": reward,
         "run": str(bundle.checkpoint.run) if bundle.checkpoint else None,
         "versions": {"valuetree": __version__} | {name: version(name) for name in ("torch", "transformers", "peft")},

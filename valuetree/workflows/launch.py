@@ -14,6 +14,9 @@ from valuetree.errors import ValuetreeError
 from valuetree.models.loading import adapter_config
 from valuetree.models.structure import twin
 from valuetree.rewards.specs import Spec, load_reward
+from valuetree.rewards.weighted_sum import WeightedSum
+from valuetree.runtime.console import say
+from valuetree.runtime.files import read_json
 from valuetree.runtime.processes import World
 from valuetree.storage.checkpoints import COPY_MARK, checkpoints_in, open_checkpoint
 from valuetree.train.loop import train
@@ -27,22 +30,35 @@ def launch(
 ) -> None:
     """Train. `model` and `tokenizer`, if already in memory, stand in for `settings.model`."""
     world = World(settings.device)
-    settings, run = world.place(settings), Path(settings.output_dir)
+    run = Path(settings.output_dir)
+    settings = world.place(settings, _stored_dtype(run) if settings.resume else None)
+    if settings.dtype == "float16":
+        raise ValuetreeError("training in float16 overflows: set accelerate's mixed_precision to bf16, or pass --dtype")
+    say(f"training on {settings.device} in {settings.dtype}" + f", sharded over {world.size} processes" * world.fsdp)
     with world.writing(run, run / ".lock"):
         if model is not None:
             folder = world.on_main(lambda: _store(model, tokenizer, run, settings.resume))
             settings = settings.model_copy(update={"model": str(folder)})
-        bundle = ModelBundle(Source.pick(settings.model_dump()))
+        # Under FSDP the whole model stays on the host, and each process moves only its shard.
+        bundle = ModelBundle(Source.pick(settings.model_dump() | ({"device": "cpu"} if world.fsdp else {})))
         if bundle.checkpoint:
             adapted = adapter_config(str(bundle.checkpoint.path / "critic")) is not None
             settings = settings.model_copy(update={"lora": adapted})
-        start = _start(bundle, prompts, reward, run)
+        if bundle.in_4bit:
+            if world.fsdp or not settings.lora:
+                raise ValuetreeError("--load_in_4bit trains LoRA on whole models: drop it, or FSDP and --lora false")
+            settings = settings.model_copy(update={"load_in_4bit": True})
+        start = _start(bundle, prompts, load_reward(reward, settings), run)
         train(Trainer(settings, start, world))
 
 
-def _start(bundle: ModelBundle, prompts: Sequence[Prompt], spec: Spec, run: Path) -> Start:
+def _stored_dtype(run: Path) -> str | None:
+    return read_json(run / "run.json")["identity"].get("dtype") if checkpoints_in(run) else None
+
+
+def _start(bundle: ModelBundle, prompts: Sequence[Prompt], reward: WeightedSum, run: Path) -> Start:
     base, reference = (_as_stored(name, run) for name in (bundle.base_name, bundle.reference_name))
-    start = Start(bundle.policy, bundle.tokenization, prompts, load_reward(spec, bundle.source), base, reference)
+    start = Start(bundle.policy, bundle.tokenization, prompts, reward, base, reference)
     if bundle.checkpoint is None:
         return start
     manifest, policy = bundle.checkpoint.manifest, bundle.checkpoint.path / "policy"

@@ -9,7 +9,7 @@ from typing import Any
 from valuetree.config.settings import Generation
 from valuetree.data.prompts import Prompt, as_chats
 from valuetree.decode.answers import Models
-from valuetree.decode.backends.tree.runner import TreeRunner
+from valuetree.decode.backends.runner import Runner
 from valuetree.decode.decoder import Driver, end_tokens, to_sample, to_tasks
 from valuetree.decode.engine import Finished, Job
 from valuetree.decode.methods.base import Method
@@ -106,7 +106,7 @@ def _with_defaults(generation: Generation, manifest: Manifest | None) -> Generat
 
 def _backends(
     bundle: ModelBundle, method: Method, mix: Sequence[float] | None
-) -> tuple[dict[str, TreeRunner], dict[str, str]]:
+) -> tuple[dict[str, Runner], dict[str, str]]:
     """By role, with their weights' fingerprints."""
     backends, fingerprints = {}, {}
     for role in ["policy", *sorted(method.needs() & {"critic", "reference", "amateur"})]:
@@ -123,7 +123,7 @@ def _backends(
 
 
 def _tasks(
-    tokenization: Tokenization, prompts: Sequence[Prompt], generation: Generation, backends: Iterable[TreeRunner]
+    tokenization: Tokenization, prompts: Sequence[Prompt], generation: Generation, backends: Iterable[Runner]
 ) -> list[Task]:
     if generation.prompt_tokens:
         prompts = tokenization.split(prompts, generation.prompt_tokens)

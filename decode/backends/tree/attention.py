@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
-from valuetree.decode.backends.tree.kv import KVCache, SharedKV
-from valuetree.decode.backends.tree.readers import Gathered, SharedAttention, Span, additive, capped
+from valuetree.decode.backends.kv import Block, KVCache, SharedKV
+from valuetree.decode.backends.tree.readers import BlockAttention, Gathered, SharedAttention, Span, additive, capped
 from valuetree.models.cpu import InPlace, reads_in_place
 
 IMPLEMENTATION = "valuetree_paths"
@@ -25,7 +25,7 @@ class _Plan(NamedTuple):
     paths: InPlace | Gathered
     mask: Tensor
     """Additive, [rows, 1, longest path]."""
-    shared: SharedAttention | None
+    shared: SharedAttention | BlockAttention | None
 
 
 class TreePass:
@@ -42,10 +42,13 @@ class TreePass:
         if key not in self._plans:
             behind = self.lengths[:, None] - 1 - np.arange(self.paths.shape[1])
             visible = (behind >= 0) & (behind < (window or inf))
+            shared = None
+            if self.spans and isinstance(self.spans[0].kv, Block):
+                shared = BlockAttention(self.spans, self.lengths, window, heads, store, self.cache)
             self._plans[key] = _Plan(
                 InPlace(self.paths, visible, heads, store) if reads_in_place(store) else Gathered(self.paths, store),
                 additive(visible[:, None], store),
-                SharedAttention(self.spans, self.lengths, window, heads, store) if self.spans else None,
+                shared or (SharedAttention(self.spans, self.lengths, window, heads, store) if self.spans else None),
             )
         return self._plans[key]
 
@@ -98,6 +101,22 @@ class TextsPass:
             each.index_select(0, self.rows).unflatten(0, self.shape).transpose(1, 2) for each in (query, key, value)
         )
         return _causal(query, key, value, window, cap).transpose(1, 2).flatten(0, 1).index_select(0, self.real)
+
+
+class BlocksPass(TextsPass):
+    """Several long prompts at once, keeping their keys and values in their blocks' slots."""
+
+    def __init__(self, cache: KVCache, blocks: Sequence[Block], device: torch.device) -> None:
+        super().__init__([len(block.slots) for block in blocks], device)
+        self.cache = cache
+        self.slots = torch.from_numpy(np.concatenate([block.slots for block in blocks])).to(device)
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, cap: float | None
+    ) -> Tensor:
+        self.cache.write(("k", layer), self.slots, key)
+        self.cache.write(("v", layer), self.slots, value)
+        return super().attend(layer, query, key, value, window, cap)
 
 
 Pass = TreePass | PrefillPass | TextsPass

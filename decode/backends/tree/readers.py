@@ -4,30 +4,31 @@ Shapes: R rows, H query heads, K key heads, L the longest path, D a head's width
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from math import inf
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from valuetree.decode.backends.tree.kv import SharedKV
+from valuetree.decode.backends.kv import KVCache
 
 
 class Gathered:
-    """The same by copying each row's path, one layer at a time: for GPUs and half precision."""
+    """Reads paths by copying each row's path, one layer at a time: for GPUs and half precision."""
 
     def __init__(self, paths: np.ndarray, store: Tensor) -> None:
         heads = store.shape[1]
         self.rows = torch.from_numpy(paths[:, None] * heads + np.arange(heads)[:, None]).to(store.device)
 
     def dots(self, queries: Tensor, keys: Tensor) -> Tensor:
-        return (queries.unflatten(1, (keys.shape[1], -1)) @ self._copy(keys).mT).flatten(1, 2)
+        return (queries.unflatten(1, (keys.shape[1], -1)) @ self.copy(keys).mT).flatten(1, 2)
 
     def mix(self, weights: Tensor, values: Tensor) -> Tensor:
-        return (weights.unflatten(1, (values.shape[1], -1)) @ self._copy(values)).flatten(1, 2)
+        return (weights.unflatten(1, (values.shape[1], -1)) @ self.copy(values)).flatten(1, 2)
 
-    def _copy(self, store: Tensor) -> Tensor:
+    def copy(self, store: Tensor) -> Tensor:
         """[R, K, L, D]"""
         return F.embedding(self.rows, store.flatten(0, 1))
 
@@ -35,7 +36,8 @@ class Gathered:
 class Span(NamedTuple):
     """The adjacent rows that grow from one shared prefix."""
 
-    kv: SharedKV
+    kv: Any
+    """A `SharedKV` or a `Block`."""
     tokens: int
     start: int
     end: int
@@ -83,6 +85,41 @@ class SharedAttention:
     def _by_row(self, parts: list[Tensor]) -> Tensor:
         """Each span's [K, queries, N], to [R, H, N]."""
         return torch.cat(parts, 1).unflatten(1, (-1, self.groups)).transpose(0, 1).flatten(1, 2)
+
+
+class BlockAttention:
+    """Attention to all shared prefixes at once, padded, so that a pass's operations do not grow with their number."""
+
+    def __init__(
+        self, spans: Sequence[Span], lengths: np.ndarray, window: int | None, heads: int, store: Tensor, cache: KVCache
+    ) -> None:
+        tokens, starts, ends = np.array([span[1:] for span in spans]).T[:, :, None]
+        # Prefixes are aligned at their ends, and spans padded to the most rows. Padding repeats what is there.
+        slots = np.stack([np.pad(span.kv.slots, (tokens.max() - span.tokens, 0), "edge") for span in spans])
+        places = starts + np.arange((ends - starts).max())
+        rows, behind = np.minimum(places, ends - 1), np.arange(tokens.max())[::-1]
+        visible = (behind < tokens)[:, None] & (lengths[rows][:, :, None] + behind < (window or inf))
+        self.cache, self.prefixes = cache, Gathered(slots, store)
+        self.mask = additive(visible[:, None, :, None], store)  # [spans, 1, rows, 1, tokens]
+        self.shape = (*rows.shape, store.shape[1], heads // store.shape[1])
+        self.rows, self.real, self.targets = (
+            torch.from_numpy(each).to(store.device)
+            for each in (rows.ravel(), np.flatnonzero(places < ends), places[places < ends])
+        )
+
+    def merge(self, mixed: Tensor, scores: Tensor, queries: Tensor, layer: int, cap: float | None) -> None:
+        """As `SharedAttention.merge`."""
+        keys, values = (self.prefixes.copy(self.cache.stores[kind, layer]) for kind in "kv")
+        own = self._by_span(queries)
+        dots = capped((own.flatten(2, 3) @ keys.mT).float(), cap).unflatten(2, own.shape[2:4]).add_(self.mask)
+        weights = torch.cat([dots, self._by_span(scores.logsumexp(2, keepdim=True))], 4).softmax(4).to(mixed.dtype)
+        from_shared = (weights[..., :-1].flatten(2, 3) @ values).unflatten(2, own.shape[2:4])
+        whole = from_shared.addcmul_(weights[..., -1:], self._by_span(mixed)).transpose(1, 2)
+        mixed.index_copy_(0, self.targets, whole.reshape(-1, *mixed.shape[1:]).index_select(0, self.real))
+
+    def _by_span(self, rows: Tensor) -> Tensor:
+        """[R, H, N], to [spans, K, rows, H / K, N]."""
+        return rows.index_select(0, self.rows).reshape(*self.shape, -1).transpose(1, 2)
 
 
 def additive(visible: np.ndarray, store: Tensor) -> Tensor:

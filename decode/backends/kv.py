@@ -17,6 +17,20 @@ Both end in one more token, of zeros, which `SharedAttention.merge` uses.
 """
 
 
+class Block:
+    """A long prompt's slots, which are freed with it."""
+
+    def __init__(self, cache: "KVCache", count: int) -> None:
+        self._free, slots = cache.free, [cache.take(None)]
+        for _ in range(count - 1):
+            slots.append(cache.take(slots[-1]))
+        self.slots = np.array(slots)
+        cache.link(self.slots)
+
+    def __del__(self) -> None:
+        self._free.extend(self.slots.tolist())
+
+
 class KVCache:
     """One slot for each tree position. Freed slots are used again first, so touched memory follows the live trees."""
 
@@ -26,7 +40,9 @@ class KVCache:
         # Row k holds each slot's 2^k-th ancestor, so a path of any length is read in a few steps.
         self.ancestors = np.zeros((MAX_TOKENS.bit_length(), 0), np.int32)
         self.stores: dict[Hashable, Tensor] = {}  # [capacity, heads, width] under each name.
+        # A shared prefix is kept in one of these two ways.
         self.shared: WeakKeyDictionary[Task, SharedKV] = WeakKeyDictionary()
+        self.blocks: WeakKeyDictionary[Task, Block] = WeakKeyDictionary()
 
     @property
     def capacity(self) -> int:
@@ -36,6 +52,10 @@ class KVCache:
     def positions(self) -> int:
         """How many token positions are alive, shared prefixes included."""
         return self.issued - len(self.free) + sum(task.shared for task in self.shared)
+
+    @property
+    def position_bytes(self) -> int:
+        return (self.ancestors.nbytes + sum(store.nbytes for store in self.stores.values())) // self.capacity
 
     def take(self, parent: int | None) -> int:
         """A slot for the position after the slot `parent`. The first of a path is its own parent."""

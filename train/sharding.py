@@ -1,0 +1,77 @@
+"""FSDP2: a model's weights, gradients and optimiser state, shared out among the processes."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from valuetree.models.structure import backbone, layers, twin, unwrapped
+
+
+@cache
+def _mesh(device_type: str) -> DeviceMesh:
+    return init_device_mesh(device_type, (dist.get_world_size(),))
+
+
+class Sharded:
+    """Shards a model in place, and can gather a plain copy of it.
+
+    The output embeddings stay whole. Logits are made a slice at a time, and each process has its own number of slices.
+    """
+
+    def __init__(self, model: Any, device: torch.device) -> None:
+        self.model, self.device, self._empty = model, device, twin(model)
+        for weight in self._empty.parameters():
+            weight.data = torch.empty(0)
+        body, mesh = backbone(model), _mesh(device.type)
+        whole = set(model.parameters()) - set(body.parameters())
+        whole |= set(unwrapped(model).get_output_embeddings().parameters())
+        for weight in whole:
+            weight.data = weight.data.to(device)
+        for module in [*layers(model), body]:
+            fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
+
+    @torch.no_grad()
+    def gather(self, device: torch.device | None, dtype: torch.dtype | None = None) -> Any:
+        """Every process must call this. One that gives no `device` only helps, and gets an empty model."""
+        copy, weights = twin(self._empty), dict(self.model.named_parameters())
+        for name, weight in copy.named_parameters():
+            own = weights[name] if dtype is None or "lora_" in name else weights[name].to(dtype)
+            gathered = unsharded(own)
+            weight.data = weight.data if device is None else gathered.to(device)
+        for module in copy.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
+        return copy
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor)
+
+
+def unsharded(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def placed_like(weight: Tensor, whole: Tensor) -> Tensor:
+    """A copy of a tensor that every process has, on the weight's device and sharded as the weight is."""
+    whole = whole.to(weight.device, copy=True)
+    if not isinstance(weight, DTensor):
+        return whole
+    return distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
+
+
+def clip_gradients(weights: Sequence[nn.Parameter], most: float) -> Tensor:
+    """`clip_grad_norm_` for weights of which some may be sharded. Returns the norm."""
+    kinds = [own for kind in (False, True) if (own := [each for each in weights if is_sharded(each) == kind])]
+    norms = [nn.utils.get_total_norm([each.grad for each in own if each.grad is not None]) for own in kinds]
+    norm = torch.stack([unsharded(each) for each in norms]).norm()
+    for own in kinds:
+        nn.utils.clip_grads_with_norm_(own, most, norm)
+    return norm

@@ -1,0 +1,62 @@
+"""Trainable copies of a frozen model."""
+
+import copy
+import re
+import warnings
+from functools import partial
+from typing import Any
+
+from peft import PeftModel, get_peft_model
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+from trl import ModelConfig, get_peft_config
+
+from valuetree.errors import ValuetreeError, brief
+from valuetree.models.structure import backbone, twin
+from valuetree.train.settings import FitSettings
+
+
+def trainable_copy(start: Any, settings: FitSettings) -> Any:
+    """A model that equals `start` and can learn. It stays in eval mode: dropout would make the ratio noisy.
+
+    Policy and critic are separate `PeftModel`s on one storage of frozen weights. As two adapters of one
+    model, selecting either would freeze the other.
+    """
+    if not settings.lora:
+        model = copy.deepcopy(start).float()
+        model = (model.merge_and_unload() if isinstance(model, PeftModel) else model).requires_grad_(True)
+    elif isinstance(start, PeftModel):  # Go on from its adapter, so that stock peft can load the result.
+        model = twin(start)
+        for name, weight in model.named_parameters():
+            if "lora_" in name:
+                weight.data, weight.requires_grad = weight.data.float().clone(), True
+    else:
+        targets = settings.lora_target_modules or _default_targets(start)
+        lora = {"lora_r": settings.lora_r, "lora_alpha": settings.lora_alpha, "lora_target_modules": targets}
+        options = ModelConfig(use_peft=True, lora_dropout=0.0, **lora)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # peft remarks on GPT-2's transposed weights.
+                model = get_peft_model(twin(start), get_peft_config(options))
+        except ValueError as error:
+            raise ValuetreeError(f"LoRA cannot be added; check --lora_target_modules ({brief(error)})") from error
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise ValuetreeError("the starting adapter is not LoRA: merge it into its model first, or use --lora false")
+    if settings.gradient_checkpointing:
+        # transformers' own switch works only in training mode, which would bring dropout back.
+        for layer in model.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    return model.eval()
+
+
+def _default_targets(model: Any) -> list[str]:
+    """Every linear layer of the text backbone, but for those that an adapter cannot go on."""
+    inside = set(backbone(model).modules())
+    linear = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D)}
+    linear = {name: layer for name, layer in linear.items() if layer is not model.get_output_embeddings()}
+    # Mamba's fused kernels read out_proj's weight, and a router returns more than its product.
+    unsuited = r"(mixer|mamba)\.out_proj$|router$"
+    suited = [name for name, layer in linear.items() if layer in inside and not re.search(unsuited, name)]
+    return ["all-linear"] if len(suited) == len(linear) else suited

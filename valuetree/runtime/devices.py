@@ -1,0 +1,56 @@
+"""From `auto` to a device and a dtype, and what the device has room for."""
+
+import os
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch
+
+from valuetree.errors import ValuetreeError, brief
+from valuetree.runtime.settings import Runtime
+
+R = TypeVar("R", bound=Runtime)
+_MIXED_PRECISION = {"bf16": "bfloat16", "fp16": "float16"}
+_CPU_KV_BYTES = 2 * 2**30
+
+
+def device_of(runtime: Runtime) -> torch.device:
+    name = runtime.device
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValuetreeError(f"--device {name} is not available here ({brief(error)})") from error
+
+
+def resolved(settings: R, stored_dtype: str | None = None) -> R:
+    """The settings with no `auto` left in them. Work that is resumed keeps its `stored_dtype`."""
+    device = device_of(settings)
+    dtype = (stored_dtype or _best_dtype(device)) if settings.dtype == "auto" else settings.dtype
+    return settings.model_copy(update={"device": str(device), "dtype": dtype})
+
+
+def _best_dtype(device: torch.device) -> str:
+    asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()  # The launcher exports "no" if none is set.
+    if asked != "no":
+        if asked not in _MIXED_PRECISION:
+            raise ValuetreeError(f"accelerate's mixed_precision {asked} is not supported: use bf16, or pass --dtype")
+        return _MIXED_PRECISION[asked]
+    emulated = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return "float32" if device.type == "cpu" or emulated else "bfloat16"
+
+
+def default_kv_budget(device: torch.device) -> float:
+    """In bytes: half of an accelerator's free memory, with what torch holds idle. 2 GB where that is not known."""
+    module: Any = torch.get_device_module(device)
+    if device.type == "mps":
+        return (module.recommended_max_memory() - module.current_allocated_memory()) / 2
+    sources = [] if device.type == "cpu" else [(module, "mem_get_info"), (torch.accelerator, "get_memory_info")]
+    for source, query in sources:
+        with suppress(AttributeError, RuntimeError):
+            free = getattr(source, query)(device)[0]
+            with suppress(AttributeError, RuntimeError):
+                free += source.memory_reserved(device) - source.memory_allocated(device)
+            return free / 2
+    return _CPU_KV_BYTES
