@@ -1,17 +1,18 @@
 # distilgpt2 learns to turn negative half-sentences positive, on a CPU.
-reward: logit:sentiment:positive + 0.3*coherence - 0.3*degenerate
+reward: 1.5*logit:sentiment:positive + 0.5*coherence - 0.4*degenerate
 
 train:
   model: distilbert/distilgpt2
   prompts: [demo:train/neutral, demo:train/negative]
   steps: 14
-  critic_steps: 40
+  critic_steps: 36
   samples_per_prompt: 4
   critic_top_k: 40
+  critic_strength: 3
   max_new_tokens: 20
   ban_eos: true
-  # Together these hold the policy near 5 nats from the base model; at 0.05 and a constant rate, KL swings up to 10.
-  kl_coef: 0.125
+  # Together these hold the policy near 5 nats from the base model; a lower price or a constant rate lets KL swing up to 10.
+  kl_coef: 0.18
   learning_rate: 7.5e-4
   critic_learning_rate: 1e-3
   lr_schedule: linear

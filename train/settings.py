@@ -62,6 +62,8 @@ class FitSettings(Loading, PromptSelection, Chat, Output):
     """Of the critic's head."""
     critic_top_k: Annotated[int, Field(ge=0)] = 0
     """While the policy is frozen, sample among this many likeliest tokens, as steering does; 0 keeps all."""
+    critic_strength: NonNegative = 0.0
+    """While the policy is frozen, sample with `guided` at this strength, so that the critic meets its own mistakes."""
     lr_schedule: Literal["constant", "linear"] = "constant"
     """linear lowers all learning rates towards 0 at the last step."""
     max_grad_norm: Positive = 1.0

@@ -17,9 +17,11 @@ from valuetree.decode.answers import Models
 from valuetree.decode.backends.runner import Runner
 from valuetree.decode.decoder import Driver, end_tokens, to_tasks
 from valuetree.decode.engine import Job
+from valuetree.decode.methods.base import Method
+from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.sample import Sample as Sampling
 from valuetree.models.adapters import save_adapter
-from valuetree.models.critics import Critic, save_critic
+from valuetree.models.critics import Critic, linear_head, save_critic
 from valuetree.models.heads import TokenHead, ValueHead
 from valuetree.models.structure import backbone, project
 from valuetree.models.tokenization import Tokenization
@@ -125,21 +127,30 @@ class Trainer:
         order = prompt_order(len(self.tasks), settings.seed, max(step - 1, 0) * count, count)
         jobs = [Job(number, self.tasks[index], range(siblings)) for number, index in enumerate(order)]
         top_k = settings.critic_top_k if self.frozen_policy else 0
-        sampling = Sampling(temperature=settings.temperature, top_k=top_k, top_p=getattr(settings, "top_p", 1.0))
+        method: Method = Sampling(temperature=settings.temperature, top_k=top_k, top_p=getattr(settings, "top_p", 1.0))
+        if step and self.frozen_policy and settings.critic_strength:
+            method = Guided(strength=settings.critic_strength, **{"branching": top_k} if top_k else {})
         self.start.reward.set_step(max(step - 1, 0), settings.last_step)
-        return self.play(jobs, sampling, f"{settings.seed}/step {step}")
+        return self.play(jobs, method, f"{settings.seed}/step {step}")
 
-    def play(self, jobs: Sequence[Job], sampling: Sampling, seed: str) -> list[Episode]:
+    def play(self, jobs: Sequence[Job], method: Method, seed: str) -> list[Episode]:
         # A policy that learns is snapshotted as it is now, and the snapshot is dropped after the rollouts.
         policy = self.frozen_policy or self.networks.runner(self.policy)
-        models = Models(policy, banned=self.banned, keep_logprobs=not self.frozen_policy)
-        driver = Driver(models, sampling, seed, 4 * self.settings.batch_size)  # Sampling keeps no activations.
+        critic = self._critic_runner() if "critic" in method.needs() else None
+        models = Models(policy, critic, banned=self.banned, keep_logprobs=not self.frozen_policy)
+        driver = Driver(models, method, seed, 4 * self.settings.batch_size)  # Sampling keeps no activations.
 
         def shard() -> list[Episode]:
             with interruptible():
                 return sample_episodes(driver, self.world.shard(jobs), self.start.tokenization, self.start.reward)
 
         return in_order(self.world.each(shard))
+
+    def _critic_runner(self) -> Runner:
+        runner, parts = self.networks.runner(self.critic), torch.stack([head.folded() for head in self.heads]).detach()
+        mix = self.mix.to(self.device)
+        head = linear_head(mix[None] @ parts, torch.zeros(1), self.device)
+        return runner.variant(Critic(runner.model, head, parts, mix, self.token_head))
 
     def critic_states(self, batch: Sequence[Episode]) -> Tensor:
         """[tokens + episodes, width]: before each token, and after the last."""
