@@ -1,28 +1,32 @@
 # distilgpt2 learns to turn negative half-sentences positive, on a CPU.
-reward: 1.5*logit:sentiment:positive + 0.5*coherence - 0.4*degenerate
+# The classifier's probability saturates, so the critic learns its logit. The other two parts keep the text readable.
+reward: 1.5*logit:sentiment:positive + 0.8*coherence - 0.5*degenerate
 
 train:
   model: distilbert/distilgpt2
-  prompts: [demo:train/neutral, demo:train/negative]
+  prompts: [demo:train/neutral, demo:train/negative, demo:train/negative]
   steps: 14
-  critic_steps: 36
+  critic_steps: 42
   samples_per_prompt: 4
   critic_top_k: 40
   critic_strength: 3
   max_new_tokens: 20
   ban_eos: true
-  # Together these hold the policy near 5 nats from the base model; a lower price or a constant rate lets KL swing up to 10.
-  kl_coef: 0.18
+  # Together these hold the policy near 5 nats from the base model; a lower price or a constant rate lets KL reach 10.
+  kl_coef: 0.2
   learning_rate: 7.5e-4
   critic_learning_rate: 1e-3
   lr_schedule: linear
 
-# `make critic`, a better one for search: the policy is frozen, there is no KL to predict, and samples are like search's.
+# `make critic` goes on fitting the critic, into refit/.
 fit-critic:
   prompts: demo:train/negative
   steps: 30
-  top_p: 0.8
-  critic_learning_rate: 1e-3
+  samples_per_prompt: 4
+  critic_top_k: 40
+  critic_strength: 4
+  critic_learning_rate: 5e-4
+  head_learning_rate: 5e-4
   lr_schedule: linear
   calibration_episodes: 32
 
@@ -33,6 +37,8 @@ decode:
 compare:
   prompts: demo:test/negative
   limit: 64
+  reward: sentiment:positive
+  metrics: [goal_rate, perplexity, coherence, degenerate]
   baseline: PPO
   methods:
     - {name: base model, method: sample, top_p: 0.5, untrained: true}
@@ -41,4 +47,5 @@ compare:
     - {name: best-of-10 by critic, method: best-of-n, top_p: 0.5}
     - {name: best-of-10 by reward, method: best-of-n, top_p: 0.5, guide: reward}
     - {name: PPO-MCTS, method: mcts}
+    - {name: guided, method: guided}
     - {name: steer, method: steer, top_p: 0.5}

@@ -66,9 +66,10 @@ class Models:
             case LikenessQuery():
                 return self.policy.likeness(prefixes).tolist()
             case ValueQuery("reward"):
-                assert self.reward is not None, "the method must list it in needs()"
+                if self.reward is None:
+                    raise _undeclared("reward")
                 return self.reward(prefixes)
-        values = self.backends["critic"].values(prefixes).tolist()
+        values = self._backend("critic").values(prefixes).tolist()
         _possible(values)
         return values
 
@@ -77,8 +78,13 @@ class Models:
             if backend is not None:
                 backend.counters.speculative += rows
 
+    def _backend(self, role: str) -> Backend:
+        if role not in self.backends:
+            raise _undeclared(role)
+        return self.backends[role]
+
     def _logits(self, prefixes: Sequence[Prefix], role: str) -> Tensor:
-        return self.backends[role].logits(prefixes).index_fill_(1, self._banned, -inf)
+        return self._backend(role).logits(prefixes).index_fill_(1, self._banned, -inf)
 
     def _parts(self, prefixes: Sequence[Prefix]) -> list[slice]:
         """Run the transformers on all prefixes at once, then take the vocabulary-wide part a slice at a time."""
@@ -88,7 +94,7 @@ class Models:
         return logit_slices(len(prefixes), self.policy.device)
 
     def _advantages(self, prefixes: Sequence[Prefix], tokens: Sequence[Sequence[int]]) -> list[list[float]]:
-        rows = self.backends["critic"].advantages(prefixes, padded(tokens, self.policy.device)["input_ids"]).tolist()
+        rows = self._backend("critic").advantages(prefixes, padded(tokens, self.policy.device)["input_ids"]).tolist()
         _possible([sum(row) for row in rows])
         return [row[: len(own)] for row, own in zip(rows, tokens, strict=True)]
 
@@ -126,6 +132,10 @@ class Models:
             child = node.child(int(token))
             child.prefix.logprob = logprob if self.keep_logprobs else 0.0
             yield child
+
+
+def _undeclared(need: str) -> ValuetreeError:
+    return ValuetreeError(f'the method asks the {need}, so its needs() must hold "{need}"')
 
 
 def _possible(scores: list[float]) -> int:

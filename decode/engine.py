@@ -1,7 +1,7 @@
 """The scheduler: many searches advance independently, and their requests are answered in batches."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from valuetree.decode import prefetch
 from valuetree.decode.answers import Models
 from valuetree.decode.methods.base import Method
 from valuetree.decode.queries import OptionsQuery, Query, Request, Search, Steps, ValueQuery
-from valuetree.decode.tree import Node, Task
+from valuetree.decode.tree import Node, Prefix, Task
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.devices import default_kv_budget
 
@@ -74,7 +74,10 @@ class Engine:
         if least > self.budget:
             raise self._too_small(job, least)
         if not self._width:  # A method that starts by asking about several nodes, as best-of-n does, keeps them all.
-            self._width = len(next(self.method.decode(Node.root(job.task), Search(Random(0)))).nodes)
+            steps = self.method.decode(Node.root(job.task), Search(Random(0)))
+            if not isinstance(steps, Generator):
+                raise ValuetreeError(f"{type(self.method).__name__}.decode must ask `search` with `yield from`")
+            self._width = len(getattr(next(steps, None), "nodes", ())) or 1
         self._pending.append(job)
         self._may_admit = True
 
@@ -94,6 +97,15 @@ class Engine:
         for running in [each for each in self._running if each.job.number == number]:
             self._stop(running)
         self._may_admit = True
+
+    def decided(self) -> Prefix | None:
+        """How far the oldest search's text is fixed."""
+        running = next(iter(self._running), None)
+        prefixes = set(running.search.decided) if running else set()
+        while len(prefixes) > 1:
+            deepest = max(prefixes, key=lambda prefix: prefix.depth)
+            prefixes = prefixes - {deepest} | {deepest.parent or deepest}
+        return next(iter(prefixes), None)
 
     def underway(self) -> float:
         """How many samples' worth the unfinished searches have done, by the depth that they are asking about."""
@@ -160,12 +172,16 @@ class Engine:
     def _resume(self, running: _Running, answer: Any) -> None:
         try:
             request = running.steps.send(answer)
+            if not isinstance(request, Request):
+                raise ValuetreeError(f"{type(self.method).__name__}.decode must use `yield from`, never a bare `yield`")
             while len(request.nodes) == 1 and request.query in request.nodes[0].prefix.prefetched:
                 prefix = request.nodes[0].prefix
                 answer = prefix.answers[request.query] = prefix.prefetched.pop(request.query)
                 self.models.count_speculative(request.query, -1)
                 request = running.steps.send([answer])
         except StopIteration as end:
+            if not isinstance(end.value, Node) or not end.value.done:
+                raise ValuetreeError(f"{type(self.method).__name__}.decode must return a finished node") from None
             path = end.value.prefix.generated()
             tokens, logprobs = [each.token for each in path], [each.logprob for each in path]
             self._finished.append(Finished(running.job.number, running.sample, tokens, logprobs, running.search.trees))

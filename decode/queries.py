@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import Field
 
-from valuetree.decode.tree import Node
+from valuetree.decode.tree import Node, Prefix
 from valuetree.runtime.settings import Fraction, Positive, Settings
 
 if TYPE_CHECKING:
@@ -116,6 +116,11 @@ class Search:
     """While recording, a tree search adds the tree behind each token."""
     remaining: Callable[[Search], Steps[Any]] | None = None
     """Does the rest of the work in hand on a copy of its state. A method that sets it gets prefetch."""
+    decided: Sequence[Prefix] = ()
+
+    def decide(self, *nodes: Node) -> None:
+        """Promise that the result goes on from one of these nodes, so that the text they share can be streamed."""
+        self.decided = [node.prefix for node in nodes]
 
     def options(self, node: Node, k: int, temperature: float = 1.0) -> Steps[Options]:
         """The k likeliest next tokens, with probabilities over the whole vocabulary."""
@@ -141,10 +146,16 @@ class Search:
         return [node.prefix.answers[query] for node in nodes]
 
     def sample(
-        self, nodes: Sequence[Node], params: SamplingParams, scorer: Scorer = policy_logits
+        self,
+        nodes: Sequence[Node],
+        params: SamplingParams | None = None,
+        scorer: Scorer = policy_logits,
+        **sampling: Any,
     ) -> Steps[list[Node]]:
-        """One sampled child of each node."""
-        return (yield Request(SampleQuery(params, scorer), nodes, [self.rng.getrandbits(64) for _ in nodes]))
+        """One sampled child of each node. `sampling` takes temperature, top_k, top_p, min_p and typical_p."""
+        params = params or SamplingParams.parse(sampling)
+        seeds = [self.rng.getrandbits(64) for _ in nodes]
+        return (yield Request(SampleQuery(params, scorer), nodes, seeds)) if nodes else []
 
     def best(self, nodes: Sequence[Node], k: int, scorer: Scorer = policy_logits) -> Steps[list[dict[int, float]]]:
         """Each node's k best next tokens with their scores, leaving out those scored minus infinity."""

@@ -7,14 +7,16 @@ them, while the child's prefix keeps the ancestors' KV alive.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 from weakref import ref
 
 from valuetree.data.prompts import Prompt
+from valuetree.errors import ValuetreeError
 
 LONG_PROMPT = 64
+_CONTEXT = 4  # Tokens before it that can bear on how a token is spelt.
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,14 @@ class Task:
     max_new_tokens: int
     stop: frozenset[int] = frozenset()
     prompt: Prompt = Prompt("")  # noqa: RUF009
+    stop_texts: Sequence[str] = ()
+    spell: Callable[[Sequence[int], Sequence[int]], str] = lambda before, tokens: "".join(map(chr, tokens))
+    """The text that some tokens add to those before them."""
+
+    def completion(self, tokens: Sequence[int]) -> str:
+        """The tokens' text, up to the first stop text in it."""
+        text = self.spell(self.ids, tokens)
+        return text[: min((text.find(stop) for stop in self.stop_texts if stop in text), default=None)]
 
     @property
     def shared(self) -> int:
@@ -73,6 +83,18 @@ class Prefix:
         """The completion so far."""
         return [prefix.token for prefix in self.generated()]
 
+    def ends_in(self, texts: Sequence[str], depth: int = 0) -> bool:
+        """Whether the last few tokens, of those after the first `depth`, hold one of the texts."""
+        count = min(self.depth - depth, max(len(text.encode()) for text in texts) + 1)  # A token is a byte or more.
+        recent, prefix = list[int](), self
+        while len(recent) < count + _CONTEXT:
+            recent.insert(0, prefix.token)
+            if prefix.parent is None:
+                break
+            prefix = prefix.parent
+        tail = self.task.spell(recent[: len(recent) - count], recent[len(recent) - count :])
+        return any(text in tail for text in texts)
+
     @property
     def length(self) -> int:
         """Of the whole text, in tokens."""
@@ -99,10 +121,26 @@ class Node:
         assert prefix is not None, "a task has at least a start token"
         return cls(prefix)
 
+    @property
+    def tokens(self) -> list[int]:
+        """The completion's token ids so far."""
+        return self.prefix.tokens()
+
+    @property
+    def text(self) -> str:
+        """The completion so far."""
+        return self.prefix.task.completion(self.tokens)
+
     def child(self, token: int) -> Node:
+        """The node one token further."""
         node = self.children.get(token)
         if node is None:
-            task, depth = self.prefix.task, self.prefix.depth + 1
-            done = depth == task.max_new_tokens or token in task.stop
-            node = self.children[token] = Node(Prefix(task, self.prefix, token, depth), done, self._forks)
+            if self.done:
+                raise ValuetreeError("the method went on from a finished node: check node.done first")
+            task = self.prefix.task
+            prefix = Prefix(task, self.prefix, token, self.prefix.depth + 1)
+            done = prefix.depth == task.max_new_tokens or token in task.stop
+            if task.stop_texts and not done:
+                done = prefix.ends_in(task.stop_texts)
+            node = self.children[token] = Node(prefix, done, self._forks)
         return node

@@ -3,11 +3,10 @@
 import asyncio
 import dis
 import hashlib
-import importlib.util
+import importlib
 import inspect
 import math
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -17,6 +16,7 @@ from typing import Any
 
 from valuetree.errors import ValuetreeError, brief, suggest
 from valuetree.rewards.reward import Sample, Score
+from valuetree.runtime.user_code import load_attribute
 
 
 class FunctionReward:
@@ -42,19 +42,7 @@ class FunctionReward:
     @classmethod
     def from_file(cls, path: Path, attribute: str) -> "FunctionReward":
         path = path.expanduser().resolve()
-        spec = importlib.util.spec_from_file_location(f"valuetree_user_{path.stem}", path)
-        if not path.is_file() or spec is None or spec.loader is None:
-            raise ValuetreeError(f"the reward's file {path} does not exist")
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # It may import its neighbours.
-        try:
-            spec.loader.exec_module(module)
-        except Exception as error:
-            raise ValuetreeError(f"the reward's file {path} failed to load ({brief(error)})") from error
-        if not callable(getattr(module, attribute, None)):
-            raise ValuetreeError(f"{path} has no function {attribute}{suggest(attribute, vars(module))}")
-        return cls(getattr(module, attribute), f"{path}:{attribute}", path.read_bytes())
+        return cls(load_attribute(path, attribute, "reward"), f"{path}:{attribute}", path.read_bytes())
 
     def __call__(self, samples: Sequence[Sample]) -> list[Score]:
         if not samples:

@@ -27,6 +27,13 @@ class Score(NamedTuple):
     extras: Mapping[str, Any] = {}
     """What a function logged through TRL's `log_metric` and `log_extra`."""
 
+    def meets(self, threshold: float | None) -> bool | None:
+        """Whether the text meets the goal: by its class, or by the first part's value if there is a threshold."""
+        if threshold is None:
+            return self.goal
+        first = self.parts[0] if self.parts else self.value
+        return first is not None and first >= threshold
+
 
 class Reward(Protocol):
     name: str

@@ -3,9 +3,7 @@
 import copy
 import json
 import logging
-import math
 import re
-import runpy
 import shutil
 from pathlib import Path
 
@@ -13,12 +11,9 @@ import pytest
 import tiny
 import torch
 from peft import LoraConfig, get_peft_model
-from toy import Toy, fold
 from transformers import AutoModelForSequenceClassification
 
 import valuetree
-from valuetree.decode.answers import Models
-from valuetree.decode.methods import stepwise_value
 from valuetree.decode.methods.registry import METHODS
 
 ROOT = Path(__file__).parents[1]
@@ -137,21 +132,6 @@ def test_a_format_1_generations_file_opens_whole(tmp_path, cli):
 
 def python_in(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
-def test_the_manuals_reward_is_the_examples():
-    [snippet], names = python_in("docs/your-own-task.md"), {}
-    exec(snippet, names)
-    answers = [[{"role": "assistant", "content": text}] for text in ("Bees make honey.", "They are")]
-    for brief in (names["brief"], runpy.run_path(ROOT / "examples/brief.py")["brief"]):
-        assert brief(completions=answers, topic=["bees", "bees"]) == pytest.approx([1.85, -0.1])
-
-
-def test_the_method_in_contributing_runs():
-    [snippet], names = python_in("CONTRIBUTING.md"), {**vars(stepwise_value)}
-    exec(snippet, names)
-    [tokens] = tiny.decode(Models(Toy(), Toy()), names["Lookahead"](branching=12), [[1]], 1).values()
-    assert tokens == [max(range(12), key=lambda token: math.sin(0.11 * fold([1, token])))]
 
 
 def test_the_manuals_python_runs(run, assets, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from valuetree.data.prompts import as_chats, from_memory
 from valuetree.models.tokenization import Tokenization
 from valuetree.rewards.reward import Sample
 from valuetree.rewards.specs import load_reward
-from valuetree.runtime.settings import Chat, Runtime
+from valuetree.runtime.settings import Runtime, Turn
 
 QUESTION, ANSWER = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}
 OPTIONS = "{% if tools %}{{ tools[0].name }},{% endif %}{% if think %}think,{% endif %}"
@@ -29,7 +29,7 @@ def with_template(template):
 
 
 def seen(row, tokenizer, **settings):
-    [prompt] = as_chats(from_memory([row]), Chat(**settings))
+    [prompt] = as_chats(from_memory([row]), Turn(**settings))
     ids = Tokenization(tokenizer, tiny.language_model("gpt2")).encode(prompt, 1)
     return "".join(tokenizer.convert_ids_to_tokens(ids))
 

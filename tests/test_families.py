@@ -27,6 +27,8 @@ METHODS = [
     "stepwise-value",
     "mcts",
     "guided",
+    "block-search",
+    "vote",
     "contrastive-decoding",
     "contrastive-search",
 ]

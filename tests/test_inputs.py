@@ -154,7 +154,7 @@ def test_prompt_plus_completion_is_the_whole_text():
     prompt = tokenization.encode(Prompt("cat"), 1)
     tokens = tokenizer("cat sat €").input_ids[len(prompt) :]
     assert tokenization.completion(prompt, [*tokens, 0]) == " sat €"
-    assert tokenization.pieces(prompt, tokens) == [" sat", " ", "", "", "€"]
+    assert tokenization.pieces(prompt, tokens, tokenization.completion(prompt, tokens)) == [" sat", " ", "", "", "€"]
 
 
 def test_whole_texts_split_into_prompt_and_reference():

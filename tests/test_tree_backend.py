@@ -26,7 +26,7 @@ def with_sizes(monkeypatch, **changes):
 
 
 def text_of(node):
-    return [*node.prefix.task.ids, *(prefix.token for prefix in node.prefix.generated())]
+    return [*node.prefix.task.ids, *node.tokens]
 
 
 @pytest.mark.parametrize("in_place", [True, False], ids=["cpu-kernels", "gpu-kernels"])

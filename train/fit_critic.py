@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from valuetree.train import losses
-from valuetree.train.rollouts import Episode, describe, flatten, to_table, unflatten
+from valuetree.train.rollouts import Episode, flatten, to_table, unflatten
 from valuetree.train.trainer import Trainer
 
 
@@ -21,7 +21,7 @@ def rollout(trainer: Trainer, step: int) -> list[Episode]:
 def update(trainer: Trainer, step: int, episodes: Sequence[Episode]) -> dict[str, Any]:
     """With no KL to pay, every prefix's return is the score."""
     targets = trainer.scores(episodes)[:, None].expand(-1, max(len(episode.tokens) for episode in episodes) + 1, -1)
-    return describe(episodes, trainer.start.reward.names) | update_critic(trainer, step, episodes, targets)[1]
+    return trainer.describe(episodes) | update_critic(trainer, step, episodes, targets)[1]
 
 
 def update_critic(

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from valuetree.runtime.batching import logit_slices
 from valuetree.train import losses
 from valuetree.train.fit_critic import update_critic
-from valuetree.train.rollouts import Episode, describe, flatten
+from valuetree.train.rollouts import Episode, flatten
 from valuetree.train.settings import PpoSettings
 from valuetree.train.trainer import Trainer
 
@@ -71,7 +71,7 @@ def update(trainer: Trainer, step: int, rollout: Rollout) -> dict[str, Any]:
     policy_figures = trainer.optimizer.run_epochs(step, episodes, backward, [trainer.policy])
 
     kl = (rollout.logprobs - rollout.reference_logprobs).sum(1).mean().item()
-    return describe(episodes, trainer.start.reward.names) | {"kl": kl} | critic_figures | policy_figures
+    return trainer.describe(episodes) | {"kl": kl} | critic_figures | policy_figures
 
 
 def policy_backward(

@@ -17,9 +17,10 @@ from valuetree.data.degeneracy import loops
 from valuetree.decode.backends.runner import Kind
 from valuetree.decode.decoder import Driver
 from valuetree.decode.engine import Job
-from valuetree.models.tokenization import Tokenization
 from valuetree.rewards.reward import Reward, Score
 from valuetree.runtime.batching import sizes_for
+
+_SAMPLES_LOGGED = 4
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,9 @@ def prompt_order(count: int, seed: int, first: int, episodes: int) -> list[int]:
     return [_shuffled(count, seed, n // count)[n % count] for n in range(first, first + episodes)]
 
 
-def sample_episodes(driver: Driver, jobs: Sequence[Job], tokenization: Tokenization, reward: Reward) -> list[Episode]:
+def sample_episodes(driver: Driver, jobs: Sequence[Job], reward: Reward) -> list[Episode]:
     episodes = []
-    for job, done, (prompt, completion, _), score in driver.scored(jobs, tokenization, reward):
+    for job, done, (prompt, completion, _), score in driver.scored(jobs, reward):
         number = job.number * len(job.samples) + done.sample
         episodes.append(Episode(number, job.task.ids, done.tokens, prompt.text, completion, score, done.logprobs))
     return episodes
@@ -99,7 +100,7 @@ def to_table(shards: Iterable[Mapping[int, Tensor]]) -> Tensor:
     return pad_sequence([rows[number] for number in range(len(rows))], batch_first=True)
 
 
-def describe(episodes: Sequence[Episode], part_names: Sequence[str]) -> dict[str, float]:
+def describe(episodes: Sequence[Episode], part_names: Sequence[str], threshold: float | None) -> dict[str, float]:
     """The step's figures that need no model."""
     scores = [episode.score for episode in episodes]
     row = {
@@ -107,8 +108,8 @@ def describe(episodes: Sequence[Episode], part_names: Sequence[str]) -> dict[str
         "length": fmean(len(episode.tokens) for episode in episodes),
         "empty_or_looping": 100 * fmean(not each.completion.strip() or loops(each.completion) for each in episodes),
     }
-    if episodes[0].score.goal is not None:
-        row["goal_rate"] = 100 * fmean(bool(episode.score.goal) for episode in episodes)
+    if episodes[0].score.meets(threshold) is not None:
+        row["goal_rate"] = 100 * fmean(bool(score.meets(threshold)) for score in scores)
     logged = defaultdict(list)
     for score in scores:
         parts = zip(part_names, score.parts, strict=True) if len(part_names) > 1 else ()
@@ -116,3 +117,10 @@ def describe(episodes: Sequence[Episode], part_names: Sequence[str]) -> dict[str
             if value is not None:
                 logged[f"reward/{name}"].append(value)
     return row | {name: fmean(values) for name, values in logged.items()}
+
+
+def logged_samples(episodes: Sequence[Episode]) -> list[dict[str, Any]]:
+    return [
+        {"prompt": each.prompt, "completion": each.completion, "reward": each.score.value, **each.score.extras}
+        for each in episodes[:_SAMPLES_LOGGED]
+    ]

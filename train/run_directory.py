@@ -14,15 +14,14 @@ from valuetree.models.structure import digest
 from valuetree.rewards.specs import without_folders
 from valuetree.runtime import files
 from valuetree.runtime.console import warn
-from valuetree.runtime.settings import Chat
+from valuetree.runtime.settings import Turn
 from valuetree.runtime.tracking import Tracker
 from valuetree.storage import checkpoints
+from valuetree.train import held_out
 from valuetree.train.optimization import Schedule
-from valuetree.train.rollouts import Episode
+from valuetree.train.rollouts import Episode, logged_samples
 from valuetree.train.settings import FREE_ON_RESUME
 from valuetree.train.trainer import Trainer
-
-_SAMPLES_LOGGED = 4
 
 
 class RunDirectory:
@@ -87,16 +86,25 @@ class RunDirectory:
                 manifest.schedule = (1, yaml.safe_load((self.path / "config.yaml").read_bytes())["steps"], 1.0)
 
     def record(self, row: dict[str, Any], episodes: Sequence[Episode]) -> None:
-        samples = [
-            {"prompt": each.prompt, "completion": each.completion, "reward": each.score.value, **each.score.extras}
-            for each in episodes[:_SAMPLES_LOGGED]
-        ]
-        self.history.append(row | {"samples": samples})
+        self.history.append(row | {"samples": logged_samples(episodes)})
         if not self._replacing:
             files.append_line(self.path / "metrics.jsonl", self.history[-1])
         _warn_of_collapse(self.history)
         if self.tracker:
-            self.tracker.log(row, samples=samples)
+            tables = {key: value for key, value in self.history[-1].items() if key.endswith("samples")}
+            self.tracker.log({key: value for key, value in row.items() if key not in tables}, **tables)
+
+    def is_best(self) -> bool:
+        """Whether the last step recorded has a held-out reward above every checkpoint's."""
+        reward = self._held_out_reward()
+        earlier = None if self._replacing else checkpoints.best_checkpoint(self.path, held_out.identity(self.trainer))
+        return reward is not None and (earlier is None or reward > earlier[1])
+
+    def _held_out_reward(self) -> float | None:
+        """That of the policy as it stands. Critic steps keep the last PPO step's, so they replace it as the best."""
+        if self.trainer.policy is None:
+            return None
+        return self.history[min(len(self.history), self.settings.steps) - 1].get("eval/reward")
 
     def save(self, schedule: Schedule) -> None:
         """A checkpoint of the last step recorded. Every process must call this, if the models are sharded."""
@@ -122,7 +130,11 @@ class RunDirectory:
             gamma=getattr(settings, "gamma", 1.0),
             ban_eos=settings.ban_eos,
             max_new_tokens=settings.max_new_tokens,
-            chat=Chat.pick(settings.model_dump()),
+            turn=Turn.pick(settings.model_dump()),
+            critic_base_model=start.critic_base_model,
+            goal_threshold=settings.goal_threshold,
+            eval_reward=self._held_out_reward(),
+            eval_identity=held_out.identity(trainer),
             load_in_4bit=bool(settings.load_in_4bit),
             device=settings.device,
             dtype=settings.dtype,
@@ -137,7 +149,8 @@ class RunDirectory:
     def _identity(self) -> dict[str, Any]:
         start, undated = self.trainer.start, self.trainer.start.tokenization.undated
         prompts = repr([(undated(task.prompt, task.ids), task.prompt.columns) for task in self.trainer.tasks])
-        return self.settings.model_dump(exclude={*FREE_ON_RESUME, "model", "checkpoint", "reward"}) | {
+        return self.settings.model_dump(exclude={*FREE_ON_RESUME, "model", "checkpoint", "reward", "critic"}) | {
+            "critic": digest(start.critic.model) if start.critic and getattr(self.settings, "critic", None) else None,
             "prompts": hashlib.sha256(prompts.encode()).hexdigest()[:16],
             "model": digest(start.model),
             "reward": without_folders(start.reward.name),
@@ -148,7 +161,9 @@ class RunDirectory:
         stored = {key: fields[key].default for key in identity if key in fields} | dict(stored)
         changed = [key for key, value in stored.items() if identity.get(key) != value]
         if changed:
-            was = ", ".join(key if key in ("prompts", "model") else f"{key} (was {stored[key]})" for key in changed)
+            was = ", ".join(
+                key if key in ("prompts", "model", "critic") else f"{key} (was {stored[key]})" for key in changed
+            )
             raise ValuetreeError(
                 f"{self.path} was trained with a different {was}: restore that, or use another --output_dir"
             )

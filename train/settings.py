@@ -5,7 +5,6 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from valuetree.runtime.settings import (
-    Chat,
     Count,
     Fraction,
     Loading,
@@ -14,10 +13,11 @@ from valuetree.runtime.settings import (
     Positive,
     PromptSelection,
     Tokens,
+    Turn,
 )
 
 
-class FitSettings(Loading, PromptSelection, Chat, Output):
+class FitSettings(Loading, PromptSelection, Turn, Output):
     """What PPO and critic fitting have in common."""
 
     output_dir: str
@@ -30,6 +30,12 @@ class FitSettings(Loading, PromptSelection, Chat, Output):
     """sentiment:positive, classifier:MODEL:LABEL, model:MODEL, FILE.py:FUNCTION, or a sum such as 'A - 0.5*B'."""
     steps: Count = 100
     """Rounds of sampling and updating."""
+    eval_prompts: str | None = None
+    """Held-out prompts. Their figures are logged under eval/, and the best checkpoint is kept, as RUN/best."""
+    eval_steps: Count = 10
+    """Steps between evaluations. The last step is always evaluated."""
+    goal_threshold: float | None = None
+    """A text meets the goal if its reward, or a sum's first part, reaches this: for a reward that has no classes."""
     episodes_per_step: Annotated[int, Field(ge=1, le=1_000_000)] = 64
     """Completions sampled a step, over all processes."""
     samples_per_prompt: Count = 1
@@ -105,6 +111,8 @@ class FitSettings(Loading, PromptSelection, Chat, Output):
 class PpoSettings(FitSettings):
     """Train a policy and its critic with PPO."""
 
+    critic: str | None = None
+    """A run whose critic to start from, fitted to the same reward. Its model may be smaller than the policy."""
     learning_rate: NonNegative = 3e-4
     """Of the policy. Full fine-tuning wants about 1e-5, for the critic too."""
     kl_coef: NonNegative = 0.05
@@ -138,7 +146,8 @@ class CriticSettings(FitSettings):
 FREE_ON_RESUME = {
     *("output_dir", "steps", "batch_size", "gradient_checkpointing", "save_steps", "keep_checkpoints", "resume"),
     *("overwrite", "wandb_project", "device", "trust_remote_code", "critic_steps", "backend", "revision"),
+    *("eval_prompts", "eval_steps", "goal_threshold"),
     *PromptSelection.model_fields,
-    *Chat.model_fields,
+    *Turn.model_fields.keys() - {"stop"},
     "prompts",  # With the two lines above: the prompts themselves are compared instead.
 }

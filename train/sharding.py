@@ -31,7 +31,7 @@ class Sharded:
             weight.data = torch.empty(0)
         body, mesh = backbone(model), _mesh(device.type)
         whole = set(model.parameters()) - set(body.parameters())
-        whole |= set(unwrapped(model).get_output_embeddings().parameters())
+        whole |= set((unwrapped(model).get_output_embeddings() or nn.Module()).parameters())
         for weight in whole:
             weight.data = weight.data.to(device)
         for module in [*layers(model), body]:

@@ -1,6 +1,5 @@
 """The models of a training, and how to sample from them, read with them and save them."""
 
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,20 +20,21 @@ from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.sample import Sample as Sampling
 from valuetree.models.adapters import save_adapter
-from valuetree.models.critics import Critic, linear_head, save_critic
+from valuetree.models.critics import Critic, linear_head, save_with_heads
 from valuetree.models.heads import TokenHead, ValueHead
-from valuetree.models.structure import backbone, project
+from valuetree.models.structure import backbone, project, window_of
 from valuetree.models.tokenization import Tokenization
 from valuetree.rewards.weighted_sum import Scale, WeightedSum
 from valuetree.runtime.batching import logit_slices
 from valuetree.runtime.devices import device_of
 from valuetree.runtime.processes import World
 from valuetree.runtime.signals import interruptible
-from valuetree.storage.checkpoints import Checkpoint
+from valuetree.storage.checkpoints import Checkpoint, copy_model
 from valuetree.train.networks import Networks
 from valuetree.train.optimization import Optimizer
 from valuetree.train.rollouts import (
     Episode,
+    describe,
     in_order,
     prompt_order,
     sample_episodes,
@@ -63,6 +63,9 @@ class Start:
     scale: Scale | None = None
     policy_folder: Path | None = None
     """Where the frozen policy is stored, if in a checkpoint of ours."""
+    held_out: Sequence[Prompt] = ()
+    critic_base_model: str | None = None
+    """For the manifest, where it is not the policy's."""
 
 
 class Trainer:
@@ -70,14 +73,18 @@ class Trainer:
 
     def __init__(self, settings: FitSettings, start: Start, world: World) -> None:
         self.settings, self.start, self.world, self.device = settings, start, world, device_of(settings)
-        self.tasks = to_tasks(start.prompts, start.tokenization, settings.max_new_tokens, settings.chat)
+        window = window_of(start.critic.model.config) if start.critic else None
+        tasks = to_tasks(
+            [*start.prompts, *start.held_out], start.tokenization, settings.max_new_tokens, settings, window
+        )
+        self.tasks, self.held_out = tasks[: len(start.prompts)], tasks[len(start.prompts) :]
         self.banned = end_tokens(self.tasks) if settings.ban_eos else []
         self.scale = start.scale or Scale.fit(start.reward)
-        self.networks = Networks(start.model, settings, world, max(len(task.ids) for task in self.tasks))
+        self.networks = Networks(start.model, settings, world, max(len(task.ids) for task in tasks))
         self.optimizer = Optimizer(settings, world, self.networks.passes)
-        self.critic = self.networks.learner(start.critic.model if start.critic else start.model, "critic")
+        self.critic = self.networks.learner(start.critic.model if start.critic else start.model, "critic", start.critic)
         self.optimizer.add("critic", self.critic, settings.critic_learning_rate)
-        self._add_heads(self.networks.width)
+        self._add_heads(self.networks.width(self.critic))
         self.policy: Any = None
         self.frozen_policy: Runner | None = None
         if isinstance(settings, PpoSettings):
@@ -115,6 +122,9 @@ class Trainer:
         """[episodes, parts], normalised."""
         return torch.tensor([self.scale.normalise(episode.score.parts) for episode in episodes])
 
+    def describe(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        return describe(episodes, self.start.reward.names, self.settings.goal_threshold)
+
     def part_values(self, hidden: Tensor) -> Tensor:
         """[states, parts]"""
         return torch.stack([head(hidden) for head in self.heads], 1)
@@ -142,7 +152,7 @@ class Trainer:
 
         def shard() -> list[Episode]:
             with interruptible():
-                return sample_episodes(driver, self.world.shard(jobs), self.start.tokenization, self.start.reward)
+                return sample_episodes(driver, self.world.shard(jobs), self.start.reward)
 
         return in_order(self.world.each(shard))
 
@@ -192,7 +202,7 @@ class Trainer:
     @torch.no_grad()
     def calibrate(self) -> None:
         """Fix the reward's scale and the head's statistics, once, under the initial policy."""
-        episodes, moments = self.sample(0), torch.zeros(3, self.networks.width, dtype=torch.float64)
+        episodes, moments = self.sample(0), torch.zeros(3, self.networks.width(self.critic), dtype=torch.float64)
         for batch in self.networks.passes(self.critic, episodes):
             hidden = self.critic_states(batch).cpu().double()
             moments += torch.stack([(hidden**power).sum(0) for power in range(3)])
@@ -227,13 +237,13 @@ class Trainer:
             tokenizer = self.start.tokenization.tokenizer
             tokenizer.save_pretrained(folder / "tokenizer")
             parts = torch.stack([head.folded() for head in self.heads])
-            save_critic(critic, parts, self.mix, self.token_head, folder / "critic")
+            save_with_heads(critic, parts, self.mix, self.token_head, folder / "critic")
             if isinstance(policy, PeftModel):
                 save_adapter(policy, folder / "policy", task_type="CAUSAL_LM")
             elif policy is not None:
                 policy.save_pretrained(folder / "policy")
             elif self.start.policy_folder:
-                shutil.copytree(self.start.policy_folder, folder / "policy")
+                copy_model(self.start.policy_folder, folder / "policy")
             for role in ("policy", "critic") if getattr(self.start.model, "frozen_tensors", None) else ():
                 if (folder / role).exists():  # Stock peft sizes the embeddings by this tokenizer.
                     tokenizer.save_pretrained(folder / role)

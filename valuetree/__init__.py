@@ -6,16 +6,18 @@ The names in `__all__` are the public API. Every module, here and in the subpack
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from valuetree.errors import ValuetreeError
 from valuetree.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from valuetree.api import Decoder, ValuetreeError, evaluate, fit_critic, train_ppo
+    from valuetree.api import Decoder, check_method, evaluate, fit_critic, train_ppo
+    from valuetree.decode.methods.base import Method
 
-__all__ = ["Decoder", "ValuetreeError", "evaluate", "fit_critic", "train_ppo"]
+__all__ = ["Decoder", "Method", "ValuetreeError", "check_method", "evaluate", "fit_critic", "train_ppo"]
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, and `valuetree --help` must not wait for it.
     if name in __all__:
-        return getattr(import_module("valuetree.api"), name)
+        return getattr(import_module("valuetree.decode.methods.base" if name == "Method" else "valuetree.api"), name)
     raise AttributeError(f"module 'valuetree' has no attribute {name!r}")

@@ -1,13 +1,17 @@
 """The Python API. docs/python.md is its manual."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from valuetree.config.settings import Generation, Source
+from transformers import LogitsProcessor
+
+from valuetree.config.settings import Generation, Source, refuse_taken_names
 from valuetree.data.prompts import from_memory
-from valuetree.decode.methods.registry import METHOD_KEYS, build_method
+from valuetree.decode.methods.base import Method
+from valuetree.decode.methods.guided import Guided
+from valuetree.decode.methods.registry import build_method, checked_class, method_class, method_keys
 from valuetree.errors import ValuetreeError
 from valuetree.metrics.evaluator import Evaluator
 from valuetree.metrics.settings import Scoring
@@ -18,17 +22,39 @@ from valuetree.storage.checkpoints import is_run
 from valuetree.storage.generations import GenerationColumns, read_generations, to_generations
 from valuetree.train.settings import FitSettings, PpoSettings
 from valuetree.workflows.bundle import ModelBundle
-from valuetree.workflows.planning import plan_decoding
+from valuetree.workflows.method_check import check
+from valuetree.workflows.planning import Plan, plan_decoding
 from valuetree.workflows.training import critic_settings, run_training
+from valuetree.workflows.valuing import logits_processor, values_of
 
-__all__ = ["Decoder", "ValuetreeError", "evaluate", "fit_critic", "train_ppo"]
+__all__ = ["Decoder", "check_method", "evaluate", "fit_critic", "train_ppo"]
 
 Location = str | PathLike[str]
+MethodSpec = str | type[Method] | Method
 _IN_MEMORY = "(in memory)"
 
 
 def _is_location(value: Any) -> bool:
     return isinstance(value, str | PathLike)
+
+
+def _listed(items: Iterable[Any]) -> list[Any]:
+    return [items] if isinstance(items, str) else list(items)
+
+
+def _method(method: MethodSpec, settings: dict[str, Any], others: Iterable[str] = ()) -> Method:
+    """`others` are the settings beside the method's that a misspelt one may have meant."""
+    if isinstance(method, Method):
+        method, settings = type(method), method.model_dump(exclude_unset=True) | settings
+    kind = method_class(method) if isinstance(method, str) else checked_class(method)
+    refuse_taken_names(kind)
+    Generation.refuse_unknown(settings, {*others, *method_keys(), *kind.model_fields})
+    return build_method(method, settings) if isinstance(method, str) else kind.parse(settings)
+
+
+def check_method(method: MethodSpec, **settings: Any) -> None:
+    """Run a method of your own on stand-ins for the models. It raises `ValuetreeError` if a rule is broken."""
+    check(_method(method, settings))
 
 
 class Decoder:
@@ -62,24 +88,46 @@ class Decoder:
         self._bundle = ModelBundle(Source.parse(source | named).run_or_model(), tokenizer=tokenizer, **given)
         self._bundle.read_checkpoints()
 
-    def decode(self, prompts: Iterable[Any], method: str = "sample", **settings: Any) -> list[dict[str, Any]]:
+    def decode(self, prompts: Iterable[Any], method: MethodSpec = "sample", **settings: Any) -> list[dict[str, Any]]:
         """Rows as in a generations file, in the order of the prompts and then of the samples.
 
         A prompt is a string, a list of chat messages, or a dict with `prompt` and columns for the reward.
         `settings` are the flags of `valuetree decode`: the method's own, `samples`, `max_new_tokens`, `seed`...
         """
-        Generation.refuse_unknown(settings, {*Generation.model_fields, *METHOD_KEYS})
-        own = {key: value for key, value in settings.items() if key in METHOD_KEYS}
-        if self._amateur and method == "contrastive-decoding":
-            own.setdefault("amateur", self._amateur)
-        generation = Generation.pick({"trees": 0, **settings})
-        inputs = from_memory([prompts] if isinstance(prompts, str) else prompts)
-        plan = plan_decoding(self._bundle, inputs, build_method(method, own), generation)
-        return plan.all_rows(World(alone=True), method)
+        label = method if isinstance(method, str) else "decoding"
+        return self._plan(prompts, method, settings).all_rows(World(alone=True), label)
 
-    def generate(self, prompts: Iterable[Any], method: str = "sample", **settings: Any) -> list[str]:
+    def generate(self, prompts: Iterable[Any], method: MethodSpec = "sample", **settings: Any) -> list[str]:
         """Like `decode`, returning only the completions."""
         return [row["completion"] for row in self.decode(prompts, method, **settings)]
+
+    def stream(self, prompt: Any, method: MethodSpec = "sample", **settings: Any) -> Iterator[str]:
+        """One prompt's completion, in pieces, as the method decides them. Joined, they are what `generate` gives."""
+        plan = self._plan([prompt], method, settings)
+        if plan.generation.samples > 1:
+            raise ValuetreeError("a stream is one sample: drop samples, or change the seed")
+        return plan.driver.stream(plan.tasks[0])
+
+    def values(self, prompts: Iterable[Any], completions: Iterable[Any], **settings: Any) -> list[list[float]]:
+        """For each text, the critic's value of the prompt and then after each token of the completion.
+
+        A completion is text or token ids. `settings` takes `mix` and the chat settings.
+        """
+        Generation.refuse_unknown(settings, {"mix", "chat", "system", "chat_template_kwargs"})
+        return values_of(self._bundle, from_memory(_listed(prompts)), _listed(completions), Generation.parse(settings))
+
+    def logits_processor(self, *, mix: Any = None, **settings: Any) -> LogitsProcessor:
+        """`guided`, with its `strength` and `branching`, for transformers' `generate` and `pipeline`."""
+        return logits_processor(self._bundle, Guided.parse(settings), Generation.parse({"mix": mix}).mix)
+
+    def _plan(self, prompts: Iterable[Any], method: MethodSpec, settings: dict[str, Any]) -> Plan:
+        if self._amateur and method == "contrastive-decoding":
+            settings = {"amateur": self._amateur} | settings
+        own = {key: value for key, value in settings.items() if key not in Generation.model_fields}
+        built = _method(method, own, Generation.model_fields)
+        return plan_decoding(
+            self._bundle, from_memory(_listed(prompts)), built, Generation.pick({"trees": 0} | settings)
+        )
 
 
 def train_ppo(
@@ -110,12 +158,12 @@ def fit_critic(
 
 def _fit(parse: Callable[..., FitSettings], values: dict[str, Any], tokenizer: Any, **inputs: Any) -> Path:
     """Names go into the settings, and objects in memory beside them."""
-    given = {"tokenizer": tokenizer}
+    given, inputs["eval_prompts"] = {"tokenizer": tokenizer}, values.pop("eval_prompts", None)
     for key, value in inputs.items():
         if _is_location(value):
             values[key] = value
         elif value is not None:
-            values[key], given[key] = _IN_MEMORY, from_memory(value) if key == "prompts" else value
+            values[key], given[key] = _IN_MEMORY, from_memory(value) if key.endswith("prompts") else value
     return run_training(parse(values), **given)
 
 

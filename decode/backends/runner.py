@@ -23,6 +23,10 @@ class Kind(NamedTuple):
     """Makes a runner on a snapshot of a model."""
     read_texts: Callable[[Any, Sequence[Sequence[int]]], Tensor]
     """For training: a model's last hidden states [tokens, width] of texts, end to end, with gradients."""
+    width: int
+    """Of those states."""
+    fast_layers: bool
+    """Whether its linear layers may be swapped for faster ones in training too."""
 
 
 class Runner(ABC):

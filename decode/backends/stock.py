@@ -47,13 +47,13 @@ class StockRunner(Runner):
         self.mode, config = mode, self.body.config
         use_exact_attention(config)
         self._arguments = inspect.signature(self.body.forward).parameters
-        self.kind = Kind(partial(StockRunner, mode=mode), read_padded)
         self.rope_switch = rope_switch(config)
         # Llama 4 scales its queries by their place in the batch, which from here on padding would change.
         scaled_from = config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else inf
         self._padded_below = scaled_from if mode.padding else 0
         self.clear()
         self.measure()
+        self.kind = Kind(partial(StockRunner, mode=mode), read_padded, self.width, fast_layers=False)
         self.clear()
 
     def clear(self) -> None:

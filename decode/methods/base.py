@@ -1,12 +1,13 @@
 """What a decoding method is: typed settings and a generator."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import compress, count
 from math import exp
 from random import Random
 from typing import Literal
 
-from valuetree.decode.queries import Search, Steps
+from valuetree.decode.queries import SamplingParams, Search, Steps
 from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Settings
 
@@ -29,3 +30,18 @@ def softmax_choice(logits: Sequence[float], rng: Random) -> int:
     """An index, with probability proportional to exp(logit)."""
     top = max(logits)
     return rng.choices(range(len(logits)), [exp(logit - top) for logit in logits])[0]
+
+
+def sample_until(
+    growing: list[Node], search: Search, params: SamplingParams, pause: Callable[[Node, int], bool] | None = None
+) -> Steps[list[Node]]:
+    """Sample on from each node until it is finished, or `pause(node, its new tokens)`. They return as they stop."""
+    stopped: list[Node] = []
+    for length in count(1):
+        growing = yield from search.sample(growing, params)
+        stops = [each.done or bool(pause and pause(each, length)) for each in growing]
+        stopped += compress(growing, stops)
+        growing = [each for each, stop in zip(growing, stops, strict=True) if not stop]
+        if not growing:
+            break
+    return stopped

@@ -1,6 +1,6 @@
 """Draw n samples and keep the one that the guide likes best."""
 
-from valuetree.decode.methods.base import Method, Need
+from valuetree.decode.methods.base import Method, Need, sample_until
 from valuetree.decode.queries import Guide, SamplingParams, Search, Steps
 from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Width
@@ -16,12 +16,8 @@ class BestOfN(Method, SamplingParams):
         return {self.guide}
 
     def decode(self, node: Node, search: Search) -> Steps[Node]:
-        growing = [node] * self.candidates
+        sampling = sample_until([node] * self.candidates, search, self)
         del node  # Holding the root would keep every node below it alive.
-        finished: list[Node] = []
-        while growing:
-            growing = yield from search.sample(growing, self)
-            finished += [each for each in growing if each.done]
-            growing = [each for each in growing if not each.done]
+        finished = yield from sampling
         values = yield from search.values(finished, self.guide)
         return finished[values.index(max(values))]

@@ -56,6 +56,7 @@ class ContrastiveDecoding(Method):
     def sample(self, node: Node, search: Search) -> Steps[Node]:
         while not node.done:
             [node] = yield from search.sample([node], SamplingParams(), self.scores)
+            search.decide(node)
         return node
 
     def beam_search(self, beams: list[tuple[float, Node]], search: Search) -> Steps[Node]:
@@ -68,4 +69,5 @@ class ContrastiveDecoding(Method):
                 for token, score in choice.items()
             ]
             beams = sorted(beams, key=lambda beam: -beam[0])[: self.num_beams]
+            search.decide(*(node for _, node in beams))
         return beams[0][1]

@@ -21,4 +21,5 @@ class ContrastiveSearch(Method):
                 for probability, cosine in zip(options.probabilities, likeness, strict=True)
             ]
             node = node.child(options.tokens[scores.index(max(scores))])
+            search.decide(node)
         return node

@@ -27,4 +27,5 @@ class Guided(Method):
                 for probability, advantage in zip(options.probabilities, advantages, strict=True)
             ]
             node = node.child(options.tokens[softmax_choice(logits, search.rng)])
+            search.decide(node)
         return node

@@ -67,6 +67,7 @@ class Mcts(Method):
     def decode(self, node: Node, search: Search) -> Steps[Node]:
         while not node.done:
             node = yield from self.step(node, search)
+            search.decide(node)
         return node
 
     def step(self, node: Node, search: Search) -> Steps[Node]:

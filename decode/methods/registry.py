@@ -1,10 +1,14 @@
 """The decoding methods by name. A method's fields become flags and YAML keys by being listed here."""
 
+import hashlib
+import inspect
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.best_of_n import BestOfN
+from valuetree.decode.methods.block_search import BlockSearch
 from valuetree.decode.methods.contrastive_decoding import ContrastiveDecoding
 from valuetree.decode.methods.contrastive_search import ContrastiveSearch
 from valuetree.decode.methods.guided import Guided
@@ -12,7 +16,9 @@ from valuetree.decode.methods.mcts import Mcts
 from valuetree.decode.methods.sample import Greedy, Sample
 from valuetree.decode.methods.steer import Steer
 from valuetree.decode.methods.stepwise_value import StepwiseValue
+from valuetree.decode.methods.vote import Vote
 from valuetree.errors import ValuetreeError, suggest
+from valuetree.runtime.user_code import load_attribute
 
 METHODS: dict[str, type[Method]] = {
     "greedy": Greedy,
@@ -21,23 +27,53 @@ METHODS: dict[str, type[Method]] = {
     "stepwise-value": StepwiseValue,
     "mcts": Mcts,
     "guided": Guided,
+    "block-search": BlockSearch,
+    "vote": Vote,
     "steer": Steer,
     "contrastive-decoding": ContrastiveDecoding,
     "contrastive-search": ContrastiveSearch,
 }
-METHOD_KEYS = {key for method in METHODS.values() for key in method.model_fields}
+_own: dict[str, tuple[str, type[Method]]] = {}
+"""Users' methods by FILE.py:Class, each with a digest of the file as it was loaded."""
+
+
+def known_methods() -> dict[str, type[Method]]:
+    """Ours, and users' that have been named so far."""
+    return {name: method for name, (_, method) in _own.items()} | METHODS
+
+
+def method_keys() -> set[str]:
+    return {key for method in known_methods().values() for key in method.model_fields}
+
+
+def identity_of(name: str) -> str:
+    """What a resume compares. A user's method is known by its code, wherever that lies."""
+    return f"{name.rpartition(':')[2]} {_own[name][0]}" if name in _own else name
 
 
 def method_class(name: str) -> type[Method]:
-    if name not in METHODS:
-        raise ValuetreeError(f"unknown method {name}{suggest(name, METHODS)}; the methods are {', '.join(METHODS)}")
-    return METHODS[name]
+    if name in METHODS:
+        return METHODS[name]
+    file, _, title = name.rpartition(":")
+    if not file.endswith(".py"):
+        known = f"{', '.join(METHODS)}, or FILE.py:Class"
+        raise ValuetreeError(f"unknown method {name}{suggest(name, METHODS)}; the methods are {known}")
+    path = Path(file).expanduser().resolve()
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.is_file() else ""
+    if name not in _own or _own[name][0] != digest:
+        _own[name] = digest, checked_class(load_attribute(path, title, "method"))
+    return _own[name][1]
+
+
+def checked_class(method: Any) -> type[Method]:
+    if not (isinstance(method, type) and issubclass(method, Method)) or inspect.isabstract(method):
+        raise ValuetreeError(f"{getattr(method, '__name__', method)} must be a valuetree.Method with a decode method")
+    return method
 
 
 def build_method(name: str, values: Mapping[str, Any]) -> Method:
     method = method_class(name)
-    for key in values:
-        if key in METHOD_KEYS and key not in method.model_fields:
-            users = ", ".join(other for other in METHODS if key in METHODS[other].model_fields)
-            raise ValuetreeError(f"--method {name} ignores --{key}, which is for {users}: drop it")
+    for key in (values.keys() & method_keys()) - method.model_fields.keys():
+        users = ", ".join(other for other, each in known_methods().items() if key in each.model_fields)
+        raise ValuetreeError(f"--method {name} ignores --{key}, which is for {users}: drop it")
     return method.parse(values)

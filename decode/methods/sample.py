@@ -10,6 +10,7 @@ class Greedy(Method):
         while not node.done:
             [[token]] = yield from search.best([node], 1)
             node = node.child(token)
+            search.decide(node)
         return node
 
 
@@ -17,4 +18,5 @@ class Sample(Method, SamplingParams):
     def decode(self, node: Node, search: Search) -> Steps[Node]:
         while not node.done:
             [node] = yield from search.sample([node], self)
+            search.decide(node)
         return node

@@ -11,14 +11,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from valuetree.decode.methods.base import Need
-from valuetree.decode.methods.sample import Sample
-from valuetree.decode.queries import Search, Steps
+from valuetree.decode.methods.base import Method, Need
+from valuetree.decode.queries import SamplingParams, Search, Steps
 from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Fraction, NonNegative, Width
 
 
-class Steer(Sample):
+class Steer(Method, SamplingParams):
     plain_attempts: Annotated[int, Field(ge=0, le=10_000)] = 1
     """Plain samples to try first. The sampling settings apply to these."""
     steered_attempts: Width = 5
@@ -45,7 +44,9 @@ class Steer(Sample):
         scored: list[tuple[float, Node]] = []
         for attempt in range(self.plain_attempts + self.steered_attempts):
             if attempt < self.plain_attempts:
-                text = yield from super().decode(node, search)
+                text = node
+                while not text.done:
+                    [text] = yield from search.sample([text], self)
             else:
                 failed = scored[-1][1].prefix.tokens()[:-1] if scored else []
                 opening = failed[: self.keep >> (attempt - self.plain_attempts)]

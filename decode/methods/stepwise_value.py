@@ -29,4 +29,5 @@ class StepwiseValue(Method):
                 for value, probability in zip(values, options.probabilities, strict=True)
             ]
             node = node.child(options.tokens[softmax_choice(logits, search.rng)])
+            search.decide(node)
         return node

@@ -2,23 +2,33 @@
 
 import json
 from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from valuetree.config.layers import complete, decode_settings, layered, values_for
 from valuetree.config.pipeline import plan_run
-from valuetree.config.settings import CompareSettings, DecodeSettings, EvaluateSettings, PromptsSettings, RunSettings
+from valuetree.config.settings import (
+    CompareSettings,
+    DecodeSettings,
+    EvaluateSettings,
+    ExportSettings,
+    PromptsSettings,
+    RunSettings,
+)
 from valuetree.config.sweeps import Comparison, plan_comparison
 from valuetree.data.prompts import as_text
+from valuetree.decode.methods.registry import build_method
 from valuetree.metrics.settings import Scoring
 from valuetree.report.explain import explain
 from valuetree.report.sheets import SheetSettings, print_verdict, read_sheets, write_sheet
 from valuetree.report.table import print_table
 from valuetree.runtime.console import is_main, printable, say
 from valuetree.runtime.settings import Settings
+from valuetree.storage.checkpoints import open_checkpoint
 from valuetree.storage.generations import read_beside, read_generations
 from valuetree.train.settings import CriticSettings, PpoSettings
-from valuetree.workflows.preflight import check_results_folder, read_inputs
+from valuetree.workflows.preflight import check_export_folder, check_results_folder, read_inputs
 from valuetree.workflows.running import check_stages, run_trainings
 from valuetree.workflows.training import critic_settings, run_training
 
@@ -57,6 +67,9 @@ def _decode(config: Values, flags: Values) -> None:
         decode_to_file(settings, plan, world, settings.method)
         if settings.explain and world.is_main:
             _explain_file(Path(settings.output), settings.samples)
+    elif settings.prompts is None and settings.samples == world.size == 1 and not settings.explain:
+        for piece in chain([plan.tasks[0].prompt.text], plan.driver.stream(plan.tasks[0]), ["\n"]):
+            print(_as_lines(piece), end="", flush=True)
     else:
         rows = plan.all_rows(world, settings.method)
         if world.is_main:
@@ -77,7 +90,11 @@ def _print_rows(rows: Sequence[Values], as_json: bool) -> None:
         if as_json:
             print(json.dumps(row, default=str))
         else:
-            print("\n".join(map(printable, (as_text(row["prompt"]) + row["completion"]).split("\n"))))
+            print(_as_lines(as_text(row["prompt"]) + row["completion"]))
+
+
+def _as_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def _evaluate(config: Values, flags: Values) -> None:
@@ -92,7 +109,7 @@ def _evaluate(config: Values, flags: Values) -> None:
     if settings.as_json:
         print(json.dumps(results, indent=1))
     else:
-        print_table(results)
+        print_table(results, settings.format)
 
 
 def _run_comparison(comparison: Comparison) -> None:
@@ -105,7 +122,7 @@ def _run_comparison(comparison: Comparison) -> None:
 
     results = compare(comparison, prompts)
     if is_main():
-        print_table(results)
+        print_table(results, comparison.settings.format)
 
 
 def _compare(config: Values, flags: Values) -> None:
@@ -132,6 +149,26 @@ def _report(config: Values, flags: Values) -> None:
     from valuetree.report.page import write_report
 
     print(printable(str(write_report(Path(flags["dir"])))))
+
+
+def _export(config: Values, flags: Values) -> None:
+    settings = ExportSettings.parse(flags)
+    checkpoint = open_checkpoint(settings.checkpoint)
+    check_export_folder(settings, checkpoint)
+
+    from valuetree.workflows.exporting import export
+
+    export(settings, checkpoint)
+
+
+def _check_method(config: Values, flags: Values) -> None:
+    name = flags.pop("method")
+    method = build_method(name, flags)
+
+    from valuetree.workflows.method_check import check
+
+    check(method)
+    print(printable(f"{name} keeps the rules"))
 
 
 def _ab_sheet(config: Values, flags: Values) -> None:
@@ -164,6 +201,8 @@ COMMANDS = {
     "run": Command(_run, [RunSettings]),
     "report": Command(_report, summary="Write DIR/report.html from the results and runs under DIR."),
     "prompts": Command(_prompts, [PromptsSettings]),
+    "export": Command(_export, [ExportSettings]),
+    "check-method": Command(_check_method, summary="Run a method of your own on stand-ins for the models."),
     "ab-sheet": Command(_ab_sheet, [SheetSettings]),
     "ab-results": Command(_ab_results, summary="Read filled A/B sheets into win, tie and loss rates."),
 }

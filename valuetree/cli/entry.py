@@ -8,10 +8,10 @@ from typing import Any
 
 from valuetree.cli.commands import COMMANDS
 from valuetree.cli.flags import Parser, add_method_settings, add_settings, with_underscores
-from valuetree.config.layers import KEYS, load_config, presets
-from valuetree.config.settings import DecodeSettings
+from valuetree.config.layers import SECTIONS, keys_of, load_config, presets
+from valuetree.config.settings import DecodeSettings, refuse_taken_names
+from valuetree.decode.methods.registry import method_class
 from valuetree.errors import ValuetreeError
-from valuetree.report.sheets import SheetSettings
 from valuetree.runtime.console import LogClosedError, printable, say
 from valuetree.runtime.settings import Settings
 from valuetree.runtime.signals import Stopped
@@ -28,12 +28,14 @@ def build_parser() -> Parser:
         made[name] = own = choices.add_parser(
             name, help=summary, description=summary, usage="%(prog)s [options]", allow_abbrev=False
         )
-        if name in KEYS:
+        if name in SECTIONS:
             own.add_argument("--config", metavar="NAME|FILE", help=f"A YAML file or a preset: {', '.join(presets())}.")
-        add_settings(own, command.settings, KEYS.get(name, SheetSettings.options()))
+        add_settings(own, command.settings, keys_of(name) if name in SECTIONS else None)
         if DecodeSettings in command.settings:
-            add_method_settings(own)
+            add_method_settings(own, {"config", "help"}.union(*(each.options() for each in command.settings)))
     made["evaluate"].add_argument("files", nargs="+", metavar="FILE")
+    made["check-method"].add_argument("method", metavar="FILE.py:Class")
+    add_method_settings(made["check-method"], {"method", "help"})
     made["report"].add_argument("dir", metavar="DIR")
     made["ab-sheet"].add_argument("first", metavar="FIRST.jsonl")
     made["ab-sheet"].add_argument("second", metavar="SECOND.jsonl")
@@ -43,6 +45,18 @@ def build_parser() -> Parser:
     return parser
 
 
+def _read_ahead(arguments: Sequence[str]) -> dict[str, Any]:
+    """The config. It and --method may name a user's method, whose fields must be flags before the rest is parsed."""
+    ahead = Parser(prog="valuetree", add_help=False, allow_abbrev=False)
+    for flag in ("--method", "--config"):
+        ahead.add_argument(flag)
+    named, _ = ahead.parse_known_args(arguments)
+    for name in [named.method or "", *(arguments[1:2] if arguments[:1] == ["check-method"] else ())]:
+        if ".py:" in name:
+            refuse_taken_names(method_class(name))
+    return load_config(named.config) if named.config else {}
+
+
 def _terminate(number: int, frame: Any) -> None:
     raise Stopped(signal.Signals(number))
 
@@ -50,15 +64,15 @@ def _terminate(number: int, frame: Any) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     before = signal.signal(signal.SIGTERM, _terminate)
     try:
-        known, unknown = build_parser().parse_known_args(
-            with_underscores(sys.argv[1:] if arguments is None else arguments)
-        )
+        arguments = with_underscores(sys.argv[1:] if arguments is None else arguments)
+        config = _read_ahead(arguments)
+        known, unknown = build_parser().parse_known_args(arguments)
         flags = vars(known)
-        name, config = flags.pop("command"), flags.pop("config", None)
+        name, _ = flags.pop("command"), flags.pop("config", None)
         if unknown:
-            Settings.refuse_unknown([unknown[0].lstrip("-").partition("=")[0]], KEYS.get(name, ()), f"{name}: ")
+            Settings.refuse_unknown([unknown[0].lstrip("-").partition("=")[0]], keys_of(name), f"{name}: ")
             raise ValuetreeError(f"{name}: unexpected argument {unknown[0]}")
-        COMMANDS[name].run(load_config(config) if config else {}, flags)
+        COMMANDS[name].run(config, flags)
     except BrokenPipeError as error:  # Results piped to `head` are no failure, but a closed log has cut work short.
         for stream in (sys.stdout, sys.stderr):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -2,12 +2,13 @@
 
 import argparse
 import inspect
+import re
 from collections.abc import Collection, Iterable
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from valuetree.decode.methods.registry import METHODS
+from valuetree.decode.methods.registry import METHODS, known_methods
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.settings import Settings, is_list
 
@@ -24,6 +25,10 @@ def _add(group: Any, name: str, field: FieldInfo, text: str) -> None:
     options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "metavar": name.rpartition("_")[2].upper()}
     if bool in (field.annotation, *get_args(field.annotation)):
         options |= {"nargs": "?", "const": True, "metavar": "false"}
+    elif name == "stop":
+        options |= {"nargs": "+", "action": "extend", "type": _unescaped}
+    elif name == "block_end":
+        options["type"] = _unescaped
     elif is_list(field.annotation):
         options["nargs"] = "+"
     elif get_origin(field.annotation) is Literal:
@@ -31,11 +36,16 @@ def _add(group: Any, name: str, field: FieldInfo, text: str) -> None:
     group.add_argument(f"--{name}", help=text.replace("%", "%%"), **options)
 
 
+def _unescaped(text: str) -> str:
+    r"""A shell passes \n as two characters. \\n stands for those two."""
+    return re.sub(r"\\([n\\])", lambda match: "\n" if match[1] == "n" else "\\", text)
+
+
 def _shown(default: Any) -> str:
     return str(default).lower() if isinstance(default, bool) else str(default)
 
 
-def add_settings(parser: Parser, models: Iterable[type[Settings]], keys: Collection[str]) -> None:
+def add_settings(parser: Parser, models: Iterable[type[Settings]], keys: Collection[str] | None) -> None:
     fields: dict[str, FieldInfo] = {}
     for model in models:
         # A command's own settings first, then those that it shares.
@@ -43,19 +53,21 @@ def add_settings(parser: Parser, models: Iterable[type[Settings]], keys: Collect
         for name in filter(model.model_fields.__contains__, order):
             fields.setdefault(model.model_fields[name].alias or name, model.model_fields[name])
     for name, field in fields.items():
-        if name in keys and name not in _CONFIG_ONLY:
-            text = f"One of {', '.join(METHODS)}." if name == "method" else str(field.description)
+        if (keys is None or name in keys) and name not in _CONFIG_ONLY:
+            text = f"One of {', '.join(METHODS)}; or FILE.py:Class." if name == "method" else str(field.description)
             silent = field.is_required() or field.default is None or field.default is False
             _add(parser, name, field, text if silent else f"{text} [{_shown(field.default)}]")
 
 
-def add_method_settings(parser: Parser) -> None:
-    group = parser.add_argument_group("settings of the methods [method: default]")
-    for name in dict.fromkeys(name for method in METHODS.values() for name in method.model_fields):
-        users = {title: method.model_fields[name] for title, method in METHODS.items() if name in method.model_fields}
-        defaults = ", ".join(f"{title}: {_shown(field.default)}" for title, field in users.items())
-        field = next(iter(users.values()))
-        _add(group, name, field, f"{field.description} [{defaults}]")
+def add_method_settings(parser: Parser, taken: Collection[str]) -> None:
+    group, methods = parser.add_argument_group("settings of the methods [method: default]"), known_methods()
+    for name in dict.fromkeys(name for method in methods.values() for name in method.model_fields if name not in taken):
+        users = {title: method.model_fields[name] for title, method in methods.items() if name in method.model_fields}
+        defaults = (
+            f"{title}: {'required' if each.is_required() else _shown(each.default)}" for title, each in users.items()
+        )
+        texts = dict.fromkeys(field.description for field in users.values() if field.description)
+        _add(group, name, next(iter(users.values())), f"{' Or: '.join(texts)} [{', '.join(defaults)}]")
 
 
 def with_underscores(arguments: Iterable[str]) -> list[str]:

@@ -17,24 +17,35 @@ from valuetree.config.settings import (
 )
 from valuetree.data.text import read_lines
 from valuetree.decode.methods.base import Method
-from valuetree.decode.methods.registry import METHOD_KEYS, method_class
+from valuetree.decode.methods.registry import method_class, method_keys
 from valuetree.errors import ValuetreeError, suggest
 from valuetree.metrics.settings import Scoring
 from valuetree.runtime.settings import Settings
 from valuetree.train.settings import CriticSettings, PpoSettings
 
-ROW_KEYS = {*DecodeSettings.options(), *METHOD_KEYS, "judge"} - {"output", "explain", "overwrite", "wandb_project"}
-KEYS: dict[str, set[str]] = {
-    "train": set(PpoSettings.options()),
-    "fit-critic": set(CriticSettings.options()),
-    "decode": {*DecodeSettings.options(), *METHOD_KEYS},
-    "evaluate": set(EvaluateSettings.options()),
-    "compare": {*CompareSettings.options(), *Scoring.options(), *ROW_KEYS} - {"method"},
-    "run": set(RunSettings.options()),
-    "prompts": set(PromptsSettings.options()),
+_SETTINGS: dict[str, list[type[Settings]]] = {
+    "train": [PpoSettings],
+    "fit-critic": [CriticSettings],
+    "decode": [DecodeSettings],
+    "evaluate": [EvaluateSettings],
+    "compare": [CompareSettings, Scoring],
+    "run": [RunSettings],
+    "prompts": [PromptsSettings],
 }
+SECTIONS = _SETTINGS.keys()
+"""The commands that take a config."""
 # Giving one of a pair withdraws the other from the layers below.
 _RIVALS = {"model": "checkpoint", "checkpoint": "model", "prompt": "prompts", "prompts": "prompt"}
+
+
+def row_keys() -> set[str]:
+    """What a row of a comparison may set."""
+    return {*DecodeSettings.options(), *method_keys(), "judge"} - {"output", "explain", "overwrite", "wandb_project"}
+
+
+def keys_of(command: str) -> set[str]:
+    own = {key for settings in _SETTINGS.get(command, ()) for key in settings.options()}
+    return own | {"decode": method_keys(), "compare": row_keys() - {"method"}}.get(command, set())
 
 
 class _Loader(yaml.SafeLoader):
@@ -79,25 +90,37 @@ def load_config(name: str, above: Collection[Path] = ()) -> dict[str, Any]:
         raise ValuetreeError(f"{path} is nested too deeply to be a config") from None
     if not isinstance(config, dict):
         raise ValuetreeError(f"{path} should hold `key: value` lines")
-    Settings.refuse_unknown(config, {"extends", *KEYS}.union(*KEYS.values()), f"{path}: ")
-    for command in KEYS.keys() & config.keys():
+    parent = config.pop("extends", None)
+    neighbour = path.parent / str(parent)
+    base = load_config(str(neighbour if neighbour.is_file() else parent), [*above, path.resolve()]) if parent else {}
+    _load_own_methods(config)
+    Settings.refuse_unknown(config, {"extends", *SECTIONS}.union(*map(keys_of, SECTIONS)), f"{path}: ")
+    for command in SECTIONS & config.keys():
         if isinstance(config[command], dict):
-            Settings.refuse_unknown(config[command], KEYS[command], f"{path}, under {command}: ")
+            Settings.refuse_unknown(config[command], keys_of(command), f"{path}, under {command}: ")
         elif command != "prompts" and config[command] is not None:
             raise ValuetreeError(f"{path}: {command} should hold indented `key: value` lines")
-    if not (parent := config.pop("extends", None)):
+    if not parent:
         return config
-    neighbour = path.parent / str(parent)
-    base = load_config(str(neighbour if neighbour.is_file() else parent), [*above, path.resolve()])
     # A top-level key beats the parent's sections too, or `steps: 5` over a preset would do nothing.
     shared = _shared(config)
     sections = {
         command: {key: value for key, value in _section(base, command).items() if key not in shared}
         | _section(config, command)
-        for command in KEYS
+        for command in SECTIONS
         if _section(base, command) or _section(config, command)
     }
     return {**sections, **_shared(base), **shared}
+
+
+def _load_own_methods(config: Mapping[str, Any]) -> None:
+    """Their fields are settings too."""
+    rows = _section(config, "compare").get("methods", config.get("methods"))
+    for place in [config, _section(config, "decode"), *(rows if isinstance(rows, list) else ())]:
+        names = place.get("method") if isinstance(place, dict) else None
+        for name in names if isinstance(names, list) else [names]:
+            if ".py:" in str(name):
+                method_class(name)
 
 
 def _section(config: Mapping[str, Any], command: str) -> dict[str, Any]:
@@ -106,15 +129,14 @@ def _section(config: Mapping[str, Any], command: str) -> dict[str, Any]:
 
 def _shared(config: Mapping[str, Any]) -> dict[str, Any]:
     """`prompts` is a setting as well as a command."""
-    sections = KEYS.keys() if isinstance(config.get("prompts"), dict) else KEYS.keys() - {"prompts"}
+    sections = SECTIONS if isinstance(config.get("prompts"), dict) else SECTIONS - {"prompts"}
     return {key: value for key, value in config.items() if key not in sections}
 
 
 def values_for(command: str, config: Mapping[str, Any]) -> dict[str, Any]:
     """A top-level key serves every command that has it, and the command's own section beats it."""
-    return layered(
-        {key: value for key, value in _shared(config).items() if key in KEYS[command]}, _section(config, command)
-    )
+    keys = keys_of(command) - ({"critic"} if command == "train" else set())  # At the top, that is decoding's critic.
+    return layered({key: value for key, value in _shared(config).items() if key in keys}, _section(config, command))
 
 
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -155,8 +177,8 @@ def decode_settings(config: Mapping[str, Any], flags: Mapping[str, Any]) -> tupl
     name = flags.get("method", defaults.get("method"))
     if name:
         # The config's settings for another method, or for training, are not the user's mistake.
-        for_training = (KEYS["train"] | KEYS["fit-critic"]) & config.keys()
-        foreign = METHOD_KEYS if name != defaults.get("method") else for_training & METHOD_KEYS
+        for_training = (keys_of("train") | keys_of("fit-critic")) & config.keys()
+        foreign = method_keys() if name != defaults.get("method") else for_training & method_keys()
         unused = foreign - method_class(str(name)).model_fields.keys()
         defaults = {key: value for key, value in defaults.items() if key not in unused}
     settings, method = parse_decode(complete(layered(defaults, flags)))

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from valuetree.config.layers import KEYS, complete, filled, layered, needs_prompts, values_for
+from valuetree.config.layers import complete, filled, keys_of, layered, needs_prompts, values_for
 from valuetree.config.settings import RunSettings
 from valuetree.config.sweeps import Comparison, plan_comparison
 from valuetree.errors import ValuetreeError
@@ -28,8 +28,11 @@ def plan_run(config: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[list[
     folder, stage = Path(settings.output_dir), partial(_stage, config, flags, not settings.overwrite)
     trainings: dict[str, Training] = {}
     for name, changes in (settings.trainings or {"ppo": {"refit": "fit-critic" in config}}).items():
-        Settings.refuse_unknown(changes, {*KEYS["train"], "continues", "refit"}, f"under trainings, {name}: ")
-        own, earlier = {key: value for key, value in changes.items() if key in KEYS["train"]}, changes.get("continues")
+        Settings.refuse_unknown(changes, {*keys_of("train"), "continues", "refit"}, f"under trainings, {name}: ")
+        own, earlier = (
+            {key: value for key, value in changes.items() if key in keys_of("train")},
+            changes.get("continues"),
+        )
         if earlier and (earlier not in trainings or trainings[earlier].settings.lr_schedule != "constant"):
             raise ValuetreeError(f"{name} can only continue a training listed above it, with a constant lr_schedule")
         values = trainings[earlier].settings.model_dump() | own if earlier else stage("train", own)
@@ -46,7 +49,7 @@ def _stage(
     values = layered(values_for(command, config), changes)
     fills_a_folder = needs_prompts(values) and values["prompts"] != "{prompts}"
     private = {"output_dir", "limit"} if fills_a_folder else {"output_dir", "limit", "prompts"}
-    values = layered(values, {key: flags[key] for key in flags.keys() & KEYS[command] - private})
+    values = layered(values, {key: flags[key] for key in flags.keys() & keys_of(command) - private})
     if needs_prompts(values) and "prompts" in flags:
         raise ValuetreeError("this config trains and compares on separate --prompts: use train, then compare")
     return complete(values | {"resume": resume})
@@ -59,5 +62,5 @@ def _comparison(config: Mapping[str, Any], flags: Mapping[str, Any], folder: Pat
         values["methods"] = [
             {key: filled(value, "{output_dir}", str(folder)) for key, value in row.items()} for row in rows
         ]
-    shared = {key: flags[key] for key in flags.keys() & KEYS["compare"]}
+    shared = {key: flags[key] for key in flags.keys() & keys_of("compare")}
     return plan_comparison(values, shared | {"output_dir": folder / "results"})

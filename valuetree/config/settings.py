@@ -1,26 +1,28 @@
 """The settings of the commands that decode, evaluate and build prompts. Nothing here imports torch."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from valuetree.decode.methods.base import Method
-from valuetree.decode.methods.registry import METHOD_KEYS, build_method
+from valuetree.decode.methods.registry import build_method, method_class, method_keys
+from valuetree.errors import ValuetreeError
 from valuetree.metrics.settings import Scoring
 from valuetree.runtime.settings import (
-    Chat,
     Count,
     Fraction,
     Loading,
     NonNegative,
     Output,
+    Pattern,
     Positive,
     PromptSelection,
     Runtime,
+    Settings,
     Tokens,
+    Turn,
     Width,
 )
 from valuetree.storage.checkpoints import is_run
@@ -43,9 +45,15 @@ class Source(Loading):
 
     @model_validator(mode="after")
     def _revision_of_a_hub_model(self) -> Self:
-        if self.revision and (not self.model or Path(self.model).exists() or "@" in self.model):
-            raise ValueError("--revision is for a --model on the hub; a checkpoint remembers its own")
+        if self.revision and self.model and (Path(self.model).exists() or "@" in self.model):
+            raise ValueError("--revision is for a --model on the hub that names none itself")
         return self
+
+    @property
+    def checkpoint_name(self) -> str | None:
+        """A run remembers its model's revision, so beside a checkpoint --revision can only be that of an export."""
+        on_hub = self.checkpoint and self.revision and not Path(self.checkpoint).parent.exists()
+        return f"{self.checkpoint}@{self.revision}" if on_hub else self.checkpoint
 
     def run_or_model(self) -> Self:
         """Where one argument takes either, a `model` that names a run is the checkpoint."""
@@ -54,7 +62,7 @@ class Source(Loading):
         return self
 
 
-class Generation(Chat):
+class Generation(Turn):
     """What to generate, whatever the method."""
 
     samples: Width = 1
@@ -109,13 +117,26 @@ class DecodeSettings(Source, Generation, PromptSelection, Output):
 
 def parse_decode(values: Mapping[str, Any]) -> tuple[DecodeSettings, Method]:
     """One flat set of keys holds the command's settings and the method's."""
-    known = {*DecodeSettings.model_fields, *METHOD_KEYS}
-    DecodeSettings.refuse_unknown(values, known)
+    if values.get("method"):
+        refuse_taken_names(method_class(str(values["method"])))
+    own = method_keys() - DecodeSettings.model_fields.keys()
+    DecodeSettings.refuse_unknown(values, {*DecodeSettings.model_fields, *own})
     settings = DecodeSettings.pick(values)
-    return settings, build_method(settings.method, {key: values[key] for key in values if key in METHOD_KEYS})
+    return settings, build_method(settings.method, {key: values[key] for key in values if key in own})
 
 
-class EvaluateSettings(Scoring, GenerationColumns):
+def refuse_taken_names(method: type[Method]) -> None:
+    taken = {*DecodeSettings.options(), *CompareSettings.options(), *Scoring.options(), "name", "config", "help"}
+    for name in sorted(taken & method.model_fields.keys()):
+        raise ValuetreeError(f"{method.__name__} has a field {name}, which is one of valuetree's settings: rename it")
+
+
+class TableFormat(Settings):
+    format: Literal["text", "csv", "markdown", "latex"] = "text"
+    """How the table is printed."""
+
+
+class EvaluateSettings(Scoring, GenerationColumns, TableFormat):
     """Score generation files, ours or other tools'. A row needs a prompt and a completion."""
 
     limit: Count | None = None
@@ -124,7 +145,7 @@ class EvaluateSettings(Scoring, GenerationColumns):
     """Print a list with an object a file."""
 
 
-class CompareSettings(Output):
+class CompareSettings(Output, TableFormat):
     """Decode with each of a config's methods, then evaluate. Run again, it continues."""
 
     output_dir: str
@@ -154,21 +175,12 @@ class PromptsSettings(Runtime, PromptSelection):
     """Scores this close to 0 are negative, this close to 1 positive, and the rest neutral."""
     test_fraction: Fraction = 0.2
     """The share held out."""
-    exclude: str | None = None
+    exclude: Pattern | None = None
     """Drop prompts that match this regular expression, in any case."""
     seed: int = 0
     """Fixes the samples and the split."""
     overwrite: bool = False
     """Replace earlier results instead of refusing."""
-
-    @field_validator("exclude")
-    @classmethod
-    def _compiles(cls, pattern: str | None) -> str | None:
-        try:
-            re.compile(pattern or "")
-        except re.error as error:
-            raise ValueError(f"not a regular expression ({error})") from None
-        return pattern
 
     @model_validator(mode="after")
     def _has_text(self) -> Self:
@@ -177,7 +189,7 @@ class PromptsSettings(Runtime, PromptSelection):
         return self
 
 
-class RunSettings(Loading, Output):
+class RunSettings(Loading, Output, TableFormat):
     """A config's trainings, then its comparison. Run again, it continues."""
 
     output_dir: str
@@ -196,3 +208,20 @@ class RunSettings(Loading, Output):
     """Per device. It changes only speed and memory."""
     seed: int | None = None
     """Fixes the trainings and every sample."""
+
+
+class ExportSettings(Runtime):
+    """Write a folder that stands alone: policy, critic, scale, tokenizer and a model card."""
+
+    checkpoint: str
+    """A run directory, or one of its checkpoints, such as RUN/best."""
+    output_dir: str
+    """The folder to write. --checkpoint opens it."""
+    merge: bool = False
+    """Merge the adapters into whole models, which transformers loads without peft."""
+    push_to_hub: str | None = None
+    """Upload the folder to this repository too."""
+    public: bool = False
+    """Make a new repository public."""
+    overwrite: bool = False
+    """Replace an earlier export instead of refusing."""

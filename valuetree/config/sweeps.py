@@ -9,10 +9,10 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from valuetree.config.layers import ROW_KEYS, complete, layered
+from valuetree.config.layers import complete, layered, row_keys
 from valuetree.config.settings import CompareSettings, DecodeSettings, parse_decode
 from valuetree.decode.methods.base import Method
-from valuetree.decode.methods.registry import METHOD_KEYS, method_class
+from valuetree.decode.methods.registry import method_class, method_keys
 from valuetree.errors import ValuetreeError, suggest
 from valuetree.metrics.settings import Scoring
 from valuetree.rewards.specs import parse_spec
@@ -57,7 +57,7 @@ def plan_comparison(config: Mapping[str, Any], flags: Mapping[str, Any]) -> Comp
     if count > MAX_ROWS:
         raise ValuetreeError(f"this config has {count:,} rows, past the limit of {MAX_ROWS:,}: shorten its lists")
     entries = [entry for sweep in sweeps for entry in _expand(sweep, settings)]
-    for key in METHOD_KEYS & flags.keys():
+    for key in method_keys() & flags.keys():
         if not any(key in type(entry.method).model_fields for entry in entries):
             raise ValuetreeError(f"no method of this config uses --{key}: drop it")
     names, outputs = {entry.name: entry for entry in entries}, Counter(entry.decode.output for entry in entries)
@@ -77,16 +77,18 @@ def _prompts_of(entry: Entry) -> dict[str, Any]:
 
 def _sweeps(row: Mapping[str, Any], config: Mapping[str, Any], flags: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The row's values for each of its methods, with their lists still in them."""
-    Settings.refuse_unknown(row, {*ROW_KEYS, "name", "baseline"}, "under compare, methods: ")
+    Settings.refuse_unknown(row, {*row_keys(), "name", "baseline"}, "under compare, methods: ")
     if "method" not in row:
         raise ValuetreeError(f"each row under `methods` needs a `method`, and this has none: {dict(row)}")
     if isinstance(row["method"], list):
         named = [{**row, "method": each, "name": f"{row.get('name', '')} {each}".strip()} for each in row["method"]]
         return [sweep for each in named for sweep in _sweeps(each, config, flags)]
-    unused = METHOD_KEYS - method_class(str(row["method"])).model_fields.keys()
+    unused = method_keys() - method_class(str(row["method"])).model_fields.keys()
     if row.get("model") or row.get("checkpoint"):  # Such a row is there to show that other model.
         flags = {key: value for key, value in flags.items() if key not in ("model", "checkpoint")}
-    defaults, overrides = ({key: layer[key] for key in layer if key in ROW_KEYS - unused} for layer in (config, flags))
+    defaults, overrides = (
+        {key: layer[key] for key in layer if key in row_keys() - unused} for layer in (config, flags)
+    )
     values = complete(layered(defaults, row, overrides))
     if isinstance(values.get("mix"), list) and all(isinstance(each, int | float) for each in values["mix"]):
         values["mix"] = tuple(values["mix"])  # One mix, not a sweep.
@@ -94,11 +96,14 @@ def _sweeps(row: Mapping[str, Any], config: Mapping[str, Any], flags: Mapping[st
 
 
 def _lists(values: Mapping[str, Any]) -> dict[str, list[Any]]:
-    return {key: value for key, value in values.items() if isinstance(value, list)}
+    return {key: value for key, value in values.items() if isinstance(value, list) and key != "stop"}
 
 
 def _expand(values: dict[str, Any], settings: CompareSettings) -> list[Entry]:
-    title, baseline = str(values.pop("name", values["method"])), values.pop("baseline", settings.baseline)
+    title, baseline = (
+        str(values.pop("name", str(values["method"]).rpartition(":")[2])),
+        values.pop("baseline", settings.baseline),
+    )
     lists = _lists(values)
     if empty := [key for key, value in lists.items() if not value]:
         raise ValuetreeError(f"{title}: the list for {empty[0]} is empty")

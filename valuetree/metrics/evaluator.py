@@ -16,7 +16,7 @@ from valuetree.metrics.settings import Scoring
 from valuetree.models.encoders import SentenceEncoder
 from valuetree.models.loading import load_tokenizer
 from valuetree.rewards.reward import Reward, Sample, Score, score_all
-from valuetree.rewards.specs import Spec, load_reward, runs_code, stored_reward
+from valuetree.rewards.specs import Spec, load_reward, runs_code, stored_reward, without_folders
 from valuetree.runtime.console import warn
 from valuetree.runtime.devices import resolved
 from valuetree.storage.generations import Generations, Row, costs
@@ -49,7 +49,9 @@ class Evaluator:
             Evaluation(generations, self.settings.seed, {} if stored is None else stored, save),
             generations.rows,
         )
-        self._add_reward(result, rows, self._reward_spec(result, reward, generations.meta.get("reward"), judge), judge)
+        self._add_reward(
+            result, generations, self._reward_spec(result, reward, generations.meta.get("reward"), judge), judge
+        )
         if judge:
             self._add_judge(result, rows, judge)
         _add_text_metrics(result, rows, self.metrics)
@@ -58,6 +60,7 @@ class Evaluator:
         for metric, add in by_model.items():
             if metric in self.metrics:
                 add(result, rows)
+        self._add_by_prompt(result)
         result.summary |= costs(generations.meta)
         return result
 
@@ -74,7 +77,7 @@ class Evaluator:
     ) -> Spec | None:
         if given is not None:
             return given
-        needed = "reward" in self.asked or ("goal_rate" in self.asked and not judge)
+        needed = self.asked & {"reward", "worst_reward"} or (self.asked & {"goal_rate", "pass_at_k"} and not judge)
         if needed or (stored and not runs_code(stored)):
             return stored_reward(stored)
         result.note(
@@ -106,20 +109,42 @@ class Evaluator:
 
         return result.measured(role, f"{model.name} {model.fingerprint} {first or ''}".rstrip(), score)
 
-    def _add_reward(self, result: Evaluation, rows: Sequence[Row], spec: Spec | None, judge: str | None) -> None:
-        if spec is None or not self.metrics & {"reward", "goal_rate"}:
+    def _add_reward(self, result: Evaluation, generations: Generations, spec: Spec | None, judge: str | None) -> None:
+        if spec is None or not self.metrics & {"reward", "goal_rate", "pass_at_k", "worst_reward"}:
             return
-        model = self._reward(spec, self.settings.dtype)
-        found = self._scores(result, rows, "reward", model, None)
-        if found["goals"] and "goal_rate" in self.metrics:
-            result.add("goal_rate", found["goals"])
-        elif "goal_rate" in self.asked and not judge:
-            raise ValuetreeError("goal_rate needs classes, and this reward has none: add a --judge, or ask for reward")
+        model, meta = self._reward(spec, self.settings.dtype), generations.meta
+        found = self._scores(result, generations.rows, "reward", model, None)
+        goals, threshold = found["goals"], self.settings.goal_threshold
+        if threshold is None and without_folders(meta.get("trained_reward") or "") == without_folders(model.name):
+            threshold = meta.get("goal_threshold")
+        if threshold is not None:
+            parts = found.get("parts") or [[value and value / model.parts[0].weight] for value in found["values"]]
+            goals = [100.0 * bool(Score(0, parts=tuple(own)).meets(threshold)) for own in parts]
+            result.note(f"the goal is {without_folders(model.names[0])} of {threshold:g} or more")
+        if not goals and self.asked & {"goal_rate", "pass_at_k"} and not judge:
+            raise ValuetreeError("goal_rate needs classes, and this reward has none: add --goal_threshold or a --judge")
+        result.samples |= {"rewards": found["values"]} | ({"goals": goals} if goals else {})
+        if goals and "goal_rate" in self.metrics:
+            result.add("goal_rate", goals)
         if "reward" in self.metrics:
             result.add("reward", found["values"])
-            result.note(f"reward is {model.name}")
+            result.note(f"reward is {without_folders(model.name)}")
             for name, values in zip(model.names, zip(*found.get("parts") or (), strict=True), strict=False):
                 result.add(f"reward/{name}", values)
+        if meta.get("identity", {}).get("reward weights"):
+            sees_answers = runs_code(meta.get("reward") or "") and any(row.prompt.columns for row in generations.rows)
+            result.summary["consults_reward"] = "oracle" if sees_answers else "yes"
+
+    def _add_by_prompt(self, result: Evaluation) -> None:
+        """Unless they are asked for, these two appear only where a prompt has several samples."""
+        by_default = not self.asked and result.summary["samples_per_prompt"] > 1
+        goals = result.samples.get("goals") or result.samples.get("goal_rate")
+        for metric, values, pick in (("pass_at_k", goals, max), ("worst_reward", result.samples.get("rewards"), min)):
+            if values and (by_default or metric in self.asked):
+                by_prompt: dict[int, list[float]] = {}
+                for group, value in zip(result.groups, values, strict=True):
+                    by_prompt.setdefault(group, []).extend([] if value is None else [value])
+                result.add(metric, [pick(own, default=None) for own in by_prompt.values()], list(by_prompt))
 
     def _add_judge(self, result: Evaluation, rows: Sequence[Row], judge: str) -> None:
         model, first = (

@@ -16,6 +16,8 @@ Metric = Literal[
     "mauve",
     "coherence",
     "stock_phrases",
+    "pass_at_k",
+    "worst_reward",
 ]
 
 
@@ -24,6 +26,8 @@ class Scoring(Runtime):
     """By default goal_rate and reward (given a reward), length, perplexity, dist_2, dist_3 and degenerate."""
     reward: str | None = None
     """The reward; by default the one stored with the generations, unless that is a Python file."""
+    goal_threshold: float | None = None
+    """A text meets the goal if its reward, or a sum's first part, reaches this: for a reward that has no classes."""
     judge: str | None = None
     """A second classifier, reported as judge_rate beside goal_rate: nli:positive, or any reward with classes."""
     judge_dtype: Literal["float32", "bfloat16", "float16"] | None = None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from peft import get_peft_model, get_peft_model_state_dict, load_peft_weights
+from peft import PeftModel, get_peft_model, get_peft_model_state_dict, load_peft_weights
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -100,3 +100,13 @@ def save_adapter(model: Any, folder: Path, head: Mapping[str, Tensor] = {}, **ch
         folder / "adapter_model.safetensors",
         {"format": "pt"},
     )
+
+
+def merged(model: Any) -> Any:
+    """A whole model with any adapter merged in, on the CPU. The model itself is not touched."""
+    whole = twin(model)
+    if not isinstance(whole, PeftModel):
+        return whole
+    for weight in whole.parameters():
+        weight.data = weight.data.to("cpu", copy=True)  # Merging writes to them.
+    return whole.merge_and_unload()

@@ -49,7 +49,8 @@ class Critic:
 
     def advantages(self, hidden: Tensor, tokens: Tensor) -> Tensor:
         """[N, K]: what each of K next tokens would add to the value of each of N states."""
-        assert self.token_head is not None and self.mix is not None, "planning refuses a critic without the head"
+        if self.token_head is None or self.mix is None:
+            raise ValuetreeError("this critic has no all-token head: fit one with `valuetree fit-critic`")
         return self.token_head(hidden, embed(self.model, tokens)) @ self.mix
 
 
@@ -153,12 +154,16 @@ def linear_head(weight: Tensor, bias: Tensor, device: torch.device) -> nn.Linear
     return head
 
 
-def save_critic(model: Any, parts: Tensor, mix: Tensor, token_head: TokenHead, folder: Path) -> None:
+def save_with_heads(model: Any, parts: Tensor, mix: Tensor, token_head: TokenHead, folder: Path) -> None:
     """Store a backbone and the parts' weighted sum as a stock one-label classifier, with our own heads beside it."""
-    folder.mkdir()
     parts, mix = parts.detach().cpu(), mix.cpu()
+    save_critic(model, (mix[:, None] * parts).sum(0, keepdim=True), folder)
     save_file({"parts": parts, "mix": mix, **token_head.state_dict()}, folder / "heads.safetensors")
-    weight = (mix[:, None] * parts).sum(0, keepdim=True)
+
+
+def save_critic(model: Any, weight: Tensor, folder: Path) -> None:
+    """Store a backbone and a head [1, width] as a stock one-label classifier."""
+    folder.mkdir()
     if isinstance(model, PeftModel):
         modules = [*(model.active_peft_config.modules_to_save or ()), "score"]
         save_adapter(model, folder, {"score.weight": weight}, task_type="SEQ_CLS", modules_to_save=modules)

@@ -24,7 +24,7 @@ class Tokenization:
     def __init__(self, tokenizer: Any, model: Any) -> None:
         self.tokenizer = tokenizer
         self.window = window_of(model.config) or MAX_TOKENS
-        # Chat models list the tokens that end a turn in their generation config. Nothing else is read from it.
+        # Turn models list the tokens that end a turn in their generation config. Nothing else is read from it.
         listed = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         ends = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
@@ -38,15 +38,18 @@ class Tokenization:
             if not starts:
                 raise ValuetreeError(f"{prompt.where} is empty, and the model has no start token")
             ids = starts[:1]
+        self.check(prompt.where, ids, new_tokens, window)
+        return ids
+
+    def check(self, where: str, ids: Sequence[int], new_tokens: int, window: int | None) -> None:
         window = min(window or self.window, self.window)
         if len(ids) + new_tokens > window:
             raise ValuetreeError(
-                f"{prompt.where}: {len(ids)} tokens plus {new_tokens} new ones exceed the model's window of {window}; "
+                f"{where}: {len(ids)} tokens plus {new_tokens} new ones exceed the model's window of {window}; "
                 "shorten it or lower --max_new_tokens"
             )
         if max(ids) >= self._vocabulary:
-            raise ValuetreeError(f"{prompt.where}: token {max(ids)} is not in the model; is this its own tokenizer?")
-        return ids
+            raise ValuetreeError(f"{where}: token {max(ids)} is not in the model; is this its own tokenizer?")
 
     def undated(self, prompt: Prompt, ids: Sequence[int]) -> Sequence[int]:
         """`ids`, but the same on any day, for a resume to compare. Some templates write today's date."""
@@ -104,9 +107,17 @@ class Tokenization:
         before, whole = self._decode(prompt_ids), self._decode([*prompt_ids, *tokens])
         return whole[len(commonprefix([before, whole])) :]
 
-    def pieces(self, prompt_ids: Sequence[int], tokens: Sequence[int]) -> list[str]:
-        """The completion cut into one piece a token. A character split across tokens goes to the last of them."""
-        whole, ids, ends = self.completion(prompt_ids, tokens), [*prompt_ids, *tokens], [0]
+    def continuation(self, prompt: Prompt, prompt_ids: Sequence[int], text: str) -> list[int]:
+        """The tokens of `text` after a prompt. Alone, it might gain a SentencePiece model's leading space."""
+        if isinstance(prompt.content, str):
+            whole = self._ids(replace(prompt, content=prompt.content + text))
+            if whole[: len(prompt_ids)] == list(prompt_ids):
+                return whole[len(prompt_ids) :]
+        return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+    def pieces(self, prompt_ids: Sequence[int], tokens: Sequence[int], whole: str) -> list[str]:
+        """The `whole` completion in one piece a token. A character split across tokens goes to the last of them."""
+        ids, ends = [*prompt_ids, *tokens], [0]
         first, offset = len(prompt_ids), 0  # The token, and the character, after the last whole piece.
         for last in range(len(prompt_ids) + 1, len(ids)):
             text = self.completion(ids[max(first - _CONTEXT, 0) : first], ids[first:last])

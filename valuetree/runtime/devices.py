@@ -1,6 +1,7 @@
 """From `auto` to a device and a dtype, and what the device has room for."""
 
 import os
+import platform
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -54,3 +55,11 @@ def default_kv_budget(device: torch.device) -> float:
                 free += source.memory_reserved(device) - source.memory_allocated(device)
             return free / 2
     return _CPU_KV_BYTES
+
+
+def hardware(runtime: Runtime) -> str:
+    """What a timing was taken on."""
+    device = device_of(runtime)
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU, {torch.get_num_threads()} threads" if device.type == "cpu" else str(device)

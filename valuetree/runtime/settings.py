@@ -1,11 +1,12 @@
 """Validated settings. One model per command gives its YAML keys, its flags and its `--help`."""
 
 import json
+import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
 from valuetree.errors import ValuetreeError, suggest
@@ -22,6 +23,17 @@ Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"not a regular expression ({error})") from None
+    return pattern
+
+
+Pattern = Annotated[str, AfterValidator(_compiles)]
 
 
 def is_list(annotation: Any) -> bool:
@@ -109,8 +121,8 @@ class PromptSelection(Settings):
     """The file's encoding, such as cp1251, where it cannot be detected."""
 
 
-class Chat(Settings):
-    """How prompts go through a model's chat template. Decoding takes what is not given from the checkpoint."""
+class Turn(Settings):
+    """How a prompt is put to the model, and where its answer ends. What is not given is as the checkpoint has it."""
 
     chat: bool | None = None
     """Send plain prompts as the user's message, and answer afresh a chat that ends with the assistant's."""
@@ -118,6 +130,13 @@ class Chat(Settings):
     """A system message for chats that have none. It sends plain prompts as the user's message too."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Options for the chat template, as JSON. A row's own come first."""
+    stop: list[str] | None = None
+    """End a completion at this text, which is left out of it. Repeat the flag for more; \\n is a line break."""
+
+    @field_validator("stop")
+    @classmethod
+    def _without_empty_texts(cls, texts: list[str] | None) -> list[str] | None:
+        return texts and [text for text in texts if text]
 
     @field_validator("chat_template_kwargs", mode="before")
     @classmethod

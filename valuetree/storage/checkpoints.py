@@ -13,11 +13,14 @@ from pydantic import BaseModel, ValidationError, model_validator
 
 from valuetree.errors import ValuetreeError, brief
 from valuetree.runtime.files import appended_lines, check_format, discard, read_json, sync, write_json
-from valuetree.runtime.settings import Chat
+from valuetree.runtime.settings import Turn
+from valuetree.storage import hub
 
 FORMAT_VERSION = 2
 REFIT = "refit"
 """Where in a run `fit-critic` puts its own."""
+BEST = "best"
+"""RUN/best is no folder: it names the checkpoint with the highest held-out reward."""
 RUN_FILES = ("run.json", "config.yaml", "metrics.jsonl")
 COPY_MARK = ".copied-by-valuetree"
 """In a run's copy of a model that was in memory."""
@@ -54,7 +57,15 @@ class Manifest(BaseModel):
     gamma: float
     ban_eos: bool
     max_new_tokens: int
-    chat: Chat = Chat()
+    turn: Turn = Turn()
+    critic_base_model: str | None = None
+    """Where the critic's adapter is on another model than the policy's."""
+    goal_threshold: float | None = None
+    eval_reward: float | None = None
+    eval_identity: str | None = None
+    """Of the held-out prompts and the reward."""
+    exported: bool = False
+    """An export has its policy and tokenizer at the top, where transformers looks for them."""
     load_in_4bit: bool = False
     device: str | None = None
     dtype: str | None = None
@@ -79,16 +90,28 @@ class Checkpoint:
 
     @property
     def run(self) -> Path:
-        return self.path.parent.parent
+        return self.path if self.manifest.exported else self.path.parent.parent
+
+    @property
+    def tokenizer(self) -> str:
+        return str(self.path if self.manifest.exported else self.path / "tokenizer")
+
+    @property
+    def critic_base(self) -> str:
+        return self.resolve(self.manifest.critic_base_model or self.manifest.base_model)
+
+    @property
+    def stored_policy(self) -> Path | None:
+        """A critic fitted to an untrained model is stored without a copy of that model."""
+        folder = self.path if self.manifest.exported else self.path / "policy"
+        return folder if any(folder.glob("*.safetensors")) else None
 
     def resolve(self, model: str) -> str:
         return str((self.path / model).resolve()) if model.startswith(".") else model
 
     @property
     def policy(self) -> str:
-        """A critic fitted to an untrained model is stored without a copy of that model."""
-        stored = self.path / "policy"
-        return str(stored) if stored.exists() else self.resolve(self.manifest.reference_model)
+        return str(self.stored_policy or self.resolve(self.manifest.reference_model))
 
 
 def checkpoints_in(run: Path) -> list[Path]:
@@ -99,7 +122,46 @@ def checkpoints_in(run: Path) -> list[Path]:
 
 def is_run(path: Path) -> bool:
     """Whether `open_checkpoint` is the way to read this folder."""
-    return bool(checkpoints_in(path)) or (path / "manifest.json").exists()
+    if path.name == BEST and checkpoints_in(path.parent):
+        return True
+    return bool(checkpoints_in(path)) or (path / "manifest.json").exists() or hub.is_export(path.as_posix())
+
+
+def best_checkpoint(run: Path, identity: str | None = None) -> tuple[Path, float] | None:
+    """The latest of those with the highest held-out reward, and that reward. By default, on the latest prompts."""
+    rated = []
+    for path in checkpoints_in(run):
+        with suppress(ValuetreeError):
+            stored = read_json(path / "manifest.json")
+            if stored.get("eval_reward") is not None:
+                rated.append((path, stored["eval_reward"], stored["eval_identity"]))
+    comparable = [(path, reward) for path, reward, own in reversed(rated) if own == (identity or rated[-1][2])]
+    return max(comparable, key=lambda each: each[1], default=None)
+
+
+def copy_model(source: Path, target: Path) -> None:
+    """A model's own files, without the rest of an export."""
+    ours = {"manifest.json", "README.md"}
+    shutil.copytree(
+        source,
+        target,
+        ignore=lambda folder, names: [name for name in names if name in ours or Path(folder, name).is_dir()],
+        dirs_exist_ok=True,
+    )
+
+
+def _find(location: str | Path) -> Path:
+    path = Path(location).expanduser().absolute()
+    if path.is_dir():
+        return path
+    if path.name == BEST and checkpoints_in(path.parent):
+        best = best_checkpoint(path.parent)
+        if best is None:
+            raise ValuetreeError(f"{path.parent} has no best checkpoint: that takes PPO with --eval_prompts")
+        return best[0]
+    if hub.is_export(Path(location).as_posix()):
+        return hub.download(Path(location).as_posix())
+    raise ValuetreeError(f"the checkpoint {location} does not exist: train first, or give a hub model with --model")
 
 
 def refuse_to_clobber(run: Path, resume: bool, overwrite: bool) -> None:
@@ -127,11 +189,8 @@ def remove_run(run: Path, keep: str = "") -> None:
 
 
 def open_checkpoint(location: str | Path) -> Checkpoint:
-    """A checkpoint's folder, or the latest one of a run directory."""
-    path = Path(location).expanduser().absolute()
-    if not path.is_dir():
-        raise ValuetreeError(f"the checkpoint {location} does not exist: train first, or give a hub model with --model")
-    earlier = ""
+    """A checkpoint's folder, the latest or the best one of a run directory, or an export, here or on the hub."""
+    path, earlier = _find(location), ""
     if found := checkpoints_in(path):
         path = found[-1]
         earlier = f"; delete it to fall back on {found[-2].name}" if len(found) > 1 else ""
@@ -182,8 +241,10 @@ def write_checkpoint(
     make_way()
     staging.rename(folder / f"step-{manifest.step:06d}")
     sync(folder)
+    best = best_checkpoint(run)
     for old in checkpoints_in(run)[:-keep]:
-        discard(old)
+        if not best or old != best[0]:
+            discard(old)
 
 
 def recent_explained_variance(rows: Sequence[Mapping[str, Any]]) -> list[float]:

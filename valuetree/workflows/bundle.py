@@ -29,7 +29,7 @@ class ModelBundle:
 
     def __init__(self, source: Source, bases: dict[Any, Any] | None = None, **given: Any) -> None:
         self.source, self.given = resolved(source), {name: value for name, value in given.items() if value is not None}
-        self.checkpoint = open_checkpoint(source.checkpoint) if source.checkpoint else None
+        self.checkpoint = open_checkpoint(source.checkpoint_name) if source.checkpoint_name else None
         self.manifest = self.checkpoint.manifest if self.checkpoint else None
         trained_so = bool(self.manifest and self.manifest.load_in_4bit)
         self.in_4bit = trained_so if source.load_in_4bit is None else source.load_in_4bit
@@ -53,15 +53,13 @@ class ModelBundle:
             self._bases[key] = load_model(name, self.source, **four_bit(self.source) if self.in_4bit else {})
         return self._bases[key]
 
-    def _base_under(self, name: str, checkpoint: Checkpoint | None) -> Any | None:
+    def _base_under(self, name: str, stored: str | None) -> Any | None:
+        """`stored` is a checkpoint's name for it, which holds after the run has moved."""
         config = adapter_config(name)
-        if config is None:
-            return None
-        stored = checkpoint.resolve(checkpoint.manifest.base_model) if checkpoint else None
-        return self._base(stored or base_of(config))
+        return None if config is None else self._base(stored or base_of(config))
 
     def _language_model(self, name: str, checkpoint: Checkpoint | None = None) -> Any:
-        base = self._base_under(name, checkpoint)
+        base = self._base_under(name, self.base_name if checkpoint else None)
         return self._base(name) if base is None else load_lm(name, self.source, base)
 
     @property
@@ -96,7 +94,7 @@ class ModelBundle:
 
     @cached_property
     def tokenization(self) -> Tokenization:
-        name = str(self.checkpoint.path / "tokenizer") if self.checkpoint else self.reference_name
+        name = self.checkpoint.tokenizer if self.checkpoint else self.reference_name
         policy = self.policy
         return Tokenization(self.given.get("tokenizer") or load_tokenizer(name, self.source), policy)
 
@@ -124,8 +122,8 @@ class ModelBundle:
             return critic_from(self.given["critic"])
         run = self.critic_checkpoint
         name = str(run.path / "critic") if run else absolute(str(self.source.critic))
-        critic = load_critic(name, self.source, self._base_under(name, run))
-        self._check_tokenizer(str(run.path / "tokenizer") if run else name, critic.model, "critic")
+        critic = load_critic(name, self.source, self._base_under(name, run.critic_base if run else None))
+        self._check_tokenizer(run.tokenizer if run else name, critic.model, "critic")
         return critic
 
     def _check_tokenizer(self, name: str, model: Any, role: str) -> None:

@@ -5,18 +5,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from valuetree.config.settings import Source
 from valuetree.config.sweeps import Comparison, Entry
 from valuetree.data.prompts import Prompt
-from valuetree.decode.tree import Node
+from valuetree.decode.valuing import token_values
 from valuetree.metrics.evaluation import Evaluation
 from valuetree.metrics.evaluator import Evaluator
 from valuetree.metrics.intervals import paired_difference
 from valuetree.report.page import write_report
 from valuetree.report.table import table_rows
-from valuetree.runtime.batching import even_slices
 from valuetree.runtime.console import progress, say
 from valuetree.runtime.files import write_json
 from valuetree.runtime.processes import World
@@ -84,23 +81,12 @@ def _note_values(path: Path, plan: Plan, world: World) -> None:
 
     def work() -> list[tuple[int, dict[str, Any]]]:
         rows, noted = world.shard(list(enumerate(read_generations(path).rows))), []
-        longest = max(len(task.ids) + task.max_new_tokens for task in plan.tasks)
+        texts = [(plan.tasks[row.group].ids, row.token_ids or []) for _, row in rows]
         with progress("valuing tokens", len(rows)) as advance:
-            for part in even_slices(len(rows), max(1, 4096 // longest)):
-                paths = []
-                for _, row in rows[part]:
-                    nodes = [Node.root(plan.tasks[row.group])]
-                    for token in row.token_ids or []:
-                        nodes.append(nodes[-1].child(token))
-                    paths.append([node.prefix for node in nodes])
-                values = torch.split(
-                    critic.values([prefix for each in paths for prefix in each]).cpu(), list(map(len, paths))
-                )
-                for (number, row), each in zip(rows[part], values, strict=True):
-                    pieces = bundle.tokenization.pieces(plan.tasks[row.group].ids, row.token_ids or [])
-                    noted.append((number, {"pieces": pieces, "values": [round(value, 3) for value in each.tolist()]}))
-                advance(len(paths))
-        critic.clear()
+            for (number, row), text, values in zip(rows, texts, token_values(critic, texts), strict=True):
+                pieces = bundle.tokenization.pieces(*text, row.completion)
+                noted.append((number, {"pieces": pieces, "values": [round(value, 3) for value in values]}))
+                advance()
         return noted
 
     noted = dict(each for shard in world.each(work) for each in shard)

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from valuetree.config.settings import DecodeSettings, Source
+from valuetree.decode.methods.registry import identity_of
 from valuetree.rewards.specs import runs_code
 from valuetree.runtime.console import say
+from valuetree.runtime.devices import hardware
 from valuetree.runtime.processes import World
 from valuetree.storage.journal import Journal
 from valuetree.version import __version__
@@ -71,9 +73,9 @@ def _identity(settings: DecodeSettings, plan: Plan) -> dict[str, Any]:
             ).encode()
         )
     return {
-        "method": settings.method,
-        **plan.driver.method.model_dump(exclude={"amateur"}),
-        **plan.generation.model_dump(include={"samples", "max_new_tokens", "ban_eos", "seed"}),
+        "method": identity_of(settings.method),
+        **plan.driver.method.model_dump(mode="json", exclude={"amateur"}),
+        **plan.generation.model_dump(include={"samples", "max_new_tokens", "ban_eos", "seed", "stop"}),
         "dtype": plan.bundle.source.dtype,
         "mix": list(plan.generation.mix or ()),
         "prompts": prompts.hexdigest()[:16],
@@ -88,9 +90,16 @@ def _meta(settings: DecodeSettings, plan: Plan, world: World) -> dict[str, Any]:
         reward = bundle.reward.name
     placement = bundle.source.model_dump(include={"device", "dtype"})
     return {
-        "settings": plan.generation.model_dump(exclude={"overwrite"}) | plan.driver.method.model_dump() | placement,
+        "settings": plan.generation.model_dump(exclude={"overwrite"})
+        | plan.driver.method.model_dump(mode="json")
+        | placement,
         "reward": reward,
+        "trained_reward": bundle.manifest.reward if bundle.manifest else None,
+        "goal_threshold": bundle.manifest.goal_threshold if bundle.manifest else None,
+        "model": bundle.base_name,
+        "hardware": hardware(bundle.source),
         "run": str(bundle.checkpoint.run) if bundle.checkpoint else None,
+        "checkpoint": str(bundle.checkpoint.path.resolve()) if bundle.checkpoint else None,
         "versions": {"valuetree": __version__} | {name: version(name) for name in ("torch", "transformers", "peft")},
         "processes": world.size,
     }

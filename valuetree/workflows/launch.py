@@ -6,13 +6,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from peft import PeftModel
-
 from valuetree.config.settings import Source
 from valuetree.data.prompts import Prompt
 from valuetree.errors import ValuetreeError
+from valuetree.models.adapters import merged
 from valuetree.models.loading import adapter_config
-from valuetree.models.structure import twin
 from valuetree.rewards.specs import Spec, load_reward
 from valuetree.rewards.weighted_sum import WeightedSum
 from valuetree.runtime.console import say
@@ -26,7 +24,12 @@ from valuetree.workflows.bundle import ModelBundle, stored_scale
 
 
 def launch(
-    settings: FitSettings, prompts: Sequence[Prompt], reward: Spec, model: Any = None, tokenizer: Any = None
+    settings: FitSettings,
+    prompts: Sequence[Prompt],
+    held_out: Sequence[Prompt],
+    reward: Spec,
+    model: Any = None,
+    tokenizer: Any = None,
 ) -> None:
     """Train. `model` and `tokenizer`, if already in memory, stand in for `settings.model`."""
     world = World(settings.device)
@@ -41,15 +44,17 @@ def launch(
             settings = settings.model_copy(update={"model": str(folder)})
         # Under FSDP the whole model stays on the host, and each process moves only its shard.
         bundle = ModelBundle(Source.pick(settings.model_dump() | ({"device": "cpu"} if world.fsdp else {})))
-        if bundle.checkpoint:
-            adapted = adapter_config(str(bundle.checkpoint.path / "critic")) is not None
+        if bundle.critic_checkpoint:
+            adapted = adapter_config(str(bundle.critic_checkpoint.path / "critic")) is not None
+            if not bundle.checkpoint and adapted != settings.lora:
+                raise ValuetreeError(f"--critic was trained with --lora {str(adapted).lower()}: use the same here")
             settings = settings.model_copy(update={"lora": adapted})
         if bundle.in_4bit:
             if world.fsdp or not settings.lora:
                 raise ValuetreeError("--load_in_4bit trains LoRA on whole models: drop it, or FSDP and --lora false")
             settings = settings.model_copy(update={"load_in_4bit": True})
         start = _start(bundle, prompts, load_reward(reward, settings), run)
-        train(Trainer(settings, start, world))
+        train(Trainer(settings, replace(start, held_out=held_out), world))
 
 
 def _stored_dtype(run: Path) -> str | None:
@@ -59,12 +64,20 @@ def _stored_dtype(run: Path) -> str | None:
 def _start(bundle: ModelBundle, prompts: Sequence[Prompt], reward: WeightedSum, run: Path) -> Start:
     base, reference = (_as_stored(name, run) for name in (bundle.base_name, bundle.reference_name))
     start = Start(bundle.policy, bundle.tokenization, prompts, reward, base, reference)
-    if bundle.checkpoint is None:
-        return start
-    manifest, policy = bundle.checkpoint.manifest, bundle.checkpoint.path / "policy"
-    start = replace(start, kl_coef=manifest.kl_coef, policy_folder=policy if policy.exists() else None)
-    scale = stored_scale(bundle.checkpoint, start.reward)
-    return replace(start, critic=bundle.critic, scale=scale) if scale else start  # Another reward's critic is no help.
+    if bundle.checkpoint:
+        start = replace(
+            start, kl_coef=bundle.checkpoint.manifest.kl_coef, policy_folder=bundle.checkpoint.stored_policy
+        )
+    earlier = bundle.critic_checkpoint
+    scale = stored_scale(earlier, reward)
+    if earlier and scale:
+        critic_base = None if earlier.critic_base == bundle.base_name else _as_stored(earlier.critic_base, run)
+        return replace(start, critic=bundle.critic, scale=scale, critic_base_model=critic_base)
+    if earlier and bundle.source.critic:
+        raise ValuetreeError(
+            f"--critic was fitted to another reward, or another version of it: {earlier.manifest.reward}"
+        )
+    return start  # Another reward's critic is no help.
 
 
 def _store(model: Any, tokenizer: Any, run: Path, resume: bool) -> Path:
@@ -76,12 +89,7 @@ def _store(model: Any, tokenizer: Any, run: Path, resume: bool) -> Path:
         return Path(checkpoint.resolve(checkpoint.manifest.reference_model))
     # A run that is being replaced keeps its own copy until the new one is safe.
     folder = next(path for n in count(1) if not (path := run / ("base" if n == 1 else f"base-{n}")).exists())
-    copy = twin(model)
-    if isinstance(copy, PeftModel):
-        for weight in copy.parameters():
-            weight.data = weight.data.to("cpu", copy=True)  # Merging writes to them.
-        copy = copy.merge_and_unload()
-    copy.save_pretrained(folder)
+    merged(model).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     (folder / COPY_MARK).touch()
     return folder

@@ -54,7 +54,7 @@ class Plan:
     def _row(self, finished: Finished) -> dict[str, Any]:
         task = self.tasks[finished.number]
         row: dict[str, Any] = {"index": finished.number, "sample": finished.sample, "prompt": task.prompt.content}
-        row["completion"] = self.bundle.tokenization.completion(task.ids, finished.tokens)
+        row["completion"] = task.completion(finished.tokens)
         row["token_ids"] = finished.tokens
         if task.prompt.reference is not None:
             row["reference"] = task.prompt.reference
@@ -73,7 +73,7 @@ class Plan:
 def plan_decoding(bundle: ModelBundle, prompts: Sequence[Prompt], method: Method, generation: Generation) -> Plan:
     check_size(len(prompts), generation.samples)
     check_needs(bundle.source, method, bundle.checkpoint, bundle.given)
-    generation = _with_defaults(generation, bundle.manifest)
+    generation = with_defaults(generation, bundle.manifest)
     if "critic" not in method.needs():
         generation = generation.model_copy(update={"mix": None})
     backends, fingerprints = _backends(bundle, method, generation.mix)
@@ -95,13 +95,14 @@ def plan_decoding(bundle: ModelBundle, prompts: Sequence[Prompt], method: Method
     return Plan(bundle, generation, tasks, driver, fingerprints)
 
 
-def _with_defaults(generation: Generation, manifest: Manifest | None) -> Generation:
+def with_defaults(generation: Generation, manifest: Manifest | None) -> Generation:
+    """What is not given is as the checkpoint was trained."""
     length = generation.max_new_tokens or (manifest.max_new_tokens if manifest else _DEFAULT_LENGTH)
     ban_eos = bool(manifest and manifest.ban_eos) if generation.ban_eos is None else generation.ban_eos
     if manifest and length > manifest.max_new_tokens:
         warn(f"the checkpoint was trained on {manifest.max_new_tokens} new tokens; past them its critic guesses")
-    chat = manifest.chat.model_dump(exclude=set(generation.model_dump(exclude_none=True))) if manifest else {}
-    return generation.model_copy(update=chat | {"max_new_tokens": length, "ban_eos": ban_eos})
+    turn = manifest.turn.model_dump(exclude=set(generation.model_dump(exclude_none=True))) if manifest else {}
+    return generation.model_copy(update=turn | {"max_new_tokens": length, "ban_eos": ban_eos})
 
 
 def _backends(
@@ -129,13 +130,13 @@ def _tasks(
         prompts = tokenization.split(prompts, generation.prompt_tokens)
     window = min(window_of(each.body.config) or tokenization.window for each in backends if not each.last_token_only)
     length = generation.max_new_tokens or _DEFAULT_LENGTH
-    return to_tasks(as_chats(prompts, generation), tokenization, length, generation.chat, window)
+    return to_tasks(as_chats(prompts, generation), tokenization, length, generation, window)
 
 
 def _rewards(
     bundle: ModelBundle, scale: Scale | None, mix: Sequence[float] | None, prefixes: Sequence[Prefix]
 ) -> list[float]:
-    samples = [to_sample(prefix.task, prefix.tokens(), bundle.tokenization) for prefix in prefixes]
+    samples = [to_sample(prefix.task, prefix.tokens()) for prefix in prefixes]
     return [scale.total(score.parts, mix) if scale else score.value for score in bundle.reward(samples)]
 
 
@@ -145,4 +146,4 @@ def _calibrate(bundle: ModelBundle, tasks: Sequence[Task], driver: Driver) -> Sc
     jobs = [Job(number, task, [0]) for number, task in enumerate(islice(cycle(tasks), _CALIBRATION_EPISODES))]
     initial = Models(bundle.backend("reference" if bundle.checkpoint else "policy")[0], banned=driver.models.banned)
     sampler = replace(driver, models=initial, method=Sampling(), seed=f"{driver.seed}/calibration")
-    return Scale.fit(bundle.reward, [each.score for each in sampler.scored(jobs, bundle.tokenization, bundle.reward)])
+    return Scale.fit(bundle.reward, [each.score for each in sampler.scored(jobs, bundle.reward)])

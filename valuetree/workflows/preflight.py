@@ -4,11 +4,12 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from valuetree.config.settings import DecodeSettings, Source
+from valuetree.config.settings import DecodeSettings, ExportSettings, Source
 from valuetree.data.prompts import Prompt, read_prompts, to_prompt
 from valuetree.decode.methods.base import Method
 from valuetree.errors import ValuetreeError
 from valuetree.rewards.specs import parse_spec, stored_reward
+from valuetree.runtime.files import read_json, refuse_existing
 from valuetree.runtime.settings import MAX_GENERATIONS, PromptSelection
 from valuetree.storage.checkpoints import REFIT, Checkpoint, is_run, open_checkpoint
 from valuetree.storage.journal import Journal
@@ -65,8 +66,8 @@ def read_inputs(
     Calls given one `read` read a file once. `planned` has the runs that do not exist yet, by their resolved folder.
     """
     checkpoint = None
-    if settings.checkpoint:
-        checkpoint = planned.get(Path(settings.checkpoint).resolve()) or open_checkpoint(settings.checkpoint)
+    if settings.checkpoint_name:
+        checkpoint = planned.get(Path(settings.checkpoint_name).resolve()) or open_checkpoint(settings.checkpoint_name)
     check_needs(settings, method, checkpoint)
     places = [
         Path(settings.critic or settings.checkpoint or ""),
@@ -98,3 +99,13 @@ def check_results_folder(folder: Path) -> None:
     for name, mark in (("results.json", b'"format_version"'), ("report.html", b'content="valuetree"')):
         if (folder / name).exists() and mark not in (folder / name).read_bytes()[:1000]:
             raise ValuetreeError(f"the comparison would replace your {folder / name}: choose another --output_dir")
+
+
+def check_export_folder(settings: ExportSettings, checkpoint: Checkpoint) -> None:
+    folder = Path(settings.output_dir)
+    if checkpoint.path.resolve().is_relative_to(folder.resolve()):
+        raise ValuetreeError(f"{folder} holds the checkpoint itself: choose another --output_dir")
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        if not (folder / "manifest.json").is_file() or not read_json(folder / "manifest.json").get("exported"):
+            raise ValuetreeError(f"{folder} exists and is not an export: choose another --output_dir")
+        refuse_existing([folder], settings.overwrite)

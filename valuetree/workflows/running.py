@@ -12,7 +12,7 @@ from valuetree.config.sweeps import Comparison
 from valuetree.rewards.specs import stored_reward
 from valuetree.runtime.console import say
 from valuetree.runtime.files import read_json, refuse_missing_folder, write_json
-from valuetree.storage.checkpoints import REFIT, RUN_FILES, Checkpoint, Manifest, checkpoints_in, remove_run
+from valuetree.storage.checkpoints import BEST, REFIT, RUN_FILES, Checkpoint, Manifest, checkpoints_in, remove_run
 from valuetree.train.settings import CriticSettings, FitSettings
 from valuetree.workflows.preflight import check_results_folder, read_inputs
 from valuetree.workflows.training import critic_settings, run_training, training_inputs
@@ -31,6 +31,8 @@ def check_stages(trainings: Sequence[Training], comparison: Comparison) -> None:
             training_inputs(stage)
             run = Path(stage.output_dir).resolve()
             planned[run] = Checkpoint(run / "checkpoints/planned", Manifest.model_construct(reward=stage.reward))  # type: ignore[call-arg,arg-type]
+            if stage.eval_prompts:
+                planned[run / BEST] = planned[run]
     check_results_folder(Path(comparison.settings.output_dir))
     read: dict[Any, Any] = {}
     scorers = [comparison.scoring.fluency_model, comparison.scoring.coherence_model, comparison.scoring.mauve_model]
