@@ -1,4 +1,4 @@
-# The best way that we have found to meet a classifier's goal: valuetree decode --config best --checkpoint runs/demo
+# `steer` as tuned for sentiment, where the classifier may be asked: valuetree decode --config best --checkpoint runs/demo
 decode: &best
   method: steer
   top_p: 0.5

@@ -13,7 +13,7 @@ train:
   max_new_tokens: 20
   ban_eos: true
   # Together these hold the policy near 5 nats from the base model; a lower price or a constant rate lets KL reach 10.
-  kl_coef: 0.2
+  kl_coef: 0.18
   learning_rate: 7.5e-4
   critic_learning_rate: 1e-3
   lr_schedule: linear
@@ -37,7 +37,6 @@ decode:
 compare:
   prompts: demo:test/negative
   limit: 64
-  reward: sentiment:positive
   metrics: [goal_rate, perplexity, coherence, degenerate]
   baseline: PPO
   methods:

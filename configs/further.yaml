@@ -4,7 +4,7 @@
 extends: best
 
 train:
-  model: runs/demo/checkpoints/step-000020/policy
+  model: runs/demo/checkpoints/step-000056/policy
   reward: sentiment:positive
   prompts: demo:train/negative
   steps: 10

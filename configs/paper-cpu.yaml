@@ -16,8 +16,8 @@ run:
   trainings:
     positive: {reward: "sentiment:positive"}
     negative: {reward: "sentiment:negative"}
-    positive-4x: {continues: positive, steps: 48}
-    negative-4x: {continues: negative, steps: 48}
+    positive-4x: {continues: positive, steps: 60}
+    negative-4x: {continues: negative, steps: 60}
 
 compare:
   limit: 128

@@ -10,8 +10,8 @@ run:
   trainings:
     positive: {reward: "sentiment:positive"}
     negative: {reward: "sentiment:negative"}
-    positive-4x: {continues: positive, steps: 400}
-    negative-4x: {continues: negative, steps: 400}
+    positive-4x: {continues: positive, steps: 500}
+    negative-4x: {continues: negative, steps: 500}
 
 compare:
   methods:
@@ -26,7 +26,7 @@ compare:
     - {<<: *positive, name: "positive: base model", untrained: true}
     - {<<: *positive, name: "positive: PPO + best-of-n", method: best-of-n}
     - {<<: *positive, name: "positive: best-of-n by reward", method: best-of-n, guide: reward}
-    - {<<: *positive, name: "positive: PPO + stepwise-value", method: stepwise-value}
+    - {<<: *positive, name: "positive: PPO + stepwise-value", method: stepwise-value, branching: 10, anneal: true}
     - {<<: *positive, name: "positive: PPO, 4x steps", checkpoint: "{output_dir}/positive-4x"}
     - {<<: *positive, name: "positive: PPO-MCTS[R]", method: mcts, guide: reward}
     - {<<: *positive, name: "positive: PPO-MCTS", method: mcts}

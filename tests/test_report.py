@@ -22,9 +22,21 @@ def results(run, assets, tmp_path_factory):
     methods = [
         {"name": "<b>plain</b>", "method": "sample"},
         {"name": "search", "method": "mcts", "simulations": [4, 9]},
+        {"method": "guided"},
+        {"name": "rerank", "method": "best-of-n", "guide": "reward"},
     ]
     (folder / "my.yaml").write_text(
-        yaml.safe_dump({"compare": {"methods": methods, "fluency_model": assets.gpt2, "samples": 2, "ban_eos": True}})
+        yaml.safe_dump(
+            {
+                "compare": {
+                    "methods": methods,
+                    "fluency_model": assets.gpt2,
+                    "samples": 2,
+                    "ban_eos": True,
+                    "goal_threshold": 0.5,
+                }
+            }
+        )
     )
     assert (
         main(
@@ -82,13 +94,88 @@ def test_a_click_opens_that_tokens_tree_and_text_stays_text(results, visit):
     page.locator(".prompt").nth(1).locator(".methods > div").nth(2).locator(".searched").nth(3).click()
     assert page.locator("#explorer-title").inner_text() == "search simulations=9: token 4 of 5"
     cells = page.locator("#tree tr:has(.chosen) td").all_inner_texts()
-    assert list(map(float, cells[1:])) == pytest.approx([chosen["prior"], chosen["visits"], chosen["q"]], abs=0.0051)
+    assert list(map(float, cells[1:4])) == pytest.approx([chosen["prior"], chosen["visits"], chosen["q"]], abs=0.0051)
+    weights = [child["visits"] ** (1 / (2 * (1 - 3 / 5))) for child in tree["children"]]
+    assert float(cells[4][:-1]) == pytest.approx(100 * weights[tree["children"].index(chosen)] / sum(weights), abs=0.51)
+    assert set(page.locator("#tree .unvisited td:nth-child(4)").all_inner_texts()) == {""}
     assert page.locator("#tree tr:has-text('favourite') td").nth(2).inner_text() == str(tree["children"][0]["visits"])
     page.click("#later")
     assert page.locator("#explorer-title").inner_text().endswith("token 5 of 5")
     page.click("#close")
     page.set_viewport_size({"width": 375, "height": 700})
     page.wait_for_function("() => document.documentElement.scrollWidth <= 375")
+    expect(page.locator("#more")).to_be_visible()
+
+
+def test_the_first_screen_says_what_was_run_and_the_table_sorts_and_copies(results, visit):
+    page, stored = visit(results / "report.html"), json.loads((results / "results.json").read_text())["results"]
+    assert all(
+        word in page.inner_text("#facts") for word in ("gpt2", "positive", "9 from prompts.json", "CPU", "samples 2")
+    )
+    assert max(stored, key=lambda each: each["goal_rate"])["name"] in page.locator(".verdict").first.inner_text()
+    assert page.locator("#results tbody tr:has(td:text-is('yes')) th").all_inner_texts() == ["rerank"]
+    assert all(page.locator("#results thead small").all_inner_texts()[1:])
+    page.click("#results thead button:text-is('reward')")
+    ranked = sorted(stored, key=lambda each: -each["reward"])
+    assert page.locator("#results tbody th").all_inner_texts() == [each["name"] for each in ranked]
+
+    page.evaluate(
+        "window.addEventListener('copy', (event) => (window.text = event.clipboardData.getData('text/plain')))"
+    )
+    page.click("[data-copy=sheet]")
+    sheet = page.evaluate("window.text")
+    rows = list(csv.DictReader(sheet.splitlines(), delimiter="\t"))
+    assert [float(row["reward"]) for row in rows] == pytest.approx([each["reward"] for each in ranked], abs=1e-4)
+    for form, ending in (("markdown", " |"), ("latex", r"\end{tabular}")):
+        page.click(f"[data-copy={form}]")
+        assert page.evaluate("window.text").endswith(ending)
+    page.evaluate("getSelection().selectAllChildren(document.getElementById('results'))")
+    page.keyboard.press("Control+C")
+    assert page.evaluate("window.text") == sheet
+
+
+def test_samples_filter_sort_and_show_what_was_found(results, visit):
+    page = visit(results / "report.html")
+    scored = json.loads((results / "generations/guided.jsonl.scores.json").read_text())["measures"]["reward"]["values"]
+    page.select_option("#method", label="guided")
+    page.select_option("#order", label="Lowest reward first")
+    assert set(page.locator(".methods h3").all_inner_texts()) == {"guided"}
+    assert float(page.locator(".methods small").first.inner_text().split()[-1]) == pytest.approx(min(scored), abs=0.006)
+    page.select_option("#method", "")
+    page.select_option("#outcome", "failed")
+    assert page.locator(".failed").count() == page.locator(".methods .text").count() > 0
+    page.select_option("#outcome", "")
+    page.fill("#filter", 'NIGHT "a dark"')
+    assert page.locator(".prompt > .text mark").all_inner_texts() == ["a dark", "night"]
+
+
+def test_the_explorer_works_by_keyboard_and_shows_guided(results, visit):
+    page = visit(results / "report.html")
+    token = page.locator(".prompt").first.locator(".methods > div:has(h3:text-is('guided')) .searched").nth(3)
+    token.press("Enter")
+    assert page.locator("#tree th").all_inner_texts() == ["token", "prior", "advantage", "chance"]
+    page.focus("#later")
+    for key, place in (("Enter", 5), ("Enter", 5), ("ArrowLeft", 4)):
+        page.keyboard.press(key)
+        assert page.inner_text("#explorer-title") == f"guided: token {place} of 5"
+        expect(page.locator("#later")).to_be_focused()
+    page.keyboard.press("Escape")
+    expect(token).to_be_focused()
+
+
+def test_a_method_has_one_colour_and_the_page_has_dark_and_print_styles(results, visit):
+    page, colours = visit(results / "report.html"), {}
+    data = json.loads(page.text_content("#data"))
+    for trace in (trace for charts in data["sections"].values() for chart in charts for trace in chart["data"]):
+        colours.setdefault(trace["name"], set()).add(trace["line"]["color"])
+    own = {method["name"]: method["colour"] for method in data["methods"]}
+    assert (colours["guided"], colours["search"]) == ({own["guided"]}, {own["search simulations=4"]})
+    assert any(name.startswith("no critic") for name in colours)
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(21, 24, 30)")
+    page.emulate_media(media="print")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
+    expect(page.locator("nav")).to_be_hidden()
 
 
 def test_ten_thousand_samples_keep_the_page_small(results, visit, cli, tmp_path):
@@ -103,7 +190,7 @@ def test_ten_thousand_samples_keep_the_page_small(results, visit, cli, tmp_path)
     page.click("#next")
     assert page.locator("#page").inner_text() == "2 of 500"
     assert page.locator("#prompts *").count() < 300
-    page.fill("#filter", "TEXT 9999")
+    page.fill("#filter", "9999 TEXT")
     assert page.locator(".prompt > .text").all_inner_texts() == ["prompt 2499."]
 
 

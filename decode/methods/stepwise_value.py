@@ -16,6 +16,8 @@ class StepwiseValue(Method):
     """Divides the values before sampling."""
     policy_weight: NonNegative = 0.0
     """Weight of the policy's log-probability beside the value."""
+    anneal: bool = False
+    """Lower the temperature linearly towards 0 along the completion."""
 
     def needs(self) -> set[Need]:
         return {"critic"}
@@ -24,8 +26,9 @@ class StepwiseValue(Method):
         while not node.done:
             options = yield from search.options(node, self.branching)
             values = yield from search.values([node.child(token) for token in options.tokens])
+            left = 1 - node.prefix.depth / node.prefix.task.max_new_tokens if self.anneal else 1
             logits = [
-                value / self.temperature + self.policy_weight * log(max(probability, float_info.min))
+                value / (self.temperature * left) + self.policy_weight * log(max(probability, float_info.min))
                 for value, probability in zip(values, options.probabilities, strict=True)
             ]
             node = node.child(options.tokens[softmax_choice(logits, search.rng)])

@@ -73,20 +73,20 @@ def _decode(config: Values, flags: Values) -> None:
     else:
         rows = plan.all_rows(world, settings.method)
         if world.is_main:
-            _print_rows(rows, as_json=bool(settings.prompts))
+            _print_rows(rows, plan.generation.model_dump() | method.model_dump(), as_json=bool(settings.prompts))
 
 
 def _explain_file(path: Path, samples: int) -> None:
-    rows = read_generations(path).rows
+    read = read_generations(path)
     for index, trees in read_beside(path, "trees").get("trees", {}).items():
-        row = rows[int(index) * samples]
-        explain(row.prompt.text, row.token_ids or [], trees)
+        row = read.rows[int(index) * samples]
+        explain(row.prompt.text, row.token_ids or [], trees, read.meta["settings"])
 
 
-def _print_rows(rows: Sequence[Values], as_json: bool) -> None:
+def _print_rows(rows: Sequence[Values], settings: Values, as_json: bool) -> None:
     for row in rows:
         if "trees" in row:
-            explain(as_text(row["prompt"]), row["token_ids"], row.pop("trees"))
+            explain(as_text(row["prompt"]), row["token_ids"], row.pop("trees"), settings)
         if as_json:
             print(json.dumps(row, default=str))
         else:

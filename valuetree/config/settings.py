@@ -110,8 +110,8 @@ class DecodeSettings(Source, Generation, PromptSelection, Output):
             raise ValueError("give either --checkpoint DIR or --model ID")
         if (self.prompt is None) == (self.prompts is None):
             raise ValueError("give either --prompt TEXT or --prompts FILE")
-        if self.explain and self.method != "mcts":
-            raise ValueError("--explain shows a search tree, so it needs --method mcts")
+        if self.explain and self.method not in ("mcts", "guided"):
+            raise ValueError("--explain shows each token's choice, so it needs --method mcts or guided")
         return self
 
 

@@ -9,14 +9,16 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from valuetree.errors import ValuetreeError
-from valuetree.report import charts
-from valuetree.report.table import table_notes, table_rows
+from valuetree.report import charts, overview
+from valuetree.report.explain import with_chances
+from valuetree.report.table import latex_table, markdown_table, spreadsheet, table_cells, table_notes, table_rows
 from valuetree.rewards.specs import without_folders
 from valuetree.rewards.weighted_sum import Scale
 from valuetree.runtime.files import appended_lines, check_format, read_json, write_atomically
 from valuetree.storage.checkpoints import PartScale
 from valuetree.storage.generations import FORMAT_VERSION, Generations, costs, read_beside, read_generations
 
+_SCRIPTS = ("elements", "table", "explorer", "completions", "page")
 _MARK = '<meta name="generator" content="valuetree">'
 
 
@@ -33,25 +35,49 @@ def write_report(folder: Path) -> Path:
         raise ValuetreeError(f"{folder} holds no results, generations or training run")
     values = {path: read_beside(path, "values") for path in generations}
     summaries = list(results.values())
+    colours = charts.colours_of(summaries)
     sections = {
-        "Trade-offs": charts.trade_offs(summaries),
-        "Sweeps": charts.sweeps(summaries),
+        "Trade-offs": charts.trade_offs(summaries, colours),
+        "Sweeps": charts.sweeps(summaries, colours),
         "Training": charts.training_curves(runs),
-        "The critic's calibration": charts.calibration(_calibration(results, generations, values)),
+        "The critic's calibration": charts.calibration(_calibration(results, generations, values), colours),
     }
     data = {
         "sections": {title: made for title, made in sections.items() if made},
-        "methods": [results[path]["name"] for path in generations],
+        "methods": [{"name": results[path]["name"], "colour": colours[results[path]["name"]]} for path in generations],
+        "copies": _copies(summaries),
         "prompts": _prompts(generations, values),
     }
-    html, style, script = (Path(__file__).with_suffix(suffix).read_text("utf-8") for suffix in (".html", ".css", ".js"))
+    html, style = (Path(__file__).with_suffix(suffix).read_text("utf-8") for suffix in (".html", ".css"))
+    script = "\n".join((Path(__file__).parent / f"scripts/{name}.js").read_text("utf-8") for name in _SCRIPTS)
     template = jinja2.Environment(autoescape=True).from_string(html)
     title = folder.resolve().parent.name if folder.resolve().name == "results" else folder.resolve().name
     embedded = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")  # No text can close the script element.
-    table = {"rows": table_rows(summaries), "notes": table_notes(summaries)}
-    html = template.render(table, title=title, data=embedded, style=style, script=script, plotly=get_plotlyjs())
+    metas = {path: generations[path].meta if path in generations else {} for path in results}
+    content = {
+        "facts": overview.facts(summaries, list(metas.values())),
+        "verdicts": overview.verdicts(summaries),
+        "rows": table_cells(summaries),
+        "notes": table_notes(summaries),
+        "colours": [colours[each["name"]] for each in summaries],
+        "settings": [(results[path]["name"], overview.method_settings(meta)) for path, meta in metas.items() if meta],
+    }
+    html = template.render(content, title=title, data=embedded, style=style, script=script, plotly=get_plotlyjs())
     write_atomically(page, [html])
     return page
+
+
+def _copies(summaries: list[dict[str, Any]]) -> dict[str, Any]:
+    """The table in each form that it is copied as: its lines, and how many of them come before the rows."""
+    if not summaries:
+        return {}
+    rows = table_rows(summaries)
+    forms = {
+        "sheet": (spreadsheet(summaries, "\t"), 1),
+        "markdown": (markdown_table(rows), 2),
+        "latex": (latex_table(rows), 4),
+    }
+    return {form: {"lines": text.split("\n"), "head": head} for form, (text, head) in forms.items()}
 
 
 def _visible(folder: Path, pattern: str) -> list[Path]:
@@ -87,10 +113,6 @@ def _runs(folder: Path, used: list[str | None]) -> dict[str, list[dict[str, Any]
     return {name: rows for name, rows in runs.items() if rows and all("step" in row for row in rows)}
 
 
-def _rewards(path: Path) -> list[float] | None:
-    return read_beside(path, "scores").get("measures", {}).get("reward", {}).get("values")
-
-
 def _normalised_rewards(path: Path, stored: dict[str, Any]) -> list[float] | None:
     """On the critic's scale. A file that was scored by some other reward says nothing of its calibration."""
     scored = read_beside(path, "scores").get("measures", {}).get("reward")
@@ -124,10 +146,13 @@ def _prompts(generations: dict[Path, Generations], values: dict[Path, Any]) -> l
     """Each prompt with every method's samples of it."""
     prompts: dict[str, list[dict[str, Any]]] = {}
     for method, (path, read) in enumerate(generations.items()):
-        trees, rewards = read_beside(path, "trees").get("trees", {}), _rewards(path)
+        trees, scores = read_beside(path, "trees").get("trees", {}), read_beside(path, "scores")
+        scored = scores.get("measures", {}).get("reward", {})
+        rewards, goals = scored.get("values"), scores.get("goals") or scored.get("goals")
         for number, row in enumerate(read.rows):
             sample: dict[str, Any] = {"method": method, "pieces": [row.completion]}
             if own := trees.pop(str(row.group), None):  # The prompt's first sample.
+                own = with_chances(own, read.meta["settings"])
                 chosen = [
                     next(child for child in tree["children"] if child["token"] == token)
                     for tree, token in zip(own, row.token_ids or [], strict=True)
@@ -138,5 +163,7 @@ def _prompts(generations: dict[Path, Generations], values: dict[Path, Any]) -> l
                 sample |= values[path]["rows"][number]
             if rewards and rewards[number] is not None:
                 sample["reward"] = round(rewards[number], 3)
+            if goals:
+                sample["met"] = bool(goals[number])
             prompts.setdefault(row.prompt.text, []).append(sample)
     return [{"text": text, "samples": samples} for text, samples in prompts.items()]

@@ -107,7 +107,9 @@ def _score(entry: Entry, evaluator: Evaluator) -> Evaluation:
     say(f"scoring {entry.name}")
     stored = read_beside(entry.path, "scores").get("measures", {})
     save = partial(write_beside, entry.path, "scores", {"measures": stored})
-    return evaluator.evaluate(read_generations(entry.path), entry.decode.reward, entry.judge, stored, save)
+    result = evaluator.evaluate(read_generations(entry.path), entry.decode.reward, entry.judge, stored, save)
+    write_beside(entry.path, "scores", {"measures": stored, "goals": result.samples.get("goal_rate")})
+    return result
 
 
 def _summary(entry: Entry, scored: dict[str, Evaluation], comparison: Comparison) -> dict[str, Any]:
