@@ -6,14 +6,14 @@ train:
   model: distilbert/distilgpt2
   prompts: [demo:train/neutral, demo:train/negative, demo:train/negative]
   steps: 14
-  critic_steps: 42
+  critic_steps: 35
   samples_per_prompt: 4
   critic_top_k: 40
   critic_strength: 3
   max_new_tokens: 20
   ban_eos: true
   # Together these hold the policy near 5 nats from the base model; a lower price or a constant rate lets KL reach 10.
-  kl_coef: 0.18
+  kl_coef: 0.16
   learning_rate: 7.5e-4
   critic_learning_rate: 1e-3
   lr_schedule: linear

@@ -4,7 +4,7 @@
 extends: best
 
 train:
-  model: runs/demo/checkpoints/step-000056/policy
+  model: runs/demo/checkpoints/step-000049/policy
   reward: sentiment:positive
   prompts: demo:train/negative
   steps: 10
