@@ -11,9 +11,9 @@ from valuetree.runtime.settings import NonNegative, Width
 
 
 class Guided(Method):
-    strength: NonNegative = 7.0
+    strength: NonNegative = 8.0
     """How hard the critic steers; 0 is top-k sampling."""
-    branching: Width = 40
+    branching: Width = 30
     """How many of the likeliest next tokens to consider."""
 
     def needs(self) -> set[Need]:
