@@ -4,7 +4,7 @@ compare:
   prompts: "{prompts}"
   limit: 512
   reward: sentiment:positive
-  metrics: [goal_rate, perplexity, coherence, degenerate]
+  metrics: [goal_rate, coherence, degenerate]
   coherence_model: sentence-transformers/all-mpnet-base-v2
   judge: nli:positive
   judge_dtype: bfloat16  # Slower than float32 on a CPU without bf16 instructions.
@@ -13,11 +13,12 @@ compare:
   methods:
     - {name: PPO, method: sample}
     - {name: PPO-MCTS, method: mcts}
-    - {name: "best-of-8, top-p 0.9", method: best-of-n, guide: reward, candidates: 8, baseline: PPO-MCTS}
-    - {name: "best-of-8, top-p 0.5", method: best-of-n, guide: reward, candidates: 8, top_p: 0.5, baseline: PPO-MCTS}
+    - {name: "best-of-10, top-p 0.9", method: best-of-n, guide: reward, baseline: PPO-MCTS}
+    - {name: "best-of-10, top-p 0.5", method: best-of-n, guide: reward, top_p: 0.5, baseline: PPO-MCTS}
+    - &weaker {name: guided, method: guided, mix: [1.5, 1.3, 0.7], strength: [3], judge: null}
     - {name: guided, method: guided, mix: [1.5, 1.3, 0.7]}
+    - {<<: *weaker, strength: [14]}
     - {name: guided-strong, method: guided, strength: 15, branching: 25, mix: [1.5, 0.3, 0.5]}
-    - {name: guided, method: guided, mix: [1.5, 1.3, 0.7], strength: [2, 4, 14], judge: null}
     - &large
       name: GPT-2 large
       method: sample

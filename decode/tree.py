@@ -55,13 +55,13 @@ class Forks(dict[SlotOwner, Any]):
 class Prefix:
     """A token after its parent's tokens. It owns a slot in the cache of each back end that has read it."""
 
-    __slots__ = ("answers", "depth", "forks", "logprob", "parent", "prefetched", "slots", "task", "token")
+    __slots__ = ("answers", "depth", "held_forks", "logprob", "parent", "prefetched", "slots", "task", "token")
 
     def __init__(self, task: Task, parent: Prefix | None, token: int, depth: int) -> None:
         self.task, self.parent, self.token = task, parent, token
         self.depth = depth  # Generated tokens: 0 at the prompt's last token, and negative before it.
         self.logprob = 0.0
-        self.forks: ref[Forks] | None = None  # Alive while its node or a child's is.
+        self.held_forks: ref[Forks] | None = None
         self.slots: dict[SlotOwner, int] = {}
         self.answers: dict[Hashable, Any] = {}  # By query, so that an answer serves only the question that was asked.
         self.prefetched: dict[Hashable, Any] = {}  # Answers that no search has asked for yet.
@@ -69,6 +69,11 @@ class Prefix:
     def __del__(self) -> None:
         for cache, slot in self.slots.items():
             cache.free.append(slot)
+
+    def forks(self) -> Forks:
+        """They last as long as its node or a child's does. After that, what is put here is dropped."""
+        held = self.held_forks() if self.held_forks else None
+        return Forks() if held is None else held
 
     def generated(self) -> list[Prefix]:
         """The positions after the prompt, in order."""
@@ -109,7 +114,7 @@ class Node:
     def __init__(self, prefix: Prefix, done: bool = False, parent_forks: Forks | None = None) -> None:
         self.prefix, self.done = prefix, done
         self._forks, self._parent_forks = Forks(), parent_forks
-        prefix.forks = ref(self._forks)
+        prefix.held_forks = ref(self._forks)
         self.children: dict[int, Node] = {}
 
     @classmethod

@@ -159,3 +159,13 @@ def test_a_program_can_capture_and_silence_the_messages(run, caplog, capsys):
     with caplog.at_level(logging.ERROR, "valuetree"):
         decoder.generate(["a"], max_new_tokens=6)
     assert capsys.readouterr().err == ""
+
+
+def test_a_format_2_checkpoint_opens_whole_and_resumes(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1.with_name("format-2"), tmp_path / "copy"))
+    stored = tiny.rows("guided.jsonl")
+    prompts = [row["prompt"] for row in stored if row["sample"] == 0]
+    assert valuetree.Decoder("run/best").decode(prompts, "guided", samples=2, strength=300, mix="1,2") == stored
+    assert tiny.probe("run") == pytest.approx(json.loads(Path("probe.json").read_text()), abs=1e-4)
+    cli("train", "--config", "run/config.yaml", "--resume", "--critic_steps", 2)
+    assert [row["step"] for row in tiny.rows("run/metrics.jsonl")] == [1, 2, 3, 4]

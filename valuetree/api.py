@@ -45,7 +45,7 @@ def _listed(items: Iterable[Any]) -> list[Any]:
 def _method(method: MethodSpec, settings: dict[str, Any], others: Iterable[str] = ()) -> Method:
     """`others` are the settings beside the method's that a misspelt one may have meant."""
     if isinstance(method, Method):
-        method, settings = type(method), method.model_dump(exclude_unset=True) | settings
+        return _method(type(method), method.model_dump(exclude_unset=True) | settings, others)
     kind = method_class(method) if isinstance(method, str) else checked_class(method)
     refuse_taken_names(kind)
     Generation.refuse_unknown(settings, {*others, *method_keys(), *kind.model_fields})

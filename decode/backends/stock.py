@@ -103,7 +103,7 @@ class StockRunner(Runner):
         return self.mode.cache and prefix.depth > 0 and self._position(prefix) < self.rope_switch
 
     def _fork_of(self, prefix: Prefix) -> Fork | None:
-        return ((prefix.forks and prefix.forks()) or {}).get(self.cache)
+        return prefix.forks().get(self.cache)
 
     def _batches(self, prefixes: Sequence[Prefix], whole: bool) -> Iterator[Sequence[Prefix]]:
         groups = defaultdict(list)
@@ -184,9 +184,7 @@ class StockRunner(Runner):
         for prefix, fork in made.items():
             self._forks.add(fork)
             self.fork_bytes = max(self.fork_bytes, fork.data.nbytes)
-            holder = prefix.forks and prefix.forks()
-            if holder is not None:
-                holder[self.cache] = fork
+            prefix.forks()[self.cache] = fork
         return made
 
 

@@ -120,7 +120,7 @@ def _load_own_methods(config: Mapping[str, Any]) -> None:
         names = place.get("method") if isinstance(place, dict) else None
         for name in names if isinstance(names, list) else [names]:
             if ".py:" in str(name):
-                method_class(name)
+                method_class(str(name))
 
 
 def _section(config: Mapping[str, Any], command: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from valuetree.errors import ValuetreeError, brief
 
@@ -44,7 +45,7 @@ def push(folder: Path, repository: str, public: bool, overwrite: bool) -> None:
             raise ValuetreeError(f"{repository} is not empty: choose another, or pass --overwrite if it is an export")
         earlier = json.loads(Path(api.hf_hub_download(repository, "manifest.json")).read_bytes()) if there else {}
         stale = (there & earlier.get("files", {}).keys()) - files.keys()
-        operations = [*map(CommitOperationAdd, files, files.values()), *map(CommitOperationDelete, stale)]
+        operations: list[Any] = [*map(CommitOperationAdd, files, files.values()), *map(CommitOperationDelete, stale)]
         api.create_commit(repository, operations, commit_message="Export from valuetree")
     except ValuetreeError:
         raise

@@ -52,7 +52,7 @@ def training_inputs(
         parse_spec(reward)
     refuse_to_clobber(run, settings.resume, settings.overwrite)
     critic, doomed = getattr(settings, "critic", None), [*checkpoints_in(run), run / REFIT]
-    for name in filter(None, [source, critic and is_run(Path(critic)) and open_checkpoint(critic).path]):
+    for name in [source, *([str(open_checkpoint(critic).path)] if critic and is_run(Path(critic)) else ())]:
         if any(Path(name).resolve().is_relative_to(own.resolve()) for own in doomed):
             raise ValuetreeError(f"the run starts from {name}, which it would delete: choose another --output_dir")
     prompts = prompts or [prompt for name in settings.prompts for prompt in read_prompts(name, settings)]
