@@ -1,5 +1,6 @@
 """What every reward takes and gives."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -57,3 +58,8 @@ def score_all(reward: Reward, samples: Sequence[Sample], label: str) -> list[Sco
             scores += reward(samples[start : start + 256])
             advance(min(256, len(samples) - start))
     return scores
+
+
+def without_folders(name: str) -> str:
+    """A reward's name as it stays when its files move."""
+    return re.sub("/[^:]*/", "", name)

@@ -152,8 +152,3 @@ def _load_plain(term: Term, runtime: Runtime) -> Reward:
     if kind == "zero-shot":
         return ZeroShotReward(name, target, [label.strip() for label in detail.split(",")], runtime)
     return Coherence(name, target, runtime) if kind == "coherence" else ScalarReward(name, target, runtime)
-
-
-def without_folders(name: str) -> str:
-    """A reward's name as it stays when its files move."""
-    return re.sub("/[^:]*/", "", name)

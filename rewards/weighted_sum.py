@@ -7,7 +7,7 @@ from math import copysign
 from typing import NamedTuple
 
 from valuetree.rewards.function import FunctionReward
-from valuetree.rewards.reward import Reward, Sample, Score
+from valuetree.rewards.reward import Reward, Sample, Score, without_folders
 from valuetree.storage.checkpoints import PartScale
 
 
@@ -20,7 +20,9 @@ class WeightedSum:
     """Its value is the parts' raw weighted sum, and its goal is the first part's."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
-        self.parts, self.names = parts, [part.reward.name for part in parts]
+        self.parts, names = parts, [without_folders(part.reward.name) for part in parts]
+        # For logs and tables, where two lambdas must not share a column.
+        self.names = [f"{name} ({n})" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
         terms = [
             ("-" if weight < 0 else "+", f"{abs(weight):g}*" * (abs(weight) != 1) + reward.name)
             for reward, weight in parts

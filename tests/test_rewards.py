@@ -221,3 +221,9 @@ def test_functions_differ_by_their_code_and_constants_but_not_their_state():
     signatures = [load_reward(each, Runtime()).signature for each in functions]
     assert signatures[0] == signatures[1]
     assert len(set(signatures)) == 6
+
+
+def test_parts_of_one_name_keep_their_own_columns():
+    parts = [lambda completions: [1], lambda completions: [2]]
+    found = valuetree.evaluate([{"prompt": "a", "completion": "b"}], reward=parts, metrics=["reward"])
+    assert [found[f"reward/python:<lambda> ({n})"] for n in (1, 2)] == [1, 2]

@@ -11,7 +11,7 @@ import yaml
 
 from valuetree.errors import ValuetreeError
 from valuetree.models.structure import digest
-from valuetree.rewards.specs import without_folders
+from valuetree.rewards.reward import without_folders
 from valuetree.runtime import files
 from valuetree.runtime.console import warn
 from valuetree.runtime.settings import Turn

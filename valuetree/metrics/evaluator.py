@@ -15,8 +15,8 @@ from valuetree.metrics.readers import LanguageReader
 from valuetree.metrics.settings import Scoring
 from valuetree.models.encoders import SentenceEncoder
 from valuetree.models.loading import load_tokenizer
-from valuetree.rewards.reward import Reward, Sample, Score, score_all
-from valuetree.rewards.specs import Spec, load_reward, runs_code, stored_reward, without_folders
+from valuetree.rewards.reward import Reward, Sample, Score, score_all, without_folders
+from valuetree.rewards.specs import Spec, load_reward, runs_code, stored_reward
 from valuetree.runtime.console import warn
 from valuetree.runtime.devices import resolved
 from valuetree.storage.generations import Generations, Row, costs
@@ -120,7 +120,7 @@ class Evaluator:
         if threshold is not None:
             parts = found.get("parts") or [[value and value / model.parts[0].weight] for value in found["values"]]
             goals = [100.0 * bool(Score(0, parts=tuple(own)).meets(threshold)) for own in parts]
-            result.note(f"the goal is {without_folders(model.names[0])} of {threshold:g} or more")
+            result.note(f"the goal is {model.names[0]} of {threshold:g} or more")
         if not goals and self.asked & {"goal_rate", "pass_at_k"} and not judge:
             raise ValuetreeError("goal_rate needs classes, and this reward has none: add --goal_threshold or a --judge")
         result.samples |= {"rewards": found["values"]} | ({"goals": goals} if goals else {})

@@ -11,7 +11,6 @@ import plotly.graph_objects as go
 from plotly.colors import qualitative
 
 from valuetree.report.table import Result
-from valuetree.rewards.specs import without_folders
 from valuetree.storage.checkpoints import recent_explained_variance
 
 Colours = Mapping[str, str]
@@ -113,12 +112,7 @@ def _tick(result: Result) -> Any:
 
 def training_curves(runs: Mapping[str, Sequence[Result]]) -> list[dict[str, Any]]:
     charts = []
-    parts = {
-        key: f"Part: {without_folders(key.removeprefix('reward/'))}"
-        for rows in runs.values()
-        for key in rows[0]
-        if key.startswith("reward/")
-    }
+    parts = {key: key for rows in runs.values() for key in rows[0] if key.startswith("reward/")}
     for metric, title in (_CURVES | parts).items():
         points = {name: {row["step"]: row[metric] for row in rows if metric in row} for name, rows in runs.items()}
         mode = "lines+markers" if metric.startswith("eval/") else "lines"

@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from valuetree.report.table import Result
-from valuetree.rewards.specs import without_folders
+from valuetree.rewards.reward import without_folders
 
 Meta = Mapping[str, Any]
 _HEADLINES = {"goal_rate": "goal rate", "reward": "reward", "mauve": "MAUVE", "coherence": "coherence", "div": "div"}

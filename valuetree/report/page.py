@@ -12,7 +12,7 @@ from valuetree.errors import ValuetreeError
 from valuetree.report import charts, overview
 from valuetree.report.explain import with_chances
 from valuetree.report.table import latex_table, markdown_table, spreadsheet, table_cells, table_notes, table_rows
-from valuetree.rewards.specs import without_folders
+from valuetree.rewards.reward import without_folders
 from valuetree.rewards.weighted_sum import Scale
 from valuetree.runtime.files import appended_lines, check_format, read_json, write_atomically
 from valuetree.storage.checkpoints import PartScale

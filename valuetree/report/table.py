@@ -12,7 +12,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from valuetree.rewards.specs import without_folders
 from valuetree.runtime.console import printable
 
 Result = Mapping[str, Any]
@@ -77,7 +76,7 @@ def table_cells(results: Sequence[Result]) -> list[dict[Column, Cell]]:
                 paired = Column(f"{heading} gain", f"+{column.style}", "over the baseline row, prompt by prompt")
                 row[paired] = _cell(gain.get("difference"), gain.get("interval"), paired.style)
         for part in parts:
-            column = Column(f"reward/{without_folders(part.removeprefix('reward/'))}", ".2f", "one part of the reward")
+            column = Column(part, ".2f", "one part of the reward")
             row[column] = _cell(result.get(part), intervals.get(part), column.style)
         row[_CONSULTS] = Cell(result.get("consults_reward", ""))
         row[_POSITIONS] = Cell(

@@ -13,7 +13,8 @@ from valuetree.models.critics import Critic, critic_from, load_critic
 from valuetree.models.loading import absolute, adapter_config, base_of, four_bit, load_model, load_tokenizer
 from valuetree.models.structure import digest, text_config
 from valuetree.models.tokenization import Tokenization
-from valuetree.rewards.specs import load_reward, stored_reward, without_folders
+from valuetree.rewards.reward import without_folders
+from valuetree.rewards.specs import load_reward, stored_reward
 from valuetree.rewards.weighted_sum import Scale, WeightedSum
 from valuetree.runtime.console import warn
 from valuetree.runtime.devices import resolved

@@ -9,7 +9,7 @@ from valuetree.errors import ValuetreeError
 from valuetree.models.adapters import merged
 from valuetree.models.critics import save_critic
 from valuetree.report.card import model_card
-from valuetree.rewards.specs import without_folders
+from valuetree.rewards.reward import without_folders
 from valuetree.runtime import files
 from valuetree.runtime.console import say, warn
 from valuetree.storage import hub
@@ -67,7 +67,7 @@ def _portable(checkpoint: Checkpoint, staging: Path) -> Manifest:
                 copy_model(Path(source), staging / copies[source])
             setattr(manifest, key, copies[source])
     manifest.reward = without_folders(manifest.reward)
-    for part in manifest.reward_parts:
+    for part in manifest.reward_parts:  # Format 1's one part has the reward's whole name.
         part.name = without_folders(part.name)
     return manifest
 
