@@ -1,6 +1,7 @@
 """`make bench`: every speed target, each as a ratio of timings from this one run. See docs/performance.md."""
 
 import argparse
+import copy
 import json
 import platform
 import subprocess
@@ -27,6 +28,7 @@ from valuetree.decode.backends.tree.runner import TreeRunner
 from valuetree.decode.decoder import Driver
 from valuetree.decode.engine import Job
 from valuetree.decode.methods.base import Method
+from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.mcts import Mcts
 from valuetree.decode.methods.sample import Sample
 from valuetree.decode.tree import Task
@@ -40,17 +42,19 @@ Row = tuple[str, float, str]
 TOKENS = 20
 
 
-def load_subject(options: argparse.Namespace) -> tuple[Any, Any, Runner, Runner]:
+def load_subject(options: argparse.Namespace, backend: Any = "tree") -> tuple[Any, Any, Runner, Runner]:
     """A stock model for `generate`, its tokenizer, and the policy and critic that search uses."""
     if options.checkpoint:
-        bundle = ModelBundle(Source(checkpoint=options.checkpoint, device=options.device, dtype=options.dtype))
+        bundle = ModelBundle(
+            Source(checkpoint=options.checkpoint, device=options.device, dtype=options.dtype, backend=backend)
+        )
         # `generate` gets the base model: as fast as the policy with its adapters merged.
         base = ModelBundle(bundle.source.model_copy(update={"untrained": True})).policy
         return base, bundle.tokenization.tokenizer, bundle.backend("policy")[0], bundle.backend("critic")[0]
     model = language_model(options.size, options.dtype).to(device_of(Runtime(device=options.device)))
     weight = torch.randn(1, model.config.hidden_size, generator=torch.Generator().manual_seed(0))
     head = linear_head(weight / weight.norm(), torch.zeros(1), model.device)
-    return model, tokenizer(), verified(model), verified(model, Critic(model, head))
+    return model, tokenizer(), verified(model, None, backend), verified(model, Critic(model, head), backend)
 
 
 class Bench:
@@ -158,7 +162,7 @@ class Bench:
         )
         emitted, networks = len(prompts) * TOKENS, {"critic": self.critic, "policy": self.policy}
         return [
-            ("mcts / model.generate, 64 prompts", search / generate, "<= 4"),
+            ("mcts / model.generate, 64 prompts", search / generate, "<= 3.5"),
             ("  its arithmetic alone / model.generate", self.useful_flops() / rate / generate, ""),
             ("  mcts / our own sample", search / sample, ""),
             *(
@@ -174,6 +178,25 @@ class Bench:
                 for name, each in networks.items()
             ),
         ]
+
+    def guided(self) -> list[Row]:
+        if not self.options.checkpoint:
+            return []  # A random critic has no all-token head.
+        sample, guided = self.race(
+            sample_top_p=lambda: self.decode(Sample(top_p=0.9), self.prompts),
+            guided=lambda: self.decode(Guided(), self.prompts),
+        )
+        return [("guided / our own sample at top-p 0.9", guided / sample, "<= 1.6")]
+
+    def stock(self) -> list[Row]:
+        other = copy.copy(self)
+        _, _, other.policy, other.critic = load_subject(self.options, "stock")
+        tree, stock = self.race(
+            1,
+            mcts_tree=lambda: self.decode(Mcts(), self.prompts[:64]),
+            mcts_stock=lambda: other.decode(Mcts(), self.prompts[:64]),
+        )
+        return [("mcts on the stock back end / on the tree's, 64 prompts", stock / tree, "<= 3")]
 
     def wide(self) -> list[Row]:
         # A prompt's samples share most rows, so it takes twice the default batch to fill a pass.
@@ -299,7 +322,7 @@ class Bench:
 
 
 def main() -> None:
-    parts = ["batch", "wide", "single", "long", "sampling", "bookkeeping", "ppo"]
+    parts = ["batch", "guided", "stock", "wide", "single", "long", "sampling", "bookkeeping", "ppo"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])

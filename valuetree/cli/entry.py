@@ -1,5 +1,6 @@
 """From the arguments to a command, and from its errors to one line and an exit status."""
 
+import io
 import os
 import signal
 import sys
@@ -63,6 +64,8 @@ def _terminate(number: int, frame: Any) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     before = signal.signal(signal.SIGTERM, _terminate)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = with_underscores(sys.argv[1:] if arguments is None else arguments)
         config = _read_ahead(arguments)
