@@ -58,7 +58,9 @@ def test_all_54_published_searches():
 def first_trees(models, method, jobs):
     class OneToken(Mcts):
         def decode(self, node, search):
-            return (yield from self.step(node, search))
+            node = yield from self.step(node, search)
+            node.done = True
+            return node
 
     return next(Driver(models, OneToken(**method.model_dump()), 0, 1).run(jobs)).trees
 
@@ -190,7 +192,7 @@ def test_an_answer_serves_only_the_question_that_was_asked():
         def decode(self, node, search):
             for k, temperature in [(2, 1.0), (5, 1.0), (5, 3.0), (2, 1.0)]:
                 found.append((yield from search.options(node, k, temperature)))
-            return node
+            return node.child(0)
 
     found, policy = [], Toy()
     tiny.decode(Models(policy), Asks(), [[1]], 1)

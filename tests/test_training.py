@@ -82,7 +82,10 @@ def test_the_linear_schedule_starts_at_the_peak_and_ends_one_step_above_zero(ass
     monkeypatch.setattr(
         Optimizer,
         "step",
-        lambda self, *rest: (rates.append([group["lr"] for group in self.adam.param_groups[1:]]), step(self, *rest)),
+        lambda self, *rest: (
+            rates.append([group["lr"] for group in self.adam.param_groups if group["params"]]),
+            step(self, *rest),
+        ),
     )
     train(tmp_path, assets.gpt2, steps=4, minibatches=1, lr_schedule="linear", critic_learning_rate=0.02)
     torch.testing.assert_close(
@@ -123,8 +126,8 @@ def test_it_learns_and_the_critic_explains_the_returns(assets, tmp_path):
 def test_a_new_process_and_stock_loaders_get_the_same_numbers(assets, tmp_path, lora):
     trainers = []
     with pytest.MonkeyPatch.context() as patch:
-        export = Trainer.export
-        patch.setattr(Trainer, "export", lambda self, folder: (trainers.append(self), export(self, folder)))
+        exporter = Trainer.exporter
+        patch.setattr(Trainer, "exporter", lambda self: (trainers.append(self), exporter(self))[1])
         train(tmp_path, assets.gpt2, lora=lora)
     episode = Episode(0, [4, 5], [6, 7], "", "", Score(0), [])
     with torch.no_grad():
@@ -229,7 +232,8 @@ def test_checkpointing_and_microbatches_change_no_gradient(lora, monkeypatch):
     assert all(gradient.any() for gradient in expected if gradient.dim() == 2)
     calls, checkpoint = [], torch.utils.checkpoint.checkpoint
     monkeypatch.setattr(
-        "valuetree.train.networks.checkpoint", lambda *args, **kwargs: (calls.append(1), checkpoint(*args, **kwargs))[1]
+        "valuetree.train.trainable.checkpoint",
+        lambda *args, **kwargs: (calls.append(1), checkpoint(*args, **kwargs))[1],
     )
     torch.testing.assert_close(gradients(lora=lora, learning_rate=1e-3, gradient_checkpointing=True), expected)
     assert calls
