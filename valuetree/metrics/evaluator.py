@@ -31,7 +31,7 @@ class Evaluator:
     def __init__(self, settings: Scoring) -> None:
         self.settings, self.asked = resolved(settings), set(settings.metrics or ())
         self.metrics: set[str] = set(settings.metrics or _DEFAULT)
-        self._reward = cache(lambda spec, dtype: load_reward(spec, settings.model_copy(update={"dtype": dtype})))
+        self._named = cache(lambda spec, dtype: load_reward(spec, settings.model_copy(update={"dtype": dtype})))
         self._language = cache(lambda name: LanguageReader(name, settings, settings.batch_size))
         self._encoder = cache(lambda name: SentenceEncoder(name, settings, settings.batch_size))
         self._verdicts: dict[Reward, dict[str, Score]] = {}
@@ -112,7 +112,8 @@ class Evaluator:
     def _add_reward(self, result: Evaluation, generations: Generations, spec: Spec | None, judge: str | None) -> None:
         if spec is None or not self.metrics & {"reward", "goal_rate", "pass_at_k", "worst_reward"}:
             return
-        model, meta = self._reward(spec, self.settings.dtype), generations.meta
+        model = self._named(spec, self.settings.dtype) if isinstance(spec, str) else load_reward(spec, self.settings)
+        meta = generations.meta
         found = self._scores(result, generations.rows, "reward", model, None)
         goals, threshold = found["goals"], self.settings.goal_threshold
         if threshold is None and without_folders(meta.get("trained_reward") or "") == without_folders(model.name):
@@ -148,7 +149,7 @@ class Evaluator:
 
     def _add_judge(self, result: Evaluation, rows: Sequence[Row], judge: str) -> None:
         model, first = (
-            self._reward(judge, self.settings.judge_dtype or self.settings.dtype),
+            self._named(judge, self.settings.judge_dtype or self.settings.dtype),
             self.settings.judge_samples,
         )
         goals = self._scores(result, rows, "judge", model, first)["goals"]
