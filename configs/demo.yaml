@@ -46,5 +46,5 @@ compare:
     - {name: best-of-10 by critic, method: best-of-n, top_p: 0.5}
     - {name: best-of-10 by reward, method: best-of-n, top_p: 0.5, guide: reward}
     - {name: PPO-MCTS, method: mcts}
-    - {name: guided, method: guided, mix: [1.5, 1.3, 0.7]}  # More coherence than in training.
+    - {name: guided, method: guided}
     - {name: steer, method: steer, top_p: 0.5}

@@ -116,6 +116,13 @@ def test_a_format_1_critic_is_told_how_to_get_an_all_token_head(cli, tmp_path, m
     decode = ["decode", "--checkpoint", "run", "--prompt", "a", "--method", "guided"]
     assert "valuetree fit-critic --checkpoint" in cli.fails(*decode)
     [function] = re.findall(r"def (\w+)", Path("reward.py").read_text())
+    compare = ["compare", "--checkpoint", "run", "--prompts", "prompts.txt", "--limit", 2, "--output_dir", "table"]
+    compare += ["--reward", f"reward.py:{function}", "--metrics", "reward"]
+    Path("only.yaml").write_text("compare: {methods: [{method: guided}]}")
+    assert "valuetree fit-critic --checkpoint" in cli.fails(*compare, "--config", "only.yaml")
+    done = cli(*compare, "--config", "demo")
+    assert "the row guided is left out" in done.err
+    assert "PPO-MCTS" in done.out
     cli(
         "fit-critic",
         "--checkpoint",

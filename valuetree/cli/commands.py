@@ -28,7 +28,7 @@ from valuetree.runtime.settings import Settings
 from valuetree.storage.checkpoints import open_checkpoint
 from valuetree.storage.generations import read_beside, read_generations
 from valuetree.train.settings import CriticSettings, PpoSettings
-from valuetree.workflows.preflight import check_export_folder, check_results_folder, read_inputs
+from valuetree.workflows.preflight import check_export_folder, check_results_folder, read_inputs, read_rows
 from valuetree.workflows.running import check_stages, run_trainings
 from valuetree.workflows.training import critic_settings, run_training
 
@@ -114,8 +114,7 @@ def _evaluate(config: Values, flags: Values) -> None:
 
 def _run_comparison(comparison: Comparison) -> None:
     check_results_folder(Path(comparison.settings.output_dir))
-    read: dict[Any, Any] = {}
-    prompts = [read_inputs(entry.decode, entry.method, read) for entry in comparison.entries]
+    comparison, prompts = read_rows(comparison)
     say(f"comparing {', '.join(entry.name for entry in comparison.entries)}")
 
     from valuetree.workflows.comparing import compare

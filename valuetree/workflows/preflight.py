@@ -1,14 +1,17 @@
 """What can be refused about a decoding before torch is imported or any model loads."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from valuetree.config.settings import DecodeSettings, ExportSettings, Source
+from valuetree.config.sweeps import Comparison
 from valuetree.data.prompts import Prompt, read_prompts, to_prompt
 from valuetree.decode.methods.base import Method
 from valuetree.errors import ValuetreeError
 from valuetree.rewards.specs import parse_spec, stored_reward
+from valuetree.runtime.console import warn
 from valuetree.runtime.files import read_json, refuse_existing
 from valuetree.runtime.settings import MAX_GENERATIONS, PromptSelection
 from valuetree.storage.checkpoints import REFIT, Checkpoint, is_run, open_checkpoint
@@ -27,9 +30,13 @@ def critic_run(source: Source, checkpoint: Checkpoint | None) -> Checkpoint | No
     return None
 
 
-def no_token_head(run: Checkpoint | None) -> ValuetreeError:
+class NoTokenHeadError(ValuetreeError):
+    pass
+
+
+def no_token_head(run: Checkpoint | None) -> NoTokenHeadError:
     fit = f"--checkpoint {run.run}" if run else "--model MODEL --reward REWARD --output_dir DIR"
-    return ValuetreeError(
+    return NoTokenHeadError(
         f"this critic has no all-token head: fit one with `valuetree fit-critic {fit} --prompts FILE`, "
         f"then decode with --critic {run.run / REFIT if run else 'DIR'}"
     )
@@ -92,6 +99,22 @@ def read_inputs(
         read[key] = read_prompts(settings.prompts, settings)
     check_size(len(read[key]), settings.samples)
     return read[key]
+
+
+def read_rows(comparison: Comparison) -> tuple[Comparison, list[list[Prompt]]]:
+    """The rows that can run, with their prompts. A preset's `guided` row must not cost a format 1 run its table."""
+    read: dict[Any, list[Prompt]] = {}
+    entries, prompts = [], []
+    for entry in comparison.entries:
+        try:
+            prompts.append(read_inputs(entry.decode, entry.method, read))
+            entries.append(entry)
+        except NoTokenHeadError as error:
+            none_left = not entries and entry is comparison.entries[-1]
+            if none_left or any(other.baseline == entry.name for other in comparison.entries):
+                raise
+            warn(f"the row {entry.name} is left out, since {error}")
+    return replace(comparison, entries=entries), prompts
 
 
 def check_results_folder(folder: Path) -> None:
