@@ -11,6 +11,7 @@ import pytest
 import tiny
 import yaml
 from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
 
 import valuetree
 from valuetree.config.layers import decode_settings, layered, load_config, presets, values_for
@@ -271,3 +272,29 @@ def test_run_trains_sweeps_and_resumes(assets, cli, tmp_path):
     assert again.out == first.out
     assert again.err.count("already") == 3 + len(results)
     assert "different seed" in cli.fails(*command, "--seed", 1)
+
+
+def test_a_later_training_of_a_run_starts_from_an_earlier_ones_critic(assets, cli, tmp_path):
+    def config(critic):
+        frozen = {"critic": critic, "critic_learning_rate": 0, "head_learning_rate": 0, "seed": 1}
+        values = {
+            "reward": f"classifier:{assets.classifier}:positive",
+            "prompts": assets.prompts,
+            "episodes_per_step": 4,
+            "train": {"model": assets.gpt2, "steps": 1, "max_new_tokens": 4, "calibration_episodes": 4},
+            "run": {"trainings": {"first": {}, "second": frozen}},
+            "compare": {"metrics": ["reward"], "methods": [{"method": "sample"}]},
+        }
+        (tmp_path / "my.yaml").write_text(yaml.safe_dump(values, sort_keys=False))
+        return ["run", "--config", tmp_path / "my.yaml", "--output_dir", tmp_path / "out", "--limit", 2]
+
+    assert "frist" in cli.fails(*config("{output_dir}/frist"))
+    assert not (tmp_path / "out/first").exists()
+    cli(*config("{output_dir}/first"))
+    first, second = (
+        load_file(next((tmp_path / "out" / name).glob("checkpoints/*/critic/adapter_model.safetensors")))
+        for name in ("first", "second")
+    )
+    adapted = [name for name in first if "lora_B" in name]
+    assert adapted
+    assert all(first[name].any() and first[name].equal(second[name]) for name in adapted)

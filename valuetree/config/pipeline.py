@@ -29,10 +29,8 @@ def plan_run(config: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[list[
     trainings: dict[str, Training] = {}
     for name, changes in (settings.trainings or {"ppo": {"refit": "fit-critic" in config}}).items():
         Settings.refuse_unknown(changes, {*keys_of("train"), "continues", "refit"}, f"under trainings, {name}: ")
-        own, earlier = (
-            {key: value for key, value in changes.items() if key in keys_of("train")},
-            changes.get("continues"),
-        )
+        own = {key: value for key, value in _inside(folder, changes).items() if key in keys_of("train")}
+        earlier = changes.get("continues")
         if earlier and (earlier not in trainings or trainings[earlier].settings.lr_schedule != "constant"):
             raise ValuetreeError(f"{name} can only continue a training listed above it, with a constant lr_schedule")
         values = trainings[earlier].settings.model_dump() | own if earlier else stage("train", own)
@@ -40,6 +38,10 @@ def plan_run(config: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[list[
         refit = stage("fit-critic", {"checkpoint": ppo.output_dir}) if changes.get("refit") else None
         trainings[name] = Training(ppo, folder / earlier if earlier else None, refit)
     return list(trainings.values()), _comparison(config, flags, folder, folder / next(iter(trainings)))
+
+
+def _inside(folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: filled(value, "{output_dir}", str(folder)) for key, value in values.items()}
 
 
 def _stage(
@@ -58,9 +60,6 @@ def _stage(
 def _comparison(config: Mapping[str, Any], flags: Mapping[str, Any], folder: Path, first_run: Path) -> Comparison:
     values = layered(values_for("compare", config), {"checkpoint": str(first_run)})
     if isinstance(values.get("methods"), list):
-        rows = [row for row in values["methods"] if isinstance(row, dict)]
-        values["methods"] = [
-            {key: filled(value, "{output_dir}", str(folder)) for key, value in row.items()} for row in rows
-        ]
+        values["methods"] = [_inside(folder, row) for row in values["methods"] if isinstance(row, dict)]
     shared = {key: flags[key] for key in flags.keys() & keys_of("compare")}
     return plan_comparison(values, shared | {"output_dir": folder / "results"})

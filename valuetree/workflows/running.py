@@ -12,7 +12,16 @@ from valuetree.config.sweeps import Comparison
 from valuetree.rewards.specs import stored_reward
 from valuetree.runtime.console import say
 from valuetree.runtime.files import read_json, refuse_missing_folder, write_json
-from valuetree.storage.checkpoints import BEST, REFIT, RUN_FILES, Checkpoint, Manifest, checkpoints_in, remove_run
+from valuetree.storage.checkpoints import (
+    BEST,
+    REFIT,
+    RUN_FILES,
+    Checkpoint,
+    Manifest,
+    checkpoints_in,
+    open_checkpoint,
+    remove_run,
+)
 from valuetree.train.settings import CriticSettings, FitSettings
 from valuetree.workflows.preflight import check_results_folder, read_inputs
 from valuetree.workflows.training import critic_settings, run_training, training_inputs
@@ -22,6 +31,8 @@ def check_stages(trainings: Sequence[Training], comparison: Comparison) -> None:
     """Refuse now whatever a later stage would refuse before loading its models."""
     planned: dict[Path, Checkpoint] = {}
     for training in trainings:
+        if training.settings.critic and Path(training.settings.critic).resolve() not in planned:
+            open_checkpoint(training.settings.critic)
         stages: list[FitSettings] = [training.settings]
         if training.refit is not None:
             reward = training.refit.get("reward") or stored_reward(training.settings.reward)
