@@ -1,47 +1,53 @@
-# The PPO-MCTS paper's experiment on its own model, sized for two cores with bf16 instructions. It has not been run.
+# The PPO-MCTS paper's experiment on its own model, sized for two cores. docs/results.md lists the departures.
 #   valuetree run --config paper-large-cpu --prompts DIR --output_dir OUT
 # DIR holds DExperts' negative_prompts.jsonl and neutral_prompts.jsonl. Run again, it continues.
-extends: paper-positive
-dtype: bfloat16
+extends: demo
 
-train:
-  prompts: ["{prompts}/neutral_prompts.jsonl", demo:train/negative]
-  limit: 535  # Of each, so that half are negative.
-  steps: 40
-  episodes_per_step: 64
-  calibration_episodes: 128
-  learning_rate: 3e-4
-  lr_schedule: linear
-  batch_size: 16
-  save_steps: 2
+run:
+  trainings:
+    small: {}  # The demo, for its critic: one of GPT-2 large's size would triple the time of search.
+    large:
+      model: openai-community/gpt2-large
+      critic: "{output_dir}/small"
+      prompts: ["{prompts}/neutral_prompts.jsonl", demo:train/negative]
+      limit: 535  # Of each, so that half are negative.
+      steps: 12
+      critic_steps: 0
+      episodes_per_step: 32
+      samples_per_prompt: 2
+      kl_coef: 0.15
+      learning_rate: 4e-4
+      critic_learning_rate: 3e-4
+      head_learning_rate: 3e-4
+      lr_schedule: constant
+      save_steps: 1
+      refit: true
 
 fit-critic:
-  prompts: ["{prompts}/neutral_prompts.jsonl", demo:train/negative]
-  limit: 535
-  steps: 60
-  samples_per_prompt: 4
-  critic_top_k: 40
-  critic_strength: 4
-  calibration_episodes: 32
-  lr_schedule: linear
-  save_steps: 4
+  steps: 5
+  calibration_episodes: 16
+  episodes_per_step: 32
+  critic_learning_rate: 3e-4
+  head_learning_rate: 3e-4
+  save_steps: 1
 
 compare:
   prompts: "{prompts}/negative_prompts.jsonl"
-  limit: 256
-  samples: 1
-  metrics: [goal_rate, perplexity, coherence, degenerate]
-  fluency_model: openai-community/gpt2
+  limit: 128
+  reward: sentiment:positive
+  metrics: [goal_rate, coherence, degenerate]
+  judge: nli:positive
   coherence_model: sentence-transformers/all-mpnet-base-v2
-  candidates: 10
-  simulations: 20
-  branching: 20
+  top_p: 0.9
+  candidates: 3  # About as costly as the search.
+  simulations: 10
+  branching: 10
   methods:
-    - {name: base model, method: sample, untrained: true}
-    - {name: PPO, method: sample}
-    - {name: best-of-10 by critic, method: best-of-n}
-    - {name: best-of-10 by reward, method: best-of-n, guide: reward}
-    - {name: stepwise-value, method: stepwise-value, branching: 10, anneal: true}
-    - {name: PPO-MCTS, method: mcts}
-    - {name: "PPO-MCTS, further-fitted critic", method: mcts, critic: refit}
-    - {name: guided, method: guided, critic: refit, strength: 15, branching: 40}
+    - &large {name: PPO, method: sample, checkpoint: "{output_dir}/large"}
+    - {<<: *large, name: base model, untrained: true}
+    - {<<: *large, name: guided, method: guided, critic: refit, strength: 12, branching: 50}
+    - {<<: *large, name: PPO-MCTS, method: mcts}
+    - {<<: *large, name: "PPO-MCTS, further-fitted critic", method: mcts, critic: refit}
+    - {<<: *large, name: stepwise-value, method: stepwise-value, anneal: true}
+    - {<<: *large, name: best-of-3 by reward, method: best-of-n, guide: reward}
+    - {<<: *large, name: best-of-3 by critic, method: best-of-n}
