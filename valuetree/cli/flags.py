@@ -4,8 +4,10 @@ import argparse
 import inspect
 import re
 from collections.abc import Collection, Iterable
+from itertools import zip_longest
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
+from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from valuetree.decode.methods.registry import METHODS, known_methods
@@ -17,7 +19,27 @@ _CONFIG_ONLY = ("methods", "trainings")
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if "required: FILE" in message:
+            message += ", best before the flags, since one such as --metrics takes every word after it"
         raise ValuetreeError(f"{message} (see {self.prog} --help)")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """A switch may be given `false`, but in `evaluate --json FILE` the file is not its value."""
+        if any(not action.option_strings for action in self._actions):
+            switches = {flag for action in self._actions if action.nargs == "?" for flag in action.option_strings}
+            args = [
+                f"{word}=true" if word in switches and not _is_boolean(following) else word
+                for word, following in zip_longest(args, args[1:])
+            ]
+        return super().parse_known_args(args, namespace)
+
+
+def _is_boolean(word: str | None) -> bool:
+    try:
+        TypeAdapter(bool).validate_python(word)
+    except ValidationError:
+        return False
+    return True
 
 
 def _add(group: Any, name: str, field: FieldInfo, text: str) -> None:
