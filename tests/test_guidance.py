@@ -111,6 +111,21 @@ def test_critic_steps_freeze_the_policy_and_resume_exactly(train_flags, run, cli
     assert "pass --steps 2" in cli.fails(*flags, parts, "--steps", 6)
 
 
+def test_run_leaves_out_a_guided_row_on_a_format_1_critic(assets, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-1", tmp_path / "copy"))
+    rows = [{"method": "guided", "checkpoint": "run"}, {"name": "new", "method": "sample"}]
+    config = {
+        "reward": f"classifier:{assets.classifier}:positive",
+        "prompts": str(assets.prompts),
+        "train": {"model": str(assets.gpt2), "steps": 1, "episodes_per_step": 4, "calibration_episodes": 4},
+        "compare": {"metrics": ["reward"], "limit": 2, "methods": rows},
+    }
+    Path("my.yaml").write_text(json.dumps(config))
+    done = cli("run", "--config", "my.yaml", "--output_dir", "out")
+    assert "the row guided is left out" in done.err
+    assert [row["name"] for row in json.loads(Path("out/results/results.json").read_text())["results"]] == ["new"]
+
+
 def test_a_format_1_critic_is_told_how_to_get_an_all_token_head(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / "format-1", tmp_path / "copy"))
     decode = ["decode", "--checkpoint", "run", "--prompt", "a", "--method", "guided"]

@@ -101,13 +101,13 @@ def read_inputs(
     return read[key]
 
 
-def read_rows(comparison: Comparison) -> tuple[Comparison, list[list[Prompt]]]:
+def read_rows(comparison: Comparison, planned: Mapping[Path, Checkpoint] = {}) -> tuple[Comparison, list[list[Prompt]]]:
     """The rows that can run, with their prompts. A preset's `guided` row must not cost a format 1 run its table."""
     read: dict[Any, list[Prompt]] = {}
     entries, prompts = [], []
     for entry in comparison.entries:
         try:
-            prompts.append(read_inputs(entry.decode, entry.method, read))
+            prompts.append(read_inputs(entry.decode, entry.method, read, planned))
             entries.append(entry)
         except NoTokenHeadError as error:
             none_left = not entries and entry is comparison.entries[-1]

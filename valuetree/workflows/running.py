@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from valuetree.config.pipeline import Training
 from valuetree.config.sweeps import Comparison
@@ -23,7 +22,7 @@ from valuetree.storage.checkpoints import (
     remove_run,
 )
 from valuetree.train.settings import CriticSettings, FitSettings
-from valuetree.workflows.preflight import check_results_folder, read_inputs
+from valuetree.workflows.preflight import check_results_folder, read_rows
 from valuetree.workflows.training import critic_settings, run_training, training_inputs
 
 
@@ -45,10 +44,9 @@ def check_stages(trainings: Sequence[Training], comparison: Comparison) -> None:
             if stage.eval_prompts:
                 planned[run / BEST] = planned[run]
     check_results_folder(Path(comparison.settings.output_dir))
-    read: dict[Any, Any] = {}
+    comparison, _ = read_rows(comparison, planned)
     scorers = [comparison.scoring.fluency_model, comparison.scoring.coherence_model, comparison.scoring.mauve_model]
     for entry in comparison.entries:
-        read_inputs(entry.decode, entry.method, read, planned)
         for name in (entry.decode.model, entry.decode.critic, getattr(entry.method, "amateur", None), *scorers):
             if name and not planned.keys() & {Path(name).resolve(), *Path(name).resolve().parents}:
                 refuse_missing_folder(name)
