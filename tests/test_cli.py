@@ -67,6 +67,17 @@ def test_a_mistake_gets_one_line(cli, flags, message):
     assert message in cli.fails("decode", "--model", "./no-model", "--prompt", "a", *flags.split())
 
 
+def test_a_switch_does_not_take_the_file_after_it(cli, tmp_path):
+    file = tmp_path / "rows.jsonl"
+    file.write_text(json.dumps({"prompt": "a", "completion": " b c b c"}))
+    expected = cli.json("evaluate", file, "--metrics", "dist_2")
+    for flags in (["--json", file], ["--json", "true", file], ["--json", "--trust-remote-code", file]):
+        assert json.loads(cli("evaluate", "--metrics", "dist_2", *flags).out) == expected
+    table = cli("evaluate", file, "--metrics", "dist_2").out
+    assert cli("evaluate", "--json", "false", file, "--metrics", "dist_2").out == table
+    assert "before the flags" in cli.fails("evaluate", "--metrics", "dist_2", file)
+
+
 def test_a_flag_beats_the_config_which_beats_the_manifest(run, cli, assets, tmp_path):
     def length(*flags):
         done = cli(
@@ -298,3 +309,6 @@ def test_a_later_training_of_a_run_starts_from_an_earlier_ones_critic(assets, cl
     adapted = [name for name in first if "lora_B" in name]
     assert adapted
     assert all(first[name].any() and first[name].equal(second[name]) for name in adapted)
+    stored = tmp_path / "out/second/config.yaml"
+    assert "after step 1" in cli("train", "--config", stored, "--resume", "--steps", 2).err
+    assert "critic" not in values_for("decode", load_config(str(stored)))

@@ -53,9 +53,11 @@ class RunDirectory:
         return latest
 
     def _write_files(self) -> None:
-        config = yaml.safe_dump(self.settings.model_dump(exclude={"resume", "overwrite"}) | {"device": "auto"})
+        config = self.settings.model_dump(exclude={"resume", "overwrite"}) | {"device": "auto"}
+        if config.get("critic"):  # At the top of a config, it would be decoding's critic.
+            config["train"] = {"critic": config.pop("critic")}
         files.write_json(self.path / "run.json", {"wandb_id": self._id, "identity": self._identity()})
-        files.write_atomically(self.path / "config.yaml", [config])
+        files.write_atomically(self.path / "config.yaml", [yaml.safe_dump(config)])
         files.write_atomically(self.path / "metrics.jsonl", map(files.json_line, self.history))
 
     def _make_way(self) -> None:
