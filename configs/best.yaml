@@ -1,4 +1,5 @@
-# `steer` as tuned for sentiment, where the classifier may be asked: valuetree decode --config best --checkpoint runs/demo
+# `steer` as tuned for sentiment, where the classifier may be asked:
+#   valuetree decode --config best --checkpoint runs/demo --prompt TEXT
 decode: &best
   method: steer
   top_p: 0.5
