@@ -217,6 +217,20 @@ def test_the_presets_hold_the_settings_that_the_manual_gives():
     assert (search.method.simulations, search.method.branching, search.decode.samples) == (50, 50, 25)
 
 
+@pytest.mark.parametrize("place", ["train", "run"])
+def test_a_folder_that_only_training_needs_leaves_the_comparisons_prompts_alone(place):
+    blank = {"prompts": "{prompts}/train.txt"}
+    config = {
+        "reward": "sentiment:positive",
+        "train": {"model": "m"} | (blank if place == "train" else {}),
+        "run": {"trainings": {"ppo": blank if place == "run" else {}}},
+        "compare": {"prompts": "test.txt", "methods": [{"method": "sample"}]},
+    }
+    [training], comparison = plan_run(config, {"output_dir": "out", "prompts": "data"})
+    assert "data/train.txt" in training.settings.prompts
+    assert comparison.entries[0].decode.prompts == "test.txt"
+
+
 def decoded(cli, *flags):
     return [json.loads(line)["token_ids"] for line in cli("decode", *flags).out.splitlines()]
 

@@ -37,6 +37,9 @@ def plan_run(config: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[list[
         ppo = PpoSettings.parse(values | {"output_dir": folder / name})
         refit = stage("fit-critic", {"checkpoint": ppo.output_dir}) if changes.get("refit") else None
         trainings[name] = Training(ppo, folder / earlier if earlier else None, refit)
+    trains_from_a_folder = "{prompts}/" in str([values_for("train", config), settings.trainings])
+    if trains_from_a_folder and "{prompts}" not in str(values_for("compare", config)):
+        flags = {key: value for key, value in flags.items() if key != "prompts"}
     return list(trainings.values()), _comparison(config, flags, folder, folder / next(iter(trainings)))
 
 
