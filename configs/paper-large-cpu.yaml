@@ -11,7 +11,7 @@ run:
       critic: "{output_dir}/small"
       prompts: ["{prompts}/neutral_prompts.jsonl", demo:train/negative]
       limit: 535  # Of each, so that half are negative.
-      steps: 12
+      steps: 28  # Sampling is then at the paper's 52%, on rows 513 to 768.
       critic_steps: 0
       episodes_per_step: 32
       samples_per_prompt: 2
@@ -24,8 +24,6 @@ run:
       refit: true
 
 fit-critic:
-  steps: 5
-  calibration_episodes: 16
   episodes_per_step: 32
   critic_learning_rate: 3e-4
   head_learning_rate: 3e-4
@@ -33,21 +31,22 @@ fit-critic:
 
 compare:
   prompts: "{prompts}/negative_prompts.jsonl"
-  limit: 128
+  limit: 256
   reward: sentiment:positive
   metrics: [goal_rate, coherence, degenerate]
   judge: nli:positive
   coherence_model: sentence-transformers/all-mpnet-base-v2
   top_p: 0.9
-  candidates: 3  # About as costly as the search.
-  simulations: 10
-  branching: 10
+  candidates: 10  # About as costly as the search.
+  simulations: 20
+  branching: 20
+  kl_term: true
   methods:
     - &large {name: PPO, method: sample, checkpoint: "{output_dir}/large"}
     - {<<: *large, name: base model, untrained: true}
     - {<<: *large, name: guided, method: guided, critic: refit, strength: 12, branching: 50}
     - {<<: *large, name: PPO-MCTS, method: mcts}
     - {<<: *large, name: "PPO-MCTS, further-fitted critic", method: mcts, critic: refit}
-    - {<<: *large, name: stepwise-value, method: stepwise-value, anneal: true}
-    - {<<: *large, name: best-of-3 by reward, method: best-of-n, guide: reward}
-    - {<<: *large, name: best-of-3 by critic, method: best-of-n}
+    - {<<: *large, name: stepwise-value, method: stepwise-value, branching: 10, anneal: true}
+    - {<<: *large, name: best-of-10 by reward, method: best-of-n, guide: reward}
+    - {<<: *large, name: best-of-10 by critic, method: best-of-n}
