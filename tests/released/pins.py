@@ -1,22 +1,17 @@
 """Seeded results on tiny models, through the public API alone, so that any release can compute them.
 
-fixtures/pins.json is what commit a54c82d printed for `python tests/pins.py`. Never edit it.
+fixtures/pins.json holds what commit a54c82d gave for these functions. Never edit it.
 """
 
-import contextlib
-import io
 import json
-import re
-import tempfile
 from pathlib import Path
 
 import torch
 import transformers
 
 import valuetree
-from valuetree.cli import main
 
-TOKENIZER = Path(__file__).parent / "fixtures/format-1/run/base"
+TOKENIZER = Path(__file__).parents[1] / "fixtures/format-1/run/base"
 PROMPTS = ["the cat", "a", "it was a dark and stormy night, and the rain fell in torrents, except at intervals"]
 TRAINING = {"steps": 2, "episodes_per_step": 8, "max_new_tokens": 6, "calibration_episodes": 8, "learning_rate": 1e-2}
 TRAININGS = {
@@ -40,18 +35,6 @@ DECODINGS = [
     ("contrastive-decoding", {"num_beams": 3}),
     ("contrastive-decoding", {"do_sample": True, "amateur_context": "full"}),
     ("contrastive-search", {}),
-]
-COMMANDS = [
-    "train",
-    "fit-critic",
-    "decode",
-    "evaluate",
-    "compare",
-    "run",
-    "report",
-    "prompts",
-    "ab-sheet",
-    "ab-results",
 ]
 
 
@@ -94,17 +77,3 @@ def results(kind, folder):
     calibrated = valuetree.Decoder(model, reward=vowels).decode(PROMPTS, "mcts", guide="reward", max_new_tokens=4)
     tokens["calibrated"] = [row["token_ids"] for row in calibrated]
     return {"metrics": {name: metrics(run) for name, run in runs.items()}, "tokens": tokens}
-
-
-def flags(command):
-    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
-        main([command, "--help"])
-    return sorted(re.findall(r"^  (--\w+)", text.getvalue(), re.MULTILINE))
-
-
-if __name__ == "__main__":
-    pins = {"flags": {command: flags(command) for command in COMMANDS}}
-    for kind in ("gpt2", "llama"):
-        with tempfile.TemporaryDirectory() as name:
-            pins[kind] = results(kind, Path(name))
-    print(json.dumps(pins))
