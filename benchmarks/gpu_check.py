@@ -25,7 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import valuetree
 from valuetree.decode.backends.choose import verified
-from valuetree.decode.tree import Node, Task
+from valuetree.decode.prefix import Node, Task
 from valuetree.runtime.devices import default_kv_budget, device_of
 from valuetree.runtime.settings import Runtime
 

@@ -27,14 +27,14 @@ def ours(options: argparse.Namespace, prompts: list[list[int]]) -> list[float]:
     from valuetree.runtime.processes import World
     from valuetree.train import ppo
     from valuetree.train.settings import PpoSettings
-    from valuetree.train.trainer import Start, Trainer
+    from valuetree.train.trainer import Trainer, TrainingInputs
 
     settings = PpoSettings(
         output_dir="", prompts=[""], ban_eos=True, device=options.device, dtype=options.dtype, calibration_episodes=16
     )
     model = language_model(options.size, options.dtype).to(options.device).requires_grad_(False)
     tokenization = Tokenization(tokenizer(), model)
-    start = Start(
+    start = TrainingInputs(
         model,
         tokenization,
         from_memory(map(tokenization.tokenizer.decode, prompts)),

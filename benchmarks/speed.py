@@ -19,24 +19,24 @@ from unittest.mock import patch
 import torch
 from sizes import SIZES, language_model, tokenizer
 
-from valuetree.config.settings import Source
+from valuetree.config.settings import ModelSettings
 from valuetree.data.prompts import read_prompts
 from valuetree.decode.answers import Models
 from valuetree.decode.backends.choose import verified
 from valuetree.decode.backends.runner import Runner
 from valuetree.decode.backends.tree.runner import TreeRunner
-from valuetree.decode.decoder import Driver
+from valuetree.decode.driver import Driver
 from valuetree.decode.engine import Job
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.mcts import Mcts
 from valuetree.decode.methods.sample import Sample
-from valuetree.decode.tree import Task
-from valuetree.models.critics import Critic, linear_head
+from valuetree.decode.prefix import Task
+from valuetree.models.critics import CriticModel, linear_head
 from valuetree.models.inference import for_inference
 from valuetree.runtime.devices import device_of
 from valuetree.runtime.settings import PromptSelection, Runtime
-from valuetree.workflows.bundle import ModelBundle
+from valuetree.session import Session
 
 Row = tuple[str, float, str]
 TOKENS = 20
@@ -45,16 +45,16 @@ TOKENS = 20
 def load_subject(options: argparse.Namespace, backend: Any = "tree") -> tuple[Any, Any, Runner, Runner]:
     """A stock model for `generate`, its tokenizer, and the policy and critic that search uses."""
     if options.checkpoint:
-        bundle = ModelBundle(
-            Source(checkpoint=options.checkpoint, device=options.device, dtype=options.dtype, backend=backend)
+        session = Session(
+            ModelSettings(checkpoint=options.checkpoint, device=options.device, dtype=options.dtype, backend=backend)
         )
         # `generate` gets the base model: as fast as the policy with its adapters merged.
-        base = ModelBundle(bundle.source.model_copy(update={"untrained": True})).policy
-        return base, bundle.tokenization.tokenizer, bundle.backend("policy")[0], bundle.backend("critic")[0]
+        base = Session(session.source.model_copy(update={"untrained": True})).policy
+        return base, session.tokenization.tokenizer, session.backend("policy")[0], session.backend("critic")[0]
     model = language_model(options.size, options.dtype).to(device_of(Runtime(device=options.device)))
     weight = torch.randn(1, model.config.hidden_size, generator=torch.Generator().manual_seed(0))
     head = linear_head(weight / weight.norm(), torch.zeros(1), model.device)
-    return model, tokenizer(), verified(model, None, backend), verified(model, Critic(model, head), backend)
+    return model, tokenizer(), verified(model, None, backend), verified(model, CriticModel(model, head), backend)
 
 
 class Bench:

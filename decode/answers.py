@@ -12,6 +12,7 @@ from torch import Tensor
 
 from valuetree.decode import sampler
 from valuetree.decode.backends.base import Backend
+from valuetree.decode.prefix import Node, Prefix
 from valuetree.decode.queries import (
     AdvantagesQuery,
     BestQuery,
@@ -22,7 +23,6 @@ from valuetree.decode.queries import (
     SampleQuery,
     ValueQuery,
 )
-from valuetree.decode.tree import Node, Prefix
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.batching import logit_slices, padded
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from valuetree.decode import prefetch
 from valuetree.decode.answers import Models
 from valuetree.decode.methods.base import Method
+from valuetree.decode.prefix import Node, Prefix, Task
 from valuetree.decode.queries import OptionsQuery, Query, Request, Search, Steps, ValueQuery
-from valuetree.decode.tree import Node, Prefix, Task
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.devices import default_kv_budget
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from valuetree.decode.prefix import Node, Prefix
 from valuetree.decode.queries import NO_OPTIONS, OptionsQuery, Query, Search
-from valuetree.decode.tree import Node, Prefix
 from valuetree.runtime.batching import sizes_for
 
 _SHARED_TOKENS_PER_ROW = 160

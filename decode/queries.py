@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import Field
 
-from valuetree.decode.tree import Node, Prefix
+from valuetree.decode.prefix import Node, Prefix
 from valuetree.runtime.settings import Fraction, Positive, Settings
 
 if TYPE_CHECKING:

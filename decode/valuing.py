@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from valuetree.decode.backends.base import Backend
-from valuetree.decode.tree import Node, Task
+from valuetree.decode.prefix import Node, Task
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.batching import even_slices
 

@@ -13,7 +13,7 @@ from valuetree.models.critics import load_classifier
 from valuetree.models.loading import load_tokenizer
 from valuetree.models.structure import digest, scorer_window
 from valuetree.models.tokenization import render_chat
-from valuetree.rewards.reward import Sample, Score
+from valuetree.rewards.reward import RewardInput, Score
 from valuetree.runtime.batching import by_length, padded
 from valuetree.runtime.console import warn
 from valuetree.runtime.settings import Runtime
@@ -42,7 +42,7 @@ class _Classifier:
         return labels[label.lower()]
 
     @torch.inference_mode()
-    def logits(self, samples: Sequence[Sample], hypothesis: str | None = None) -> tuple[Tensor, list[bool]]:
+    def logits(self, samples: Sequence[RewardInput], hypothesis: str | None = None) -> tuple[Tensor, list[bool]]:
         """Logits [samples, labels], and which texts were cut."""
         encoded = [self._encode(sample, hypothesis) for sample in samples]
         lengths = [len(each.input_ids) for each in encoded]
@@ -61,7 +61,7 @@ class _Classifier:
         self.rows += sum(lengths)
         return logits, [bool(each.encodings and each.encodings[0].overflowing) for each in encoded]
 
-    def _encode(self, sample: Sample, hypothesis: str | None) -> Any:
+    def _encode(self, sample: RewardInput, hypothesis: str | None) -> Any:
         content = sample.prompt.content
         templated = not isinstance(content, str) and bool(self.tokenizer.chat_template)
         text = sample.prompt.text + sample.completion
@@ -83,7 +83,7 @@ class LabelReward(_Classifier):
         super().__init__(name, model, runtime)
         self.index = self.label_index(label)
 
-    def __call__(self, samples: Sequence[Sample]) -> list[Score]:
+    def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
         logits, cut = self.logits(samples)
         if self.model.config.problem_type == "multi_label_classification" or logits.shape[1] == 1:
             logits = torch.stack([logits[:, self.index], torch.zeros(len(logits))], dim=1)
@@ -100,7 +100,7 @@ class ScalarReward(_Classifier):
             labels = ", ".join(self.model.config.id2label.values())
             raise ValuetreeError(f"{model} has the labels {labels}: choose one with classifier:{model}:LABEL")
 
-    def __call__(self, samples: Sequence[Sample]) -> list[Score]:
+    def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
         logits, cut = self.logits(samples)
         return [Score(value, None, was_cut) for value, was_cut in zip(logits[:, 0].tolist(), cut, strict=True)]
 
@@ -113,7 +113,7 @@ class ZeroShotReward(_Classifier):
         self.hypotheses = [f"This example is {label}." for label in labels]
         self.entailment = self.label_index("entailment")
 
-    def __call__(self, samples: Sequence[Sample]) -> list[Score]:
+    def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
         logits, cuts = zip(*(self.logits(samples, hypothesis) for hypothesis in self.hypotheses), strict=True)
         return _class_scores(torch.stack([each[:, self.entailment] for each in logits], dim=1), 0, cuts[0])
 

@@ -15,7 +15,7 @@ from types import CodeType
 from typing import Any
 
 from valuetree.errors import ValuetreeError, brief, suggest
-from valuetree.rewards.reward import Sample, Score
+from valuetree.rewards.reward import RewardInput, Score
 from valuetree.runtime.user_code import load_attribute
 
 
@@ -44,7 +44,7 @@ class FunctionReward:
         path = path.expanduser().resolve()
         return cls(load_attribute(path, attribute, "reward"), f"{path}:{attribute}", path.read_bytes())
 
-    def __call__(self, samples: Sequence[Sample]) -> list[Score]:
+    def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
         if not samples:
             return []
         metrics: dict[str, float] = {}
@@ -65,7 +65,7 @@ class FunctionReward:
             scores.append(Score(value or 0.0, applies=value is not None, metrics=metrics, extras=own))
         return scores
 
-    def _checked(self, returned: Any, samples: Sequence[Sample]) -> list[float | None]:
+    def _checked(self, returned: Any, samples: Sequence[RewardInput]) -> list[float | None]:
         try:
             values = [None if value is None else float(value) for value in returned]
         except (TypeError, ValueError, RuntimeError):
@@ -79,7 +79,7 @@ class FunctionReward:
                 raise ValuetreeError(f"the reward {self.name} returned {value} for {sample.completion!r:.80}")
         return values
 
-    def _arguments(self, samples: Sequence[Sample], loggers: Mapping[str, Any]) -> dict[str, Any]:
+    def _arguments(self, samples: Sequence[RewardInput], loggers: Mapping[str, Any]) -> dict[str, Any]:
         from transformers import TrainerState
 
         names = dict.fromkeys(name for sample in samples for name in sample.prompt.columns)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import log
 
 from valuetree.errors import ValuetreeError
-from valuetree.rewards.reward import Reward, Sample, Score
+from valuetree.rewards.reward import Reward, RewardInput, Score
 
 _EPSILON = 1e-7  # Nearer to 0 or 1, a probability in fp32 says nothing more.
 
@@ -20,7 +20,7 @@ class Modified:
     def rows(self) -> int:
         return self.inner.rows
 
-    def __call__(self, samples: Sequence[Sample]) -> list[Score]:
+    def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
         if self.completion_only:
             samples = [sample._replace(prompt=replace(sample.prompt, content="")) for sample in samples]
         return [self._modify(score) if score.applies else score for score in self.inner(samples)]

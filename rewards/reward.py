@@ -8,7 +8,7 @@ from valuetree.data.prompts import Prompt
 from valuetree.runtime.console import progress
 
 
-class Sample(NamedTuple):
+class RewardInput(NamedTuple):
     prompt: Prompt
     completion: str
     token_ids: Sequence[int] = ()
@@ -47,10 +47,10 @@ class Reward(Protocol):
     def rows(self) -> int:
         """Token positions run through its model so far."""
 
-    def __call__(self, samples: Sequence[Sample]) -> list[Score]: ...
+    def __call__(self, samples: Sequence[RewardInput]) -> list[Score]: ...
 
 
-def score_all(reward: Reward, samples: Sequence[Sample], label: str) -> list[Score]:
+def score_all(reward: Reward, samples: Sequence[RewardInput], label: str) -> list[Score]:
     """Score many samples, with progress."""
     scores: list[Score] = []
     with progress(label, len(samples)) as advance:

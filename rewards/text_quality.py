@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from valuetree.data.degeneracy import is_degenerate
 from valuetree.models.encoders import SentenceEncoder
-from valuetree.rewards.reward import Sample, Score
+from valuetree.rewards.reward import RewardInput, Score
 from valuetree.runtime.settings import Runtime
 
 
@@ -19,7 +19,7 @@ class Coherence:
     def rows(self) -> int:
         return self.encoder.rows
 
-    def __call__(self, samples: Sequence[Sample]) -> list[Score]:
+    def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
         if not samples:
             return []
         cosines, cut = self.encoder.cosines([(sample.prompt.text, sample.completion) for sample in samples])
@@ -32,5 +32,5 @@ class Degenerate:
     name = fingerprint = signature = "degenerate"
     rows = 0
 
-    def __call__(self, samples: Sequence[Sample]) -> list[Score]:
+    def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
         return [Score(float(is_degenerate(sample.completion))) for sample in samples]

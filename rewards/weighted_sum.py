@@ -7,7 +7,7 @@ from math import copysign
 from typing import NamedTuple
 
 from valuetree.rewards.function import FunctionReward
-from valuetree.rewards.reward import Reward, Sample, Score, without_folders
+from valuetree.rewards.reward import Reward, RewardInput, Score, without_folders
 from valuetree.storage.checkpoints import PartScale
 
 
@@ -42,7 +42,7 @@ class WeightedSum:
             if isinstance(inner, FunctionReward):
                 inner.progress = {"global_step": done, "max_steps": steps}
 
-    def __call__(self, samples: Sequence[Sample]) -> list[Score]:
+    def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
         return [self._combine(scores) for scores in zip(*(part.reward(samples) for part in self.parts), strict=True)]
 
     def _combine(self, scores: Sequence[Score]) -> Score:

@@ -14,8 +14,8 @@ from types import SimpleNamespace
 
 import hypothesis
 import pytest
-import tiny
 
+from tests.support import tiny
 from valuetree.cli import main
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)

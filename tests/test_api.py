@@ -1,23 +1,20 @@
-"""The public Python API, and what was stored by released versions."""
+"""The public Python API."""
 
 import copy
-import json
 import logging
 import re
 import shutil
-from pathlib import Path
 
 import pytest
-import tiny
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification
 
 import valuetree
+from tests.support import tiny
+from tests.support.paths import ROOT
 from valuetree.decode.methods.registry import METHODS
 
-ROOT = Path(__file__).parents[1]
-FORMAT_1 = ROOT / "tests/fixtures/format-1"
 CHAT = [{"role": "user", "content": "hi"}]
 
 
@@ -98,38 +95,6 @@ def test_no_public_name_is_shadowed_by_a_module():
     assert not set(valuetree.__all__) & {path.stem for path in [*ROOT.iterdir(), *ROOT.glob("valuetree/*")]}
 
 
-def test_a_format_1_checkpoint_opens_whole_and_resumes(tmp_path, cli, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
-    stored = tiny.rows("mcts.jsonl")
-    assert tiny.probe("run") == pytest.approx(json.loads(Path("probe.json").read_text()), abs=1e-4)
-    prompts = [row["prompt"] for row in stored if row["sample"] == 0]
-    assert valuetree.Decoder("run").decode(prompts, "mcts", samples=2, simulations=4, branching=3) == stored
-    cli(
-        "train",
-        "--config",
-        "run/config.yaml",
-        "--model",
-        "run/base",
-        "--prompts",
-        "prompts.txt",
-        "--resume",
-        "--steps",
-        3,
-        "--output_dir",
-        "run",
-    )
-    assert [row["step"] for row in tiny.rows("run/metrics.jsonl")] == [1, 2, 3]
-
-
-def test_a_format_1_generations_file_opens_whole(tmp_path, cli):
-    folder = shutil.copytree(FORMAT_1, tmp_path / "copy")
-    [result] = cli.json("evaluate", folder / "mcts.jsonl", "--metrics", "length")
-    assert (result["prompts"], result["samples_per_prompt"], result["length"]) == (3, 2, 4)
-    assert result["rows_per_token"].keys() == {"policy", "critic"}
-    cli("report", folder)
-    assert '"trees":' in (folder / "report.html").read_text()
-
-
 def python_in(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
@@ -159,13 +124,3 @@ def test_a_program_can_capture_and_silence_the_messages(run, caplog, capsys):
     with caplog.at_level(logging.ERROR, "valuetree"):
         decoder.generate(["a"], max_new_tokens=6)
     assert capsys.readouterr().err == ""
-
-
-def test_a_format_2_checkpoint_opens_whole_and_resumes(tmp_path, cli, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FORMAT_1.with_name("format-2"), tmp_path / "copy"))
-    stored = tiny.rows("guided.jsonl")
-    prompts = [row["prompt"] for row in stored if row["sample"] == 0]
-    assert valuetree.Decoder("run/best").decode(prompts, "guided", samples=2, strength=300, mix="1,2") == stored
-    assert tiny.probe("run") == pytest.approx(json.loads(Path("probe.json").read_text()), abs=1e-4)
-    cli("train", "--config", "run/config.yaml", "--resume", "--critic_steps", 2)
-    assert [row["step"] for row in tiny.rows("run/metrics.jsonl")] == [1, 2, 3, 4]

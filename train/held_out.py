@@ -3,7 +3,6 @@
 import hashlib
 from typing import Any
 
-from valuetree.decode.engine import Job
 from valuetree.decode.methods.sample import Sample as Sampling
 from valuetree.train import losses
 from valuetree.train.rollouts import flatten, logged_samples
@@ -12,8 +11,8 @@ from valuetree.train.trainer import Trainer
 
 def evaluate(trainer: Trainer) -> dict[str, Any]:
     """One sample of each prompt, from the same seed each time, so that steps differ by the policy alone."""
-    settings, jobs = trainer.settings, [Job(number, task, [0]) for number, task in enumerate(trainer.held_out)]
-    episodes = trainer.play(jobs, Sampling(temperature=settings.temperature), f"{settings.seed}/eval")
+    settings = trainer.settings
+    episodes = trainer.play(trainer.held_out, Sampling(temperature=settings.temperature), f"{settings.seed}/eval")
     figures: dict[str, Any] = trainer.describe(episodes)
     if trainer.policy is not None:
         log_ratios = trainer.logprobs(trainer.policy, episodes) - trainer.logprobs(trainer.reference, episodes)

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from valuetree.decode.backends.choose import verified
-from valuetree.decode.backends.runner import Kind, Runner
+from valuetree.decode.backends.runner import BackendFactory, Runner
 from valuetree.decode.backends.stock import rope_switch
 from valuetree.errors import ValuetreeError
 from valuetree.models.cpu import PackedWeight, speed_up
-from valuetree.models.critics import Critic
+from valuetree.models.critics import CriticModel
 from valuetree.models.structure import backbone, text_config, twin
 from valuetree.runtime.devices import device_of, resolved
 from valuetree.runtime.processes import World
@@ -30,11 +30,11 @@ class Networks:
         if world.fsdp and longest_prompt + settings.max_new_tokens > rope_switch(text_config(model)):
             raise ValuetreeError("under FSDP, a longrope model's texts must fit its original window: shorten them")
         self._start = verified(self._on_device(model), None, settings.backend).kind
-        self._kinds: dict[nn.Module, Kind] = {model: self._start}
+        self._kinds: dict[nn.Module, BackendFactory] = {model: self._start}
         self._packed: dict[int, PackedWeight] = {}
         self._sharded: dict[nn.Module, Sharded] = {}
 
-    def learner(self, model: Any, role: str, critic: Critic | None = None) -> Any:
+    def learner(self, model: Any, role: str, critic: CriticModel | None = None) -> Any:
         """`critic` is the earlier one whose model this is, which may have another architecture."""
         kind = (
             verified(self._on_device(model), critic, self.settings.backend, quiet=True).kind if critic else self._start
@@ -82,7 +82,7 @@ class Networks:
             if hidden.requires_grad:
                 hidden.backward(torch.zeros_like(hidden))
 
-    def _prepared(self, model: Any, kind: Kind, pack: bool) -> Any:
+    def _prepared(self, model: Any, kind: BackendFactory, pack: bool) -> Any:
         self._kinds[model] = kind
         if self.world.fsdp:
             self._sharded[model] = Sharded(model, self.device)

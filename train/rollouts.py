@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from valuetree.data.degeneracy import loops
-from valuetree.decode.backends.runner import Kind
-from valuetree.decode.decoder import Driver
-from valuetree.decode.engine import Job
+from valuetree.decode.backends.runner import BackendFactory
+from valuetree.decode.tasks import reward_input
 from valuetree.rewards.reward import Reward, Score
 from valuetree.runtime.batching import sizes_for
+from valuetree.train.sampler import Sampled
 
 _SAMPLES_LOGGED = 4
 
@@ -46,12 +46,21 @@ def prompt_order(count: int, seed: int, first: int, episodes: int) -> list[int]:
     return [_shuffled(count, seed, n // count)[n % count] for n in range(first, first + episodes)]
 
 
-def sample_episodes(driver: Driver, jobs: Sequence[Job], reward: Reward) -> list[Episode]:
-    episodes = []
-    for job, done, (prompt, completion, _), score in driver.scored(jobs, reward):
-        number = job.number * len(job.samples) + done.sample
-        episodes.append(Episode(number, job.task.ids, done.tokens, prompt.text, completion, score, done.logprobs))
-    return episodes
+def scored_episodes(sampled: Sequence[Sampled], siblings: int, reward: Reward) -> list[Episode]:
+    """Each prompt has `siblings` episodes, which are numbered one after another."""
+    texts = [reward_input(each.task, each.tokens) for each in sampled]
+    return [
+        Episode(
+            number=each.number * siblings + each.sample,
+            prompt_ids=each.task.ids,
+            tokens=each.tokens,
+            prompt=text.prompt.text,
+            completion=text.completion,
+            score=score,
+            logprobs=each.logprobs,
+        )
+        for each, text, score in zip(sampled, texts, reward(texts), strict=True)
+    ]
 
 
 def in_order(shards: Iterable[Iterable[Episode]]) -> list[Episode]:
@@ -71,7 +80,7 @@ def _length(episode: Episode) -> int:
     return len(episode.prompt_ids) + len(episode.tokens)
 
 
-def hidden_states(kind: Kind, model: Any, episodes: Sequence[Episode], finished: bool) -> Tensor:
+def hidden_states(kind: BackendFactory, model: Any, episodes: Sequence[Episode], finished: bool) -> Tensor:
     """[tokens, width]: the state before each generated token and, if `finished`, the one after the last."""
     texts = [[*episode.prompt_ids, *(episode.tokens if finished else episode.tokens[:-1])] for episode in episodes]
     wanted = [

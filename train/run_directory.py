@@ -14,7 +14,7 @@ from valuetree.models.structure import digest
 from valuetree.rewards.reward import without_folders
 from valuetree.runtime import files
 from valuetree.runtime.console import warn
-from valuetree.runtime.settings import Turn
+from valuetree.runtime.settings import ChatSettings
 from valuetree.runtime.tracking import Tracker
 from valuetree.storage import checkpoints
 from valuetree.train import held_out
@@ -132,7 +132,7 @@ class RunDirectory:
             gamma=getattr(settings, "gamma", 1.0),
             ban_eos=settings.ban_eos,
             max_new_tokens=settings.max_new_tokens,
-            turn=Turn.pick(settings.model_dump()),
+            turn=ChatSettings.pick(settings.model_dump()),
             critic_base_model=start.critic_base_model,
             goal_threshold=settings.goal_threshold,
             eval_reward=self._held_out_reward(),

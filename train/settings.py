@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from valuetree.runtime.settings import (
+    ChatSettings,
     Count,
     Fraction,
     Loading,
@@ -13,11 +14,10 @@ from valuetree.runtime.settings import (
     Positive,
     PromptSelection,
     Tokens,
-    Turn,
 )
 
 
-class FitSettings(Loading, PromptSelection, Turn, Output):
+class FitSettings(Loading, PromptSelection, ChatSettings, Output):
     """What PPO and critic fitting have in common."""
 
     output_dir: str
@@ -148,6 +148,6 @@ FREE_ON_RESUME = {
     *("overwrite", "wandb_project", "device", "trust_remote_code", "critic_steps", "backend", "revision"),
     *("eval_prompts", "eval_steps", "goal_threshold"),
     *PromptSelection.model_fields,
-    *Turn.model_fields.keys() - {"stop"},
+    *ChatSettings.model_fields.keys() - {"stop"},
     "prompts",  # With the two lines above: the prompts themselves are compared instead.
 }

@@ -12,15 +12,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from valuetree.data.prompts import Prompt
-from valuetree.decode.answers import Models
 from valuetree.decode.backends.runner import Runner
-from valuetree.decode.decoder import Driver, end_tokens, to_tasks
-from valuetree.decode.engine import Job
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.sample import Sample as Sampling
+from valuetree.decode.prefix import Task
+from valuetree.decode.tasks import end_tokens, to_tasks
 from valuetree.models.adapters import save_adapter
-from valuetree.models.critics import Critic, linear_head, save_with_heads
+from valuetree.models.critics import CriticModel, linear_head, save_with_heads
 from valuetree.models.heads import TokenHead, ValueHead
 from valuetree.models.structure import backbone, project, window_of
 from valuetree.models.tokenization import Tokenization
@@ -37,10 +36,11 @@ from valuetree.train.rollouts import (
     describe,
     in_order,
     prompt_order,
-    sample_episodes,
+    scored_episodes,
     to_table,
     unflatten,
 )
+from valuetree.train.sampler import sample_tasks
 from valuetree.train.settings import FitSettings, PpoSettings
 from valuetree.train.sharding import unsharded
 
@@ -48,7 +48,7 @@ _TOKEN_HEAD_RATE = 5  # Times the value heads' learning rate: its inputs have un
 
 
 @dataclass(frozen=True)
-class Start:
+class TrainingInputs:
     """What a training starts from."""
 
     model: Any
@@ -59,7 +59,7 @@ class Start:
     reference_model: str = ""
     kl_coef: float = 0.0
     """With the two names above, for the manifest. A frozen policy's is still what `--kl_term` charges."""
-    critic: Critic | None = None
+    critic: CriticModel | None = None
     scale: Scale | None = None
     policy_folder: Path | None = None
     """Where the frozen policy is stored, if in a checkpoint of ours."""
@@ -71,7 +71,7 @@ class Start:
 class Trainer:
     """What PPO and critic fitting both work on. All randomness is a function of the seed and the step."""
 
-    def __init__(self, settings: FitSettings, start: Start, world: World) -> None:
+    def __init__(self, settings: FitSettings, start: TrainingInputs, world: World) -> None:
         self.settings, self.start, self.world, self.device = settings, start, world, device_of(settings)
         window = window_of(start.critic.model.config) if start.critic else None
         tasks = to_tasks(
@@ -135,24 +135,33 @@ class Trainer:
         siblings = settings.samples_per_prompt if step else 1
         count = (settings.episodes_per_step if step else settings.calibration_episodes) // siblings
         order = prompt_order(len(self.tasks), settings.seed, max(step - 1, 0) * count, count)
-        jobs = [Job(number, self.tasks[index], range(siblings)) for number, index in enumerate(order)]
+        tasks = [self.tasks[index] for index in order]
         top_k = settings.critic_top_k if self.frozen_policy else 0
         method: Method = Sampling(temperature=settings.temperature, top_k=top_k, top_p=getattr(settings, "top_p", 1.0))
         if step and self.frozen_policy and settings.critic_strength:
             method = Guided(strength=settings.critic_strength, **{"branching": top_k} if top_k else {})
         self.start.reward.set_step(max(step - 1, 0), settings.last_step)
-        return self.play(jobs, method, f"{settings.seed}/step {step}")
+        return self.play(tasks, method, f"{settings.seed}/step {step}", siblings)
 
-    def play(self, jobs: Sequence[Job], method: Method, seed: str) -> list[Episode]:
+    def play(self, tasks: Sequence[Task], method: Method, seed: str, samples: int = 1) -> list[Episode]:
         # A policy that learns is snapshotted as it is now, and the snapshot is dropped after the rollouts.
         policy = self.frozen_policy or self.networks.runner(self.policy)
         critic = self._critic_runner() if "critic" in method.needs() else None
-        models = Models(policy, critic, banned=self.banned, keep_logprobs=not self.frozen_policy)
-        driver = Driver(models, method, seed, 4 * self.settings.batch_size)  # Sampling keeps no activations.
 
         def shard() -> list[Episode]:
             with interruptible():
-                return sample_episodes(driver, self.world.shard(jobs), self.start.reward)
+                sampled = sample_tasks(
+                    self.world.shard(list(enumerate(tasks))),
+                    method,
+                    policy,
+                    critic,
+                    samples=samples,
+                    seed=seed,
+                    banned=self.banned,
+                    batch_size=4 * self.settings.batch_size,  # Sampling keeps no activations.
+                    keep_logprobs=not self.frozen_policy,
+                )
+                return scored_episodes(sampled, samples, self.start.reward)
 
         return in_order(self.world.each(shard))
 
@@ -160,7 +169,7 @@ class Trainer:
         runner, parts = self.networks.runner(self.critic), torch.stack([head.folded() for head in self.heads]).detach()
         mix = self.mix.to(self.device)
         head = linear_head(mix[None] @ parts, torch.zeros(1), self.device)
-        return runner.variant(Critic(runner.model, head, parts, mix, self.token_head))
+        return runner.variant(CriticModel(runner.model, head, parts, mix, self.token_head))
 
     def critic_states(self, batch: Sequence[Episode]) -> Tensor:
         """[tokens + episodes, width]: before each token, and after the last."""

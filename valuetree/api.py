@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import LogitsProcessor
 
-from valuetree.config.settings import Generation, Source, refuse_taken_names
+from valuetree.config.settings import GenerationSettings, ModelSettings, refuse_taken_names
 from valuetree.data.prompts import from_memory
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.guided import Guided
@@ -18,10 +18,10 @@ from valuetree.metrics.settings import Scoring
 from valuetree.rewards.specs import Spec
 from valuetree.runtime.processes import World
 from valuetree.runtime.settings import Loading
+from valuetree.session import Session
 from valuetree.storage.checkpoints import is_run
 from valuetree.storage.generations import GenerationColumns, read_generations, to_generations
 from valuetree.train.settings import FitSettings, PpoSettings
-from valuetree.workflows.bundle import ModelBundle
 from valuetree.workflows.method_check import check
 from valuetree.workflows.planning import Plan, plan_decoding
 from valuetree.workflows.training import critic_settings, run_training
@@ -48,7 +48,7 @@ def _method(method: MethodSpec, settings: dict[str, Any], others: Iterable[str] 
         return _method(type(method), method.model_dump(exclude_unset=True) | settings, others)
     kind = method_class(method) if isinstance(method, str) else checked_class(method)
     refuse_taken_names(kind)
-    Generation.refuse_unknown(settings, {*others, *method_keys(), *kind.model_fields})
+    GenerationSettings.refuse_unknown(settings, {*others, *method_keys(), *kind.model_fields})
     return build_method(method, settings) if isinstance(method, str) else kind.parse(settings)
 
 
@@ -85,7 +85,7 @@ class Decoder:
             if tokenizer is None:
                 raise ValuetreeError("a model in memory needs its tokenizer too: Decoder(model, tokenizer)")
             source["device"] = runtime.get("device", str(model.device))
-        self._bundle = ModelBundle(Source.parse(source | named).run_or_model(), tokenizer=tokenizer, **given)
+        self._bundle = Session(ModelSettings.parse(source | named).run_or_model(), tokenizer=tokenizer, **given)
         self._bundle.read_checkpoints()
 
     def decode(self, prompts: Iterable[Any], method: MethodSpec = "sample", **settings: Any) -> list[dict[str, Any]]:
@@ -113,20 +113,20 @@ class Decoder:
 
         A completion is text or token ids. `settings` takes `mix` and the chat settings.
         """
-        Generation.refuse_unknown(settings, {"mix", "chat", "system", "chat_template_kwargs"})
-        return values_of(self._bundle, from_memory(_listed(prompts)), _listed(completions), Generation.parse(settings))
+        GenerationSettings.refuse_unknown(settings, {"mix", "chat", "system", "chat_template_kwargs"})
+        return values_of(self._bundle, from_memory(_listed(prompts)), _listed(completions), GenerationSettings.parse(settings))
 
     def logits_processor(self, *, mix: Any = None, **settings: Any) -> LogitsProcessor:
         """`guided`, with its `strength` and `branching`, for transformers' `generate` and `pipeline`."""
-        return logits_processor(self._bundle, Guided.parse(settings), Generation.parse({"mix": mix}).mix)
+        return logits_processor(self._bundle, Guided.parse(settings), GenerationSettings.parse({"mix": mix}).mix)
 
     def _plan(self, prompts: Iterable[Any], method: MethodSpec, settings: dict[str, Any]) -> Plan:
         if self._amateur and method == "contrastive-decoding":
             settings = {"amateur": self._amateur} | settings
-        own = {key: value for key, value in settings.items() if key not in Generation.model_fields}
-        built = _method(method, own, Generation.model_fields)
+        own = {key: value for key, value in settings.items() if key not in GenerationSettings.model_fields}
+        built = _method(method, own, GenerationSettings.model_fields)
         return plan_decoding(
-            self._bundle, from_memory(_listed(prompts)), built, Generation.pick({"trees": 0} | settings)
+            self._bundle, from_memory(_listed(prompts)), built, GenerationSettings.pick({"trees": 0} | settings)
         )
 
 

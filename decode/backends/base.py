@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from valuetree.decode.tree import Prefix
+from valuetree.decode.prefix import Prefix
 
 
 @dataclass

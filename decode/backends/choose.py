@@ -11,9 +11,9 @@ from valuetree.decode.backends.base import Counters
 from valuetree.decode.backends.runner import Runner
 from valuetree.decode.backends.stock import MODES, StockRunner, use_exact_attention
 from valuetree.decode.backends.tree.runner import TreeRunner
-from valuetree.decode.tree import Node, Task
+from valuetree.decode.prefix import Node, Task
 from valuetree.errors import ValuetreeError, brief
-from valuetree.models.critics import Critic
+from valuetree.models.critics import CriticModel
 from valuetree.models.structure import backbone, twin, unwrapped
 from valuetree.runtime.console import say, warn
 
@@ -22,7 +22,7 @@ _TEXTS = [[3, 1, 4, 1, 5], [3, 1, 4, 2, 6], [2, 7, 1, 8, 2, 8, 1, 8, 2, 8, 4], [
 
 
 @torch.inference_mode()
-def verified(model: Any, critic: Critic | None = None, backend: str = "auto", quiet: bool = False) -> Runner:
+def verified(model: Any, critic: CriticModel | None = None, backend: str = "auto", quiet: bool = False) -> Runner:
     """`backend` is auto, tree or stock. With a `critic`, the model need have no logits."""
     name = f"{type(unwrapped(model)).__name__} ({unwrapped(model).config.model_type})"
     expected = _own_outputs(model, critic, name)
@@ -43,7 +43,7 @@ def verified(model: Any, critic: Critic | None = None, backend: str = "auto", qu
     raise ValuetreeError(f"the engine cannot run {name}: {runner}")
 
 
-def _own_outputs(model: Any, critic: Critic | None, name: str) -> Tensor:
+def _own_outputs(model: Any, critic: CriticModel | None, name: str) -> Tensor:
     own = unwrapped(twin(model))
     body = backbone(own)
     use_exact_attention(body.config)

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from torch import Tensor
 
-from valuetree.decode.tree import Task
+from valuetree.decode.prefix import Task
 from valuetree.runtime.settings import MAX_TOKENS
 
 SharedKV = dict[Hashable, Tensor]

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from valuetree.decode.backends.base import Counters
 from valuetree.decode.backends.kv import KVCache
-from valuetree.decode.tree import Node, Prefix, Task
-from valuetree.models.critics import Critic
+from valuetree.decode.prefix import Node, Prefix, Task
+from valuetree.models.critics import CriticModel
 from valuetree.models.structure import backbone, project
 
 
-class Kind(NamedTuple):
+class BackendFactory(NamedTuple):
     """A back end that has passed its check, apart from any weights. It serves every model of that architecture."""
 
     on: Callable[[Any], "Runner"]
@@ -32,9 +32,9 @@ class Kind(NamedTuple):
 class Runner(ABC):
     """A `Backend` on a snapshot of a model: a language model, or a critic's backbone with that `critic`'s heads."""
 
-    kind: Kind
+    kind: BackendFactory
 
-    def __init__(self, snapshot: Any, critic: Critic | None) -> None:
+    def __init__(self, snapshot: Any, critic: CriticModel | None) -> None:
         self.model, self.body, self.critic = snapshot, backbone(snapshot), critic
         self.device: torch.device = self.body.get_input_embeddings().weight.device
         self.last_token_only, self.fork_bytes = False, 0
@@ -51,7 +51,7 @@ class Runner(ABC):
     @abstractmethod
     def likeness(self, prefixes: Sequence[Prefix]) -> Tensor: ...
 
-    def variant(self, critic: Critic | None = None, last_token_only: bool = False) -> Self:
+    def variant(self, critic: CriticModel | None = None, last_token_only: bool = False) -> Self:
         """The same weights with a cache of its own. With `last_token_only` it reads only a prompt's last token."""
         other = copy.copy(self)
         other.critic, other.last_token_only, other.counters = critic or self.critic, last_token_only, Counters()

@@ -15,16 +15,16 @@ from torch import Tensor
 from transformers import DynamicLayer
 
 from valuetree.decode.backends.kv import Block
-from valuetree.decode.backends.runner import Kind, Runner
+from valuetree.decode.backends.runner import BackendFactory, Runner
 from valuetree.decode.backends.stock_cache import Fork, PathCache
-from valuetree.decode.tree import Prefix
-from valuetree.models.critics import Critic
+from valuetree.decode.prefix import Prefix
+from valuetree.models.critics import CriticModel
 from valuetree.models.inference import for_inference
 from valuetree.models.structure import backbone, twin, unwrapped
 from valuetree.runtime.batching import by_length, even_slices, padded, sizes_for
 
 
-class Mode(NamedTuple):
+class StockMode(NamedTuple):
     """How much a model allows. `choose` takes the first of `MODES` that gives the model's own results."""
 
     padding: bool
@@ -36,13 +36,13 @@ class Mode(NamedTuple):
 
 
 MODES = [
-    *(Mode(padding, True, fast) for padding in (True, False) for fast in (True, False)),
-    Mode(padding=False, cache=False, fast_layers=False),
+    *(StockMode(padding, True, fast) for padding in (True, False) for fast in (True, False)),
+    StockMode(padding=False, cache=False, fast_layers=False),
 ]
 
 
 class StockRunner(Runner):
-    def __init__(self, model: Any, critic: Critic | None = None, mode: Mode = MODES[0]) -> None:
+    def __init__(self, model: Any, critic: CriticModel | None = None, mode: StockMode = MODES[0]) -> None:
         super().__init__(for_inference(model) if mode.fast_layers else unwrapped(twin(model)), critic)
         self.mode, config = mode, self.body.config
         use_exact_attention(config)
@@ -53,7 +53,7 @@ class StockRunner(Runner):
         self._padded_below = scaled_from if mode.padding else 0
         self.clear()
         self.measure()
-        self.kind = Kind(partial(StockRunner, mode=mode), read_padded, self.width, fast_layers=False)
+        self.kind = BackendFactory(partial(StockRunner, mode=mode), read_padded, self.width, fast_layers=False)
         self.clear()
 
     def clear(self) -> None:

@@ -7,8 +7,8 @@ from math import exp
 from random import Random
 from typing import Literal
 
+from valuetree.decode.prefix import Node
 from valuetree.decode.queries import SamplingParams, Search, Steps
-from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Settings
 
 Need = Literal["critic", "token head", "reward", "scale", "reference", "amateur"]

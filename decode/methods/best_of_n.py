@@ -1,8 +1,8 @@
 """Draw n samples and keep the one that the guide likes best."""
 
 from valuetree.decode.methods.base import Method, Need, sample_until
+from valuetree.decode.prefix import Node
 from valuetree.decode.queries import Guide, SamplingParams, Search, Steps
-from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Width
 
 

@@ -5,8 +5,8 @@ from typing import Self
 from pydantic import model_validator
 
 from valuetree.decode.methods.base import Method, Need, sample_until
+from valuetree.decode.prefix import Node
 from valuetree.decode.queries import Guide, SamplingParams, Search, Steps
-from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Tokens, Width
 
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Literal, Self
 from pydantic import model_validator
 
 from valuetree.decode.methods.base import Method, Need
+from valuetree.decode.prefix import Node
 from valuetree.decode.queries import Logits, SamplingParams, Search, Steps
-from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Fraction, Positive, Width
 
 if TYPE_CHECKING:

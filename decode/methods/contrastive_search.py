@@ -1,8 +1,8 @@
 """Contrastive search (Su et al. 2022, arXiv 2202.06417): likely tokens that do not resemble earlier ones."""
 
 from valuetree.decode.methods.base import Method
+from valuetree.decode.prefix import Node
 from valuetree.decode.queries import Search, Steps
-from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Fraction, Width
 
 

@@ -5,8 +5,8 @@ from sys import float_info
 from typing import Any
 
 from valuetree.decode.methods.base import Method, Need, softmax_choice
+from valuetree.decode.prefix import Node
 from valuetree.decode.queries import Options, Search, Steps
-from valuetree.decode.tree import Node
 from valuetree.runtime.settings import NonNegative, Width
 
 

@@ -10,8 +10,8 @@ from random import Random
 from typing import Any
 
 from valuetree.decode.methods.base import Method, Need, softmax_choice
+from valuetree.decode.prefix import Node
 from valuetree.decode.queries import NO_OPTIONS, Guide, Options, Search, Steps
-from valuetree.decode.tree import Node
 from valuetree.runtime.settings import NonNegative, Positive, Width
 
 

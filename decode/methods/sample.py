@@ -1,8 +1,8 @@
 """Greedy decoding and sampling."""
 
 from valuetree.decode.methods.base import Method
+from valuetree.decode.prefix import Node
 from valuetree.decode.queries import SamplingParams, Search, Steps
-from valuetree.decode.tree import Node
 
 
 class Greedy(Method):

@@ -12,8 +12,8 @@ from typing import Annotated
 from pydantic import Field
 
 from valuetree.decode.methods.base import Method, Need
+from valuetree.decode.prefix import Node
 from valuetree.decode.queries import SamplingParams, Search, Steps
-from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Fraction, NonNegative, Width
 
 

@@ -4,8 +4,8 @@ from math import log
 from sys import float_info
 
 from valuetree.decode.methods.base import Method, Need, softmax_choice
+from valuetree.decode.prefix import Node
 from valuetree.decode.queries import Search, Steps
-from valuetree.decode.tree import Node
 from valuetree.runtime.settings import NonNegative, Positive, Width
 
 

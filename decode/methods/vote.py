@@ -5,8 +5,8 @@ from collections import defaultdict
 from math import exp
 
 from valuetree.decode.methods.base import Method, Need, sample_until
+from valuetree.decode.prefix import Node
 from valuetree.decode.queries import Guide, SamplingParams, Search, Steps
-from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Pattern, Width
 
 _NUMBER = r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?"

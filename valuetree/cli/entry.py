@@ -75,7 +75,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if unknown:
             Settings.refuse_unknown([unknown[0].lstrip("-").partition("=")[0]], keys_of(name), f"{name}: ")
             raise ValuetreeError(f"{name}: unexpected argument {unknown[0]}")
-        COMMANDS[name].run(config, flags)
+        command = COMMANDS[name].module
+        command.run(command.check(config, flags))
     except BrokenPipeError as error:  # Results piped to `head` are no failure, but a closed log has cut work short.
         for stream in (sys.stdout, sys.stderr):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -72,8 +72,9 @@ def add_settings(parser: Parser, models: Iterable[type[Settings]], keys: Collect
     for model in models:
         # A command's own settings first, then those that it shares.
         order = [name for base in model.__mro__ for name in inspect.get_annotations(base)]
-        for name in filter(model.model_fields.__contains__, order):
-            fields.setdefault(model.model_fields[name].alias or name, model.model_fields[name])
+        options = model.options()
+        for name in [*filter(options.__contains__, order), *options]:
+            fields.setdefault(name, options[name])
     for name, field in fields.items():
         if (keys is None or name in keys) and name not in _CONFIG_ONLY:
             text = f"One of {', '.join(METHODS)}; or FILE.py:Class." if name == "method" else str(field.description)

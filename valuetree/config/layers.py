@@ -7,14 +7,10 @@ from typing import Any
 
 import yaml
 
-from valuetree.config.settings import (
-    CompareSettings,
-    DecodeSettings,
-    EvaluateSettings,
-    PromptsSettings,
-    RunSettings,
-    parse_decode,
-)
+from valuetree.config.evaluate import EvaluateSettings
+from valuetree.config.prompts import PromptsSettings
+from valuetree.config.run import RunSettings
+from valuetree.config.settings import CompareSettings, DecodeSettings, parse_decode
 from valuetree.data.text import read_lines
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.registry import method_class, method_keys

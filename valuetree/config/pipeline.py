@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from valuetree.config.layers import complete, filled, keys_of, layered, needs_prompts, values_for
-from valuetree.config.settings import RunSettings
+from valuetree.config.run import RunSettings
 from valuetree.config.sweeps import Comparison, plan_comparison
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.settings import Settings

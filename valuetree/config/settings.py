@@ -11,25 +11,21 @@ from valuetree.decode.methods.registry import build_method, method_class, method
 from valuetree.errors import ValuetreeError
 from valuetree.metrics.settings import Scoring
 from valuetree.runtime.settings import (
+    ChatSettings,
     Count,
-    Fraction,
     Loading,
     NonNegative,
     Output,
-    Pattern,
     Positive,
     PromptSelection,
-    Runtime,
     Settings,
     Tokens,
-    Turn,
     Width,
 )
 from valuetree.storage.checkpoints import is_run
-from valuetree.storage.generations import GenerationColumns
 
 
-class Source(Loading):
+class ModelSettings(Loading):
     """Which models decode."""
 
     checkpoint: str | None = None
@@ -62,7 +58,7 @@ class Source(Loading):
         return self
 
 
-class Generation(Turn):
+class GenerationSettings(ChatSettings):
     """What to generate, whatever the method."""
 
     samples: Width = 1
@@ -90,7 +86,7 @@ class Generation(Turn):
         return str(value).split(",") if isinstance(value, str | int | float) else value
 
 
-class DecodeSettings(Source, Generation, PromptSelection, Output):
+class DecodeSettings(ModelSettings, GenerationSettings, PromptSelection, Output):
     """Continue prompts with one method."""
 
     prompt: str | None = None
@@ -136,15 +132,6 @@ class TableFormat(Settings):
     """How the table is printed."""
 
 
-class EvaluateSettings(Scoring, GenerationColumns, TableFormat):
-    """Score generation files, ours or other tools'. A row needs a prompt and a completion."""
-
-    limit: Count | None = None
-    """Score only this many prompts of each file."""
-    as_json: bool = Field(False, alias="json")
-    """Print a list with an object a file."""
-
-
 class CompareSettings(Output, TableFormat):
     """Decode with each of a config's methods, then evaluate. Run again, it continues."""
 
@@ -156,72 +143,3 @@ class CompareSettings(Output, TableFormat):
     """The row that other rows' goal rates are compared with, prompt by prompt."""
 
 
-class PromptsSettings(Runtime, PromptSelection):
-    """Build half-sentence prompts from a corpus, or from a model's own samples, and sort them by sentiment."""
-
-    output_dir: str
-    """Gets train/ and test/, each with negative.jsonl, neutral.jsonl and positive.jsonl."""
-    corpus: str | None = None
-    """A file or data set of English texts."""
-    model: str | None = None
-    """The language model that writes the texts, where there is no corpus, and the continuations."""
-    texts: Width = 1000
-    """How many texts the model writes."""
-    reward: str = "sentiment:positive"
-    """The classifier, with its positive label."""
-    continuations: Annotated[int, Field(ge=0, le=1000)] = 0
-    """Sort by the share of this many sampled continuations that are positive (DExperts: 25). Hours on a CPU."""
-    margin: Annotated[float, Field(ge=0, lt=0.5)] = 0.03
-    """Scores this close to 0 are negative, this close to 1 positive, and the rest neutral."""
-    test_fraction: Fraction = 0.2
-    """The share held out."""
-    exclude: Pattern | None = None
-    """Drop prompts that match this regular expression, in any case."""
-    seed: int = 0
-    """Fixes the samples and the split."""
-    overwrite: bool = False
-    """Replace earlier results instead of refusing."""
-
-    @model_validator(mode="after")
-    def _has_text(self) -> Self:
-        if self.model is None and (self.corpus is None or self.continuations):
-            raise ValueError("--continuations needs --model" if self.corpus else "give --corpus FILE or --model ID")
-        return self
-
-
-class RunSettings(Loading, Output, TableFormat):
-    """A config's trainings, then its comparison. Run again, it continues."""
-
-    output_dir: str
-    """Gets a run directory for each training, and results/."""
-    trainings: dict[str, dict[str, Any]] | None = None
-    """In a config: each training's name and changes to the train section. By default, that section alone."""
-    prompts: str | None = None
-    """The folder that fills {prompts} in the config; where it has no such blank, the comparison's prompts."""
-    limit: Count | None = None
-    """Compare on only this many prompts."""
-    samples: Width | None = None
-    """Completions a prompt."""
-    reward: str | None = None
-    """In place of the config's."""
-    batch_size: Count | None = None
-    """Per device. It changes only speed and memory."""
-    seed: int | None = None
-    """Fixes the trainings and every sample."""
-
-
-class ExportSettings(Runtime):
-    """Write a folder that stands alone: policy, critic, scale, tokenizer and a model card."""
-
-    checkpoint: str
-    """A run directory, or one of its checkpoints, such as RUN/best."""
-    output_dir: str
-    """The folder to write. --checkpoint opens it."""
-    merge: bool = False
-    """Merge the adapters into whole models, which transformers loads without peft."""
-    push_to_hub: str | None = None
-    """Upload the folder to this repository too."""
-    public: bool = False
-    """Make a new repository public."""
-    overwrite: bool = False
-    """Replace an earlier export instead of refusing."""

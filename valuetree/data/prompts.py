@@ -10,7 +10,7 @@ from typing import Any
 from valuetree.data.records import Record, plain_name, read_records
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.console import warn
-from valuetree.runtime.settings import MAX_PROMPT_CHARACTERS, PromptSelection, Turn
+from valuetree.runtime.settings import MAX_PROMPT_CHARACTERS, ChatSettings, PromptSelection
 
 Messages = list[dict[str, Any]]
 TEXT_COLUMNS = ("prompt", "messages", "text", "prompts", "question", "instruction", "conversations", "turns")
@@ -75,7 +75,7 @@ def _with_one_column(records: Iterable[Record], wanted: Sequence[str]) -> Iterat
         yield where, row
 
 
-def as_chats(prompts: Sequence[Prompt], settings: Turn) -> list[Prompt]:
+def as_chats(prompts: Sequence[Prompt], settings: ChatSettings) -> list[Prompt]:
     """The prompts as --chat, --system and --chat_template_kwargs make them."""
     chats = []
     for prompt in prompts:

@@ -6,13 +6,13 @@ from typing import Any
 
 from valuetree.errors import out_of_memory
 from valuetree.metrics.intervals import mean_with_interval
-from valuetree.storage.generations import Generations
+from valuetree.storage.generations import GenerationFile
 
 
 class Evaluation:
     """What models said of these texts before is taken from `measures`; what they say now is added, and saved."""
 
-    def __init__(self, generations: Generations, seed: int, measures: dict[str, Any], save: Callable[[], None]) -> None:
+    def __init__(self, generations: GenerationFile, seed: int, measures: dict[str, Any], save: Callable[[], None]) -> None:
         rows = generations.rows
         self.groups, self.seed, self._measures, self._save = [row.group for row in rows], seed, measures, save
         texts = [(row.prompt.content, row.completion) for row in rows]

@@ -15,11 +15,11 @@ from valuetree.metrics.readers import LanguageReader
 from valuetree.metrics.settings import Scoring
 from valuetree.models.encoders import SentenceEncoder
 from valuetree.models.loading import load_tokenizer
-from valuetree.rewards.reward import Reward, Sample, Score, score_all, without_folders
+from valuetree.rewards.reward import Reward, RewardInput, Score, score_all, without_folders
 from valuetree.rewards.specs import Spec, load_reward, runs_code, stored_reward
 from valuetree.runtime.console import warn
 from valuetree.runtime.devices import resolved
-from valuetree.storage.generations import Generations, Row, costs
+from valuetree.storage.generations import GenerationFile, Row, costs
 
 _DEFAULT = ("goal_rate", "reward", "length", "perplexity", "dist_2", "dist_3", "degenerate")
 _PERPLEXITY_CUTOFF = 1e4
@@ -38,7 +38,7 @@ class Evaluator:
 
     def evaluate(
         self,
-        generations: Generations,
+        generations: GenerationFile,
         reward: Spec | None = None,
         judge: str | None = None,
         stored: dict[str, Any] | None = None,
@@ -64,7 +64,7 @@ class Evaluator:
         result.summary |= costs(generations.meta)
         return result
 
-    def _judged(self, judge: Reward, samples: Sequence[Sample]) -> list[Score]:
+    def _judged(self, judge: Reward, samples: Sequence[RewardInput]) -> list[Score]:
         """A judge is slow, and methods that start from the same seed share many texts. Each is judged once."""
         known = self._verdicts.setdefault(judge, {})
         keys = [repr(sample._replace(prompt=replace(sample.prompt, where=""))) for sample in samples]
@@ -93,7 +93,7 @@ class Evaluator:
 
         def score() -> dict[str, Any]:
             chosen = _firsts(rows, first or len(rows))
-            samples = [Sample(rows[n].prompt, rows[n].completion, rows[n].token_ids or ()) for n in chosen]
+            samples = [RewardInput(rows[n].prompt, rows[n].completion, rows[n].token_ids or ()) for n in chosen]
             scores = self._judged(model, samples) if role == "judge" else score_all(model, samples, role)
             values: list[float | None] = [None] * len(rows)
             goals = values.copy()
@@ -109,7 +109,7 @@ class Evaluator:
 
         return result.measured(role, f"{model.name} {model.fingerprint} {first or ''}".rstrip(), score)
 
-    def _add_reward(self, result: Evaluation, generations: Generations, spec: Spec | None, judge: str | None) -> None:
+    def _add_reward(self, result: Evaluation, generations: GenerationFile, spec: Spec | None, judge: str | None) -> None:
         if spec is None or not self.metrics & {"reward", "goal_rate", "pass_at_k", "worst_reward"}:
             return
         model = self._named(spec, self.settings.dtype) if isinstance(spec, str) else load_reward(spec, self.settings)

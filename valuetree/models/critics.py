@@ -27,7 +27,7 @@ _HEAD_KEY = re.compile(rf"(?:base_model\.model\.)?({'|'.join(map(re.escape, HEAD
 
 
 @dataclass(frozen=True)
-class Critic:
+class CriticModel:
     model: Any
     """Only its backbone is used."""
     head: nn.Linear
@@ -37,7 +37,7 @@ class Critic:
     mix: Tensor | None = None
     token_head: TokenHead | None = None
 
-    def mixed(self, mix: Sequence[float]) -> "Critic":
+    def mixed(self, mix: Sequence[float]) -> "CriticModel":
         """The same critic with other weights on its parts."""
         parts = self.head.weight if self.parts is None else self.parts
         if len(mix) != len(parts):
@@ -54,7 +54,7 @@ class Critic:
         return self.token_head(hidden, embed(self.model, tokens)) @ self.mix
 
 
-def critic_from(model: Any) -> Critic:
+def critic_from(model: Any) -> CriticModel:
     """The critic in a model that is already in memory."""
     inner = unwrapped(twin(model))
     tensors = {re.sub(r"\.modules_to_save\.\w+", "", key): value for key, value in inner.state_dict().items()}
@@ -62,7 +62,7 @@ def critic_from(model: Any) -> Critic:
     return _assemble(body, tensors, unwrapped(body).config, type(model).__name__)
 
 
-def load_critic(name: str, runtime: Runtime, base: Any | None = None) -> Critic:
+def load_critic(name: str, runtime: Runtime, base: Any | None = None) -> CriticModel:
     """A critic from a folder or the hub. For an adapter, `base` spares loading its base model again."""
     config = adapter_config(name)
     if config is None:
@@ -93,7 +93,7 @@ def load_classifier(name: str, runtime: Runtime) -> Any:
     return unwrapped(attach(model, name, adapter)) if adapter else model
 
 
-def _with_our_heads(critic: Critic, name: str) -> Critic:
+def _with_our_heads(critic: CriticModel, name: str) -> CriticModel:
     path = find_file(name, "heads.safetensors")
     if path is None:
         return critic
@@ -138,14 +138,14 @@ def _head_name(tensors: dict[str, Tensor], name: str) -> str:
     return found[0]
 
 
-def _assemble(model: Any, tensors: dict[str, Tensor], config: Any, name: str) -> Critic:
+def _assemble(model: Any, tensors: dict[str, Tensor], config: Any, name: str) -> CriticModel:
     prefix = _head_name(tensors, name)
     weight = tensors[f"{prefix}.weight"].float()
     bias = tensors.get(f"{prefix}.bias", torch.zeros(1)).float()
     # OpenRLHF stores its normalisation in the config, and applies it unless told not to.
     if getattr(config, "normalize_reward", True) and getattr(config, "std", None):
         weight, bias = weight / config.std, (bias - getattr(config, "mean", 0.0)) / config.std
-    return Critic(model, linear_head(weight, bias, backbone(model).device))
+    return CriticModel(model, linear_head(weight, bias, backbone(model).device))
 
 
 def linear_head(weight: Tensor, bias: Tensor, device: torch.device) -> nn.Linear:

@@ -16,7 +16,7 @@ from valuetree.rewards.reward import without_folders
 from valuetree.rewards.weighted_sum import Scale
 from valuetree.runtime.files import appended_lines, check_format, read_json, write_atomically
 from valuetree.storage.checkpoints import PartScale
-from valuetree.storage.generations import FORMAT_VERSION, Generations, costs, read_beside, read_generations
+from valuetree.storage.generations import FORMAT_VERSION, GenerationFile, costs, read_beside, read_generations
 
 _SCRIPTS = ("elements", "table", "explorer", "completions", "page")
 _MARK = '<meta name="generator" content="valuetree">'
@@ -128,7 +128,7 @@ def _normalised_rewards(path: Path, stored: dict[str, Any]) -> list[float] | Non
 
 
 def _calibration(
-    results: dict[Path, Any], generations: dict[Path, Generations], values: dict[Path, Any]
+    results: dict[Path, Any], generations: dict[Path, GenerationFile], values: dict[Path, Any]
 ) -> dict[str, Any]:
     def distance_from_rollouts(path: Path) -> tuple[bool, bool, float]:
         settings = generations[path].meta.get("settings", {})
@@ -142,7 +142,7 @@ def _calibration(
     return methods
 
 
-def _prompts(generations: dict[Path, Generations], values: dict[Path, Any]) -> list[dict[str, Any]]:
+def _prompts(generations: dict[Path, GenerationFile], values: dict[Path, Any]) -> list[dict[str, Any]]:
     """Each prompt with every method's samples of it."""
     prompts: dict[str, list[dict[str, Any]]] = {}
     for method, (path, read) in enumerate(generations.items()):

@@ -14,7 +14,7 @@ from valuetree.metrics.intervals import mean_with_interval
 from valuetree.runtime.console import printable
 from valuetree.runtime.files import check_format, read_json, refuse_existing, write_atomically, write_json
 from valuetree.runtime.settings import Count, Settings
-from valuetree.storage.generations import FORMAT_VERSION, Generations, Row
+from valuetree.storage.generations import FORMAT_VERSION, GenerationFile, Row
 
 _CHOICES = {"a": "a", "b": "b", "tie": "tie", "t": "tie", "equal": "tie", "same": "tie"}
 _OUTCOMES = ("win", "tie", "loss")
@@ -40,7 +40,7 @@ def _cell(text: str) -> str:
     return "“" + "\n".join(map(printable, text.split("\n"))) + "”"
 
 
-def _by_prompt(generations: Generations) -> dict[tuple[str, int], Row]:
+def _by_prompt(generations: GenerationFile) -> dict[tuple[str, int], Row]:
     seen: Counter[str] = Counter()
     rows = {}
     for row in generations.rows:
@@ -49,7 +49,7 @@ def _by_prompt(generations: Generations) -> dict[tuple[str, int], Row]:
     return rows
 
 
-def write_sheet(first: Generations, second: Generations, settings: SheetSettings) -> int:
+def write_sheet(first: GenerationFile, second: GenerationFile, settings: SheetSettings) -> int:
     """Pairs the files' samples of each prompt, and returns how many pairs it wrote."""
     sheet, key = Path(settings.output), Path(settings.key)
     if len({path.resolve() for path in (sheet, key, Path(first.name), Path(second.name))}) < 4:

@@ -1,6 +1,7 @@
 """Validated settings. One model per command gives its YAML keys, its flags and its `--help`."""
 
 import json
+import logging
 import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import PurePath
@@ -10,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from pydantic.fields import FieldInfo
 
 from valuetree.errors import ValuetreeError, suggest
+from valuetree.runtime.console import say
 
 # Far above real use: past them, a typo is likelier than a plan.
 MAX_PROMPT_CHARACTERS = 1_000_000
@@ -71,7 +73,7 @@ class Settings(BaseModel):
         """Validate, turning the first problem into a one-line error."""
         cls.refuse_unknown(values, cls.options())
         try:
-            return cls.model_validate(values)
+            return cls.model_validate(cls._nested(values))
         except ValidationError as error:
             problem = error.errors()[0]
         name = str(problem["loc"][0]) if problem["loc"] else ""
@@ -81,9 +83,61 @@ class Settings(BaseModel):
         raise ValuetreeError(f"--{name} {problem['input']!r:.80}: {reason}" if name else reason)
 
     @classmethod
+    def _nested(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        return values
+
+    def flat(self) -> dict[str, Any]:
+        """The values by their names, for a file or a log."""
+        return self.model_dump()
+
+    @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
         """Like `parse`, taking only this model's keys from a wider set."""
         return cls.parse({key: value for key, value in values.items() if key in cls.options()})
+
+
+class Composed(Settings):
+    """Settings of which some fields are groups of settings. Flags and configs name them flat."""
+
+    @classmethod
+    def groups(cls) -> dict[str, type[Settings]]:
+        """The fields that are groups, with their types."""
+        kinds = {name: field.annotation for name, field in cls.model_fields.items()}
+        return {
+            name: kind
+            for name, kind in kinds.items()
+            if isinstance(kind, type) and issubclass(kind, Settings)
+        }
+
+    @classmethod
+    def options(cls) -> dict[str, FieldInfo]:
+        """Its own fields, and then those of each group."""
+        groups = cls.groups()
+        options = {name: field for name, field in super().options().items() if name not in groups}
+        for group in groups.values():
+            options |= group.options()
+        return options
+
+    @classmethod
+    def _nested(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        groups = cls.groups()
+        grouped = {key for group in groups.values() for key in group.options()}
+        own = {key: value for key, value in values.items() if key not in grouped}
+        return own | {name: group.pick(values) for name, group in groups.items()}
+
+    def flat(self) -> dict[str, Any]:
+        """The values by their flat names, for a file or a log."""
+        values = self.model_dump(exclude=set(self.groups()))
+        for name in self.groups():
+            values |= getattr(self, name).flat()
+        return values
+
+
+def show_settings(*settings: Settings) -> None:
+    """Log the resolved settings, which the command line prints with --verbose."""
+    values = {key: value for each in settings for key, value in each.flat().items()}
+    pairs = (f"{key}={value!r:.200}" for key, value in values.items() if value is not None)
+    say("settings: " + " ".join(pairs), logging.DEBUG)
 
 
 class Runtime(Settings):
@@ -121,7 +175,7 @@ class PromptSelection(Settings):
     """The file's encoding, such as cp1251, where it cannot be detected."""
 
 
-class Turn(Settings):
+class ChatSettings(Settings):
     """How a prompt is put to the model, and where its answer ends. What is not given is as the checkpoint has it."""
 
     chat: bool | None = None

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError, model_validator
 
 from valuetree.errors import ValuetreeError, brief
 from valuetree.runtime.files import appended_lines, check_format, discard, read_json, sync, write_json
-from valuetree.runtime.settings import Turn
+from valuetree.runtime.settings import ChatSettings
 from valuetree.storage import hub
 
 FORMAT_VERSION = 2
@@ -33,6 +33,24 @@ class PartScale(BaseModel):
     weight: float
     mean: float
     std: float
+
+
+class CriticRecord(BaseModel):
+    """What a critic predicts, and of which texts. Search reads this, and not the policy's run."""
+
+    parts: list[PartScale]
+    """The reward's parts, on whose normalised scale the values are."""
+    includes_kl: bool
+    """Whether the first part's values include the KL penalty still to come."""
+    kl_coef: float
+    """The price of a nat, at the parts' trained weights."""
+    gamma: float
+    sampling: dict[str, Any] = {}
+    """How the texts that it was last fitted to were sampled, where that is known."""
+    max_new_tokens: int
+    ban_eos: bool
+    chat: ChatSettings
+    """The chat settings and stop texts."""
 
 
 class Manifest(BaseModel):
@@ -57,7 +75,7 @@ class Manifest(BaseModel):
     gamma: float
     ban_eos: bool
     max_new_tokens: int
-    turn: Turn = Turn()
+    turn: ChatSettings = ChatSettings()
     critic_base_model: str | None = None
     """Where the critic's adapter is on another model than the policy's."""
     goal_threshold: float | None = None
@@ -99,6 +117,20 @@ class Checkpoint:
     @property
     def critic_base(self) -> str:
         return self.resolve(self.manifest.critic_base_model or self.manifest.base_model)
+
+    @property
+    def critic_record(self) -> CriticRecord:
+        """What this checkpoint's critic predicts."""
+        manifest = self.manifest
+        return CriticRecord(
+            parts=manifest.reward_parts,
+            includes_kl=manifest.policy_steps is None and self.stored_policy is not None,
+            kl_coef=manifest.kl_coef,
+            gamma=manifest.gamma,
+            max_new_tokens=manifest.max_new_tokens,
+            ban_eos=manifest.ban_eos,
+            chat=manifest.turn,
+        )
 
     @property
     def stored_policy(self) -> Path | None:

@@ -65,23 +65,23 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Generations:
+class GenerationFile:
     name: str
     rows: list[Row]
     meta: dict[str, Any] = field(default_factory=dict)
 
 
-def read_generations(path: Path, limit: int | None = None, columns: GenerationColumns | None = None) -> Generations:
+def read_generations(path: Path, limit: int | None = None, columns: GenerationColumns | None = None) -> GenerationFile:
     meta = read_beside(path, "meta")
     columns = GenerationColumns() if meta or not columns else columns
     records = read_records(str(path), columns.completions, columns.encoding)
     if meta and limit:  # Our own files are in the order of their prompts.
         records = takewhile(lambda record: record[1].get("index", 0) < limit, records)
     read = to_generations(str(path), records, columns)
-    return Generations(read.name, [row for row in read.rows if limit is None or row.group < limit], meta)
+    return GenerationFile(read.name, [row for row in read.rows if limit is None or row.group < limit], meta)
 
 
-def to_generations(name: str, records: Iterable[Record], columns: GenerationColumns) -> Generations:
+def to_generations(name: str, records: Iterable[Record], columns: GenerationColumns) -> GenerationFile:
     """Rows with one prompt, and one index if they have any, are that prompt's samples."""
     rows: list[Row] = []
     groups: dict[tuple[str, str], int] = {}
@@ -113,7 +113,7 @@ def to_generations(name: str, records: Iterable[Record], columns: GenerationColu
         rows += [Row(group, replace(prompt, columns=others | own), text, tokens) for text in completions]
     if not rows:
         raise ValuetreeError(f"{name} holds no generations")
-    return Generations(name, rows)
+    return GenerationFile(name, rows)
 
 
 def _texts(value: Any) -> list[Any]:

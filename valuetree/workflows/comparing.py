@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from valuetree.config.settings import Source
+from valuetree.config.settings import ModelSettings
 from valuetree.config.sweeps import Comparison, Entry
 from valuetree.data.prompts import Prompt
 from valuetree.decode.valuing import token_values
@@ -18,9 +18,9 @@ from valuetree.runtime.console import progress, say
 from valuetree.runtime.files import write_json
 from valuetree.runtime.processes import World
 from valuetree.runtime.tracking import Tracker
+from valuetree.session import Session
 from valuetree.storage.checkpoints import open_checkpoint
 from valuetree.storage.generations import FORMAT_VERSION, read_beside, read_generations, write_beside
-from valuetree.workflows.bundle import ModelBundle
 from valuetree.workflows.decoding import decode_to_file, source_of
 from valuetree.workflows.planning import Plan, plan_decoding
 
@@ -42,32 +42,32 @@ def compare(comparison: Comparison, prompts: Sequence[Sequence[Prompt]]) -> list
 def _decode_all(entries: Sequence[Entry], prompts: Sequence[Sequence[Prompt]], world: World) -> None:
     sources = [source_of(entry.decode, world) for entry in entries]
     say(f"decoding on {sources[0].device} in {' and '.join(dict.fromkeys(source.dtype for source in sources))}")
-    bundles, last_use = _open_adapter_runs(sources), {source: number for number, source in enumerate(sources, 1)}
+    sessions, last_use = _open_adapter_runs(sources), {source: number for number, source in enumerate(sources, 1)}
     for number, (entry, inputs, source) in enumerate(zip(entries, prompts, sources, strict=True), 1):
-        bundles[source] = bundles.get(source) or ModelBundle(source)
-        plan = plan_decoding(bundles[source], inputs, entry.method, entry.decode)
+        sessions[source] = sessions.get(source) or Session(source)
+        plan = plan_decoding(sessions[source], inputs, entry.method, entry.decode)
         decode_to_file(entry.decode, plan, world, f"[{number}/{len(entries)}] {entry.name}")
-        if plan.bundle.has_critic and not world.on_main(partial(_has_values, entry.path, plan)):
+        if plan.session.has_critic and not world.on_main(partial(_has_values, entry.path, plan)):
             _note_values(entry.path, plan, world)
         del plan
         if sources[number : number + 1] != [source]:  # Only opened runs stay in memory between their rows.
-            bundles[source].release()
+            sessions[source].release()
             if last_use[source] == number or not source.checkpoint:
-                del bundles[source]
+                del sessions[source]
 
 
-def _open_adapter_runs(sources: Sequence[Source]) -> dict[Source, ModelBundle]:
+def _open_adapter_runs(sources: Sequence[ModelSettings]) -> dict[ModelSettings, Session]:
     """Adapters are small, so all are read at once. All rows then share a checkpoint, even of a run in training."""
-    bundles, bases = {}, dict[Any, Any]()
+    sessions, bases = {}, dict[Any, Any]()
     for source in dict.fromkeys(sources):
         if source.checkpoint and (open_checkpoint(source.checkpoint).path / "critic/adapter_config.json").exists():
-            bundles[source] = ModelBundle(source, bases)
-            bundles[source].read_checkpoints()
-    return bundles
+            sessions[source] = Session(source, bases)
+            sessions[source].read_checkpoints()
+    return sessions
 
 
 def _critic_key(plan: Plan) -> str:
-    return f"{plan.bundle.backend('critic')[1]} {plan.generation.mix}"
+    return f"{plan.session.backend('critic')[1]} {plan.generation.mix}"
 
 
 def _has_values(path: Path, plan: Plan) -> bool:
@@ -76,23 +76,23 @@ def _has_values(path: Path, plan: Plan) -> bool:
 
 def _note_values(path: Path, plan: Plan, world: World) -> None:
     """The critic's value after every token, for the report. Done apart from decoding, so that it costs no method."""
-    bundle = plan.bundle
-    critic = plan.driver.models.critic or bundle.backend("critic")[0]
+    session = plan.session
+    critic = plan.driver.models.critic or session.backend("critic")[0]
 
     def work() -> list[tuple[int, dict[str, Any]]]:
         rows, noted = world.shard(list(enumerate(read_generations(path).rows))), []
         texts = [(plan.tasks[row.group].ids, row.token_ids or []) for _, row in rows]
         with progress("valuing tokens", len(rows)) as advance:
             for (number, row), text, values in zip(rows, texts, token_values(critic, texts), strict=True):
-                pieces = bundle.tokenization.pieces(*text, row.completion)
+                pieces = session.tokenization.pieces(*text, row.completion)
                 noted.append((number, {"pieces": pieces, "values": [round(value, 3) for value in values]}))
                 advance()
         return noted
 
     noted = dict(each for shard in world.each(work) for each in shard)
     scale: dict[str, Any] | None = None
-    if bundle.critic_checkpoint:
-        manifest = bundle.critic_checkpoint.manifest
+    if session.critic_checkpoint:
+        manifest = session.critic_checkpoint.manifest
         scale = {"mean": manifest.reward_mean, "std": manifest.reward_std, "reward": manifest.reward}
         scale |= {"parts": [part.model_dump() for part in manifest.reward_parts], "mix": plan.generation.mix}
     world.on_main(

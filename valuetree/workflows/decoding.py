@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from valuetree.config.settings import DecodeSettings, Source
+from valuetree.config.settings import DecodeSettings, ModelSettings
 from valuetree.decode.methods.registry import identity_of
 from valuetree.rewards.specs import runs_code
 from valuetree.runtime.console import say
@@ -18,10 +18,10 @@ from valuetree.version import __version__
 from valuetree.workflows.planning import Plan
 
 
-def source_of(settings: DecodeSettings, world: World) -> Source:
+def source_of(settings: DecodeSettings, world: World) -> ModelSettings:
     """Which models to load, where, and in what dtype."""
     stored = Journal(Path(settings.output)).stored_dtype(settings.overwrite) if settings.output else None
-    return world.place(Source.pick(settings.model_dump()), stored)
+    return world.place(ModelSettings.pick(settings.model_dump()), stored)
 
 
 def decode_to_file(settings: DecodeSettings, plan: Plan, world: World, label: str) -> None:
@@ -51,7 +51,7 @@ def decode_to_file(settings: DecodeSettings, plan: Plan, world: World, label: st
 
 def _with_costs(plan: Plan, rows: Iterable[dict[str, Any]]) -> Iterator[tuple[dict[str, Any], dict[str, float]]]:
     """Each row, with what this process has spent so far."""
-    reward = plan.bundle.reward if "reward" in plan.fingerprints else None
+    reward = plan.session.reward if "reward" in plan.fingerprints else None
     started, reward_rows = time.perf_counter(), reward.rows if reward else 0
     for row in rows:
         cost = {"seconds": time.perf_counter() - started}
@@ -69,14 +69,14 @@ def _identity(settings: DecodeSettings, plan: Plan) -> dict[str, Any]:
     for task in plan.tasks:
         prompts.update(
             repr(
-                (plan.bundle.tokenization.undated(task.prompt, task.ids), task.prompt.reference, task.prompt.columns)
+                (plan.session.tokenization.undated(task.prompt, task.ids), task.prompt.reference, task.prompt.columns)
             ).encode()
         )
     return {
         "method": identity_of(settings.method),
         **plan.driver.method.model_dump(mode="json", exclude={"amateur"}),
         **plan.generation.model_dump(include={"samples", "max_new_tokens", "ban_eos", "seed", "stop"}),
-        "dtype": plan.bundle.source.dtype,
+        "dtype": plan.session.source.dtype,
         "mix": list(plan.generation.mix or ()),
         "prompts": prompts.hexdigest()[:16],
         **{f"{role} weights": fingerprint for role, fingerprint in plan.fingerprints.items()},
@@ -84,22 +84,22 @@ def _identity(settings: DecodeSettings, plan: Plan) -> dict[str, Any]:
 
 
 def _meta(settings: DecodeSettings, plan: Plan, world: World) -> dict[str, Any]:
-    bundle = plan.bundle
-    reward = settings.reward or (bundle.manifest.reward if bundle.manifest else None)
+    session = plan.session
+    reward = settings.reward or (session.manifest.reward if session.manifest else None)
     if reward and not runs_code(reward) and "reward" in plan.fingerprints:
-        reward = bundle.reward.name
-    placement = bundle.source.model_dump(include={"device", "dtype"})
+        reward = session.reward.name
+    placement = session.source.model_dump(include={"device", "dtype"})
     return {
         "settings": plan.generation.model_dump(exclude={"overwrite"})
         | plan.driver.method.model_dump(mode="json")
         | placement,
         "reward": reward,
-        "trained_reward": bundle.manifest.reward if bundle.manifest else None,
-        "goal_threshold": bundle.manifest.goal_threshold if bundle.manifest else None,
-        "model": bundle.base_name,
-        "hardware": hardware(bundle.source),
-        "run": str(bundle.checkpoint.run) if bundle.checkpoint else None,
-        "checkpoint": str(bundle.checkpoint.path.resolve()) if bundle.checkpoint else None,
+        "trained_reward": session.manifest.reward if session.manifest else None,
+        "goal_threshold": session.manifest.goal_threshold if session.manifest else None,
+        "model": session.base_name,
+        "hardware": hardware(session.source),
+        "run": str(session.checkpoint.run) if session.checkpoint else None,
+        "checkpoint": str(session.checkpoint.path.resolve()) if session.checkpoint else None,
         "versions": {"valuetree": __version__} | {name: version(name) for name in ("torch", "transformers", "peft")},
         "processes": world.size,
     }

@@ -4,7 +4,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from valuetree.config.settings import ExportSettings, Source
+from valuetree.config.export import ExportSettings
+from valuetree.config.settings import ModelSettings
 from valuetree.errors import ValuetreeError
 from valuetree.models.adapters import merged
 from valuetree.models.critics import save_critic
@@ -12,9 +13,9 @@ from valuetree.report.card import model_card
 from valuetree.rewards.reward import without_folders
 from valuetree.runtime import files
 from valuetree.runtime.console import say, warn
+from valuetree.session import Session
 from valuetree.storage import hub
 from valuetree.storage.checkpoints import FORMAT_VERSION, Checkpoint, Manifest, copy_model
-from valuetree.workflows.bundle import ModelBundle
 
 
 def export(settings: ExportSettings, checkpoint: Checkpoint) -> None:
@@ -80,11 +81,11 @@ def _write_merged(settings: ExportSettings, checkpoint: Checkpoint, staging: Pat
         )
     dtype = "float32" if settings.dtype == "auto" else settings.dtype
     place = {"checkpoint": str(checkpoint.path), "device": "cpu", "dtype": dtype, "load_in_4bit": False}
-    bundle = ModelBundle(Source.pick(settings.model_dump() | place))
+    session = Session(ModelSettings.pick(settings.model_dump() | place))
     for path in staging.glob("adapter_*"):  # Where the checkpoint is itself an export.
         path.unlink()
-    merged(bundle.policy).save_pretrained(staging)
-    save_critic(merged(bundle.critic.model), bundle.critic.head.weight, staging / "critic")
+    merged(session.policy).save_pretrained(staging)
+    save_critic(merged(session.critic.model), session.critic.head.weight, staging / "critic")
     for path in (checkpoint.path / "critic").glob("heads.safetensors"):
         shutil.copy(path, staging / "critic")
 

@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from valuetree.config.settings import Source
+from valuetree.config.settings import ModelSettings
 from valuetree.data.prompts import Prompt
 from valuetree.errors import ValuetreeError
 from valuetree.models.adapters import merged
@@ -16,11 +16,11 @@ from valuetree.rewards.weighted_sum import WeightedSum
 from valuetree.runtime.console import say
 from valuetree.runtime.files import read_json
 from valuetree.runtime.processes import World
+from valuetree.session import Session, stored_scale
 from valuetree.storage.checkpoints import COPY_MARK, checkpoints_in, open_checkpoint
 from valuetree.train.loop import train
 from valuetree.train.settings import FitSettings
-from valuetree.train.trainer import Start, Trainer
-from valuetree.workflows.bundle import ModelBundle, stored_scale
+from valuetree.train.trainer import Trainer, TrainingInputs
 
 
 def launch(
@@ -43,17 +43,17 @@ def launch(
             folder = world.on_main(lambda: _store(model, tokenizer, run, settings.resume))
             settings = settings.model_copy(update={"model": str(folder)})
         # Under FSDP the whole model stays on the host, and each process moves only its shard.
-        bundle = ModelBundle(Source.pick(settings.model_dump() | ({"device": "cpu"} if world.fsdp else {})))
-        if bundle.critic_checkpoint:
-            adapted = adapter_config(str(bundle.critic_checkpoint.path / "critic")) is not None
-            if not bundle.checkpoint and adapted != settings.lora:
+        session = Session(ModelSettings.pick(settings.model_dump() | ({"device": "cpu"} if world.fsdp else {})))
+        if session.critic_checkpoint:
+            adapted = adapter_config(str(session.critic_checkpoint.path / "critic")) is not None
+            if not session.checkpoint and adapted != settings.lora:
                 raise ValuetreeError(f"--critic was trained with --lora {str(adapted).lower()}: use the same here")
             settings = settings.model_copy(update={"lora": adapted})
-        if bundle.in_4bit:
+        if session.in_4bit:
             if world.fsdp or not settings.lora:
                 raise ValuetreeError("--load_in_4bit trains LoRA on whole models: drop it, or FSDP and --lora false")
             settings = settings.model_copy(update={"load_in_4bit": True})
-        start = _start(bundle, prompts, load_reward(reward, settings), run)
+        start = _start(session, prompts, load_reward(reward, settings), run)
         train(Trainer(settings, replace(start, held_out=held_out), world))
 
 
@@ -61,19 +61,19 @@ def _stored_dtype(run: Path) -> str | None:
     return read_json(run / "run.json")["identity"].get("dtype") if checkpoints_in(run) else None
 
 
-def _start(bundle: ModelBundle, prompts: Sequence[Prompt], reward: WeightedSum, run: Path) -> Start:
-    base, reference = (_as_stored(name, run) for name in (bundle.base_name, bundle.reference_name))
-    start = Start(bundle.policy, bundle.tokenization, prompts, reward, base, reference)
-    if bundle.checkpoint:
+def _start(session: Session, prompts: Sequence[Prompt], reward: WeightedSum, run: Path) -> TrainingInputs:
+    base, reference = (_as_stored(name, run) for name in (session.base_name, session.reference_name))
+    start = TrainingInputs(session.policy, session.tokenization, prompts, reward, base, reference)
+    if session.checkpoint:
         start = replace(
-            start, kl_coef=bundle.checkpoint.manifest.kl_coef, policy_folder=bundle.checkpoint.stored_policy
+            start, kl_coef=session.checkpoint.manifest.kl_coef, policy_folder=session.checkpoint.stored_policy
         )
-    earlier = bundle.critic_checkpoint
+    earlier = session.critic_checkpoint
     scale = stored_scale(earlier, reward)
     if earlier and scale:
-        critic_base = None if earlier.critic_base == bundle.base_name else _as_stored(earlier.critic_base, run)
-        return replace(start, critic=bundle.critic, scale=scale, critic_base_model=critic_base)
-    if earlier and bundle.source.critic:
+        critic_base = None if earlier.critic_base == session.base_name else _as_stored(earlier.critic_base, run)
+        return replace(start, critic=session.critic, scale=scale, critic_base_model=critic_base)
+    if earlier and session.source.critic:
         raise ValuetreeError(
             f"--critic was fitted to another reward, or another version of it: {earlier.manifest.reward}"
         )

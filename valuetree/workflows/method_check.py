@@ -8,10 +8,10 @@ from torch import Tensor
 
 from valuetree.decode.answers import Models
 from valuetree.decode.backends.base import Counters
-from valuetree.decode.decoder import Driver
+from valuetree.decode.driver import Driver
 from valuetree.decode.engine import Job
 from valuetree.decode.methods.base import Method
-from valuetree.decode.tree import Prefix, Task
+from valuetree.decode.prefix import Prefix, Task
 from valuetree.errors import ValuetreeError
 
 _LETTERS = "\0 .\n0123456789abcdefghijklmnopqrstuvwxyz"

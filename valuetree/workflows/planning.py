@@ -6,22 +6,23 @@ from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
-from valuetree.config.settings import Generation
+from valuetree.config.settings import GenerationSettings
 from valuetree.data.prompts import Prompt, as_chats
 from valuetree.decode.answers import Models
 from valuetree.decode.backends.runner import Runner
-from valuetree.decode.decoder import Driver, end_tokens, to_sample, to_tasks
+from valuetree.decode.driver import Driver
 from valuetree.decode.engine import Finished, Job
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.sample import Sample as Sampling
-from valuetree.decode.tree import Prefix, Task
+from valuetree.decode.prefix import Prefix, Task
+from valuetree.decode.tasks import end_tokens, reward_input, to_tasks
 from valuetree.models.structure import digest, window_of
 from valuetree.models.tokenization import Tokenization
 from valuetree.rewards.weighted_sum import Scale
 from valuetree.runtime.console import progress, say, warn
 from valuetree.runtime.processes import World
+from valuetree.session import Session, stored_scale
 from valuetree.storage.checkpoints import Manifest
-from valuetree.workflows.bundle import ModelBundle, stored_scale
 from valuetree.workflows.preflight import check_needs, check_size, no_token_head
 
 _CALIBRATION_EPISODES = 64
@@ -32,8 +33,8 @@ _DEFAULT_LENGTH = 20
 class Plan:
     """One decoding, with every input checked."""
 
-    bundle: ModelBundle
-    generation: Generation
+    session: Session
+    generation: GenerationSettings
     tasks: list[Task]
     driver: Driver
     fingerprints: dict[str, str]
@@ -67,35 +68,35 @@ class Plan:
     def _spelt(self, tree: dict[str, Any]) -> dict[str, Any]:
         rounded = {key: round(value, 5) for key, value in tree.items() if key != "children"}
         children = [self._spelt(child) for child in tree.get("children", [])]
-        return rounded | {"text": self.bundle.tokenization.spell(tree["token"]), "children": children}
+        return rounded | {"text": self.session.tokenization.spell(tree["token"]), "children": children}
 
 
-def plan_decoding(bundle: ModelBundle, prompts: Sequence[Prompt], method: Method, generation: Generation) -> Plan:
+def plan_decoding(session: Session, prompts: Sequence[Prompt], method: Method, generation: GenerationSettings) -> Plan:
     check_size(len(prompts), generation.samples)
-    check_needs(bundle.source, method, bundle.checkpoint, bundle.given)
-    generation = with_defaults(generation, bundle.manifest)
+    check_needs(session.source, method, session.checkpoint, session.given)
+    generation = with_defaults(generation, session.manifest)
     if "critic" not in method.needs():
         generation = generation.model_copy(update={"mix": None})
-    backends, fingerprints = _backends(bundle, method, generation.mix)
-    tasks = _tasks(bundle.tokenization, prompts, generation, backends.values())
+    backends, fingerprints = _backends(session, method, generation.mix)
+    tasks = _tasks(session.tokenization, prompts, generation, backends.values())
     banned = end_tokens(tasks) if generation.ban_eos else []
     models = Models(**backends, banned=banned)  # type: ignore[arg-type]
-    if bundle.manifest:
-        models.kl_coef, models.gamma = bundle.manifest.kl_coef, bundle.manifest.gamma
+    if session.manifest:
+        models.kl_coef, models.gamma = session.manifest.kl_coef, session.manifest.gamma
     driver = Driver(models, method, generation.seed, generation.batch_size, generation.kv_budget_gb)
     if "reward" in method.needs():
         scale = None
         if "scale" in method.needs():
             # Beside a critic, the reward must be on that critic's scale, which may be another run's.
-            trained = (bundle.critic_checkpoint if "critic" in backends else None) or bundle.checkpoint
-            scale = stored_scale(trained, bundle.reward) or _calibrate(bundle, tasks, driver)
-        mix = generation.mix if len(generation.mix or ()) == len(bundle.reward.parts) else None
-        models.reward = partial(_rewards, bundle, scale, mix)
-        fingerprints["reward"] = f"{bundle.reward.name} {bundle.reward.fingerprint}"
-    return Plan(bundle, generation, tasks, driver, fingerprints)
+            trained = (session.critic_checkpoint if "critic" in backends else None) or session.checkpoint
+            scale = stored_scale(trained, session.reward) or _calibrate(session, tasks, driver)
+        mix = generation.mix if len(generation.mix or ()) == len(session.reward.parts) else None
+        models.reward = partial(_rewards, session, scale, mix)
+        fingerprints["reward"] = f"{session.reward.name} {session.reward.fingerprint}"
+    return Plan(session, generation, tasks, driver, fingerprints)
 
 
-def with_defaults(generation: Generation, manifest: Manifest | None) -> Generation:
+def with_defaults(generation: GenerationSettings, manifest: Manifest | None) -> GenerationSettings:
     """What is not given is as the checkpoint was trained."""
     length = generation.max_new_tokens or (manifest.max_new_tokens if manifest else _DEFAULT_LENGTH)
     ban_eos = bool(manifest and manifest.ban_eos) if generation.ban_eos is None else generation.ban_eos
@@ -106,25 +107,25 @@ def with_defaults(generation: Generation, manifest: Manifest | None) -> Generati
 
 
 def _backends(
-    bundle: ModelBundle, method: Method, mix: Sequence[float] | None
+    session: Session, method: Method, mix: Sequence[float] | None
 ) -> tuple[dict[str, Runner], dict[str, str]]:
     """By role, with their weights' fingerprints."""
     backends, fingerprints = {}, {}
     for role in ["policy", *sorted(method.needs() & {"critic", "reference", "amateur"})]:
-        backend, fingerprints[role] = bundle.backend(role, getattr(method, role, None))
+        backend, fingerprints[role] = session.backend(role, getattr(method, role, None))
         last_token_only = role == "amateur" and getattr(method, "amateur_context", None) == "last-token"
         backends[role] = backend.variant(
-            bundle.critic.mixed(mix) if mix and role == "critic" else None, last_token_only
+            session.critic.mixed(mix) if mix and role == "critic" else None, last_token_only
         )
     if "token head" in method.needs():
-        if bundle.critic.token_head is None:
-            raise no_token_head(bundle.critic_checkpoint)
-        fingerprints["token head"] = digest(bundle.critic.token_head)
+        if session.critic.token_head is None:
+            raise no_token_head(session.critic_checkpoint)
+        fingerprints["token head"] = digest(session.critic.token_head)
     return backends, fingerprints
 
 
 def _tasks(
-    tokenization: Tokenization, prompts: Sequence[Prompt], generation: Generation, backends: Iterable[Runner]
+    tokenization: Tokenization, prompts: Sequence[Prompt], generation: GenerationSettings, backends: Iterable[Runner]
 ) -> list[Task]:
     if generation.prompt_tokens:
         prompts = tokenization.split(prompts, generation.prompt_tokens)
@@ -134,16 +135,16 @@ def _tasks(
 
 
 def _rewards(
-    bundle: ModelBundle, scale: Scale | None, mix: Sequence[float] | None, prefixes: Sequence[Prefix]
+    session: Session, scale: Scale | None, mix: Sequence[float] | None, prefixes: Sequence[Prefix]
 ) -> list[float]:
-    samples = [to_sample(prefix.task, prefix.tokens()) for prefix in prefixes]
-    return [scale.total(score.parts, mix) if scale else score.value for score in bundle.reward(samples)]
+    samples = [reward_input(prefix.task, prefix.tokens()) for prefix in prefixes]
+    return [scale.total(score.parts, mix) if scale else score.value for score in session.reward(samples)]
 
 
-def _calibrate(bundle: ModelBundle, tasks: Sequence[Task], driver: Driver) -> Scale:
+def _calibrate(session: Session, tasks: Sequence[Task], driver: Driver) -> Scale:
     """c_puct assumes normalised values, so a reward that training did not calibrate is calibrated here."""
     say(f"calibrating the reward on {_CALIBRATION_EPISODES} samples")
     jobs = [Job(number, task, [0]) for number, task in enumerate(islice(cycle(tasks), _CALIBRATION_EPISODES))]
-    initial = Models(bundle.backend("reference" if bundle.checkpoint else "policy")[0], banned=driver.models.banned)
+    initial = Models(session.backend("reference" if session.checkpoint else "policy")[0], banned=driver.models.banned)
     sampler = replace(driver, models=initial, method=Sampling(), seed=f"{driver.seed}/calibration")
-    return Scale.fit(bundle.reward, [each.score for each in sampler.scored(jobs, bundle.reward)])
+    return Scale.fit(session.reward, [each.score for each in sampler.scored(jobs, session.reward)])

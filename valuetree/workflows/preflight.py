@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from valuetree.config.settings import DecodeSettings, ExportSettings, Source
+from valuetree.config.export import ExportSettings
+from valuetree.config.settings import DecodeSettings, ModelSettings
 from valuetree.config.sweeps import Comparison
 from valuetree.data.prompts import Prompt, read_prompts, to_prompt
 from valuetree.decode.methods.base import Method
@@ -18,7 +19,7 @@ from valuetree.storage.checkpoints import REFIT, Checkpoint, is_run, open_checkp
 from valuetree.storage.journal import Journal
 
 
-def critic_run(source: Source, checkpoint: Checkpoint | None) -> Checkpoint | None:
+def critic_run(source: ModelSettings, checkpoint: Checkpoint | None) -> Checkpoint | None:
     """The checkpoint that holds the critic, if one of ours does."""
     if source.critic is None:
         return checkpoint
@@ -47,7 +48,7 @@ def check_size(prompts: int, samples: int) -> None:
         raise ValuetreeError(f"{prompts:,} prompts times {samples:,} samples is past the limit of {MAX_GENERATIONS:,}")
 
 
-def check_needs(source: Source, method: Method, checkpoint: Checkpoint | None, in_memory: Collection[str] = ()) -> None:
+def check_needs(source: ModelSettings, method: Method, checkpoint: Checkpoint | None, in_memory: Collection[str] = ()) -> None:
     """`checkpoint` is the source's, or stands for the one that a training will write."""
     needs = method.needs() - set(in_memory)
     if "critic" in needs and not checkpoint and not source.critic:

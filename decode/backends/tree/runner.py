@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from valuetree.decode.backends.kv import Block
-from valuetree.decode.backends.runner import Kind, Runner
+from valuetree.decode.backends.runner import BackendFactory, Runner
 from valuetree.decode.backends.tree.attention import IMPLEMENTATION, BlocksPass, Pass, PrefillPass, TextsPass, TreePass
 from valuetree.decode.backends.tree.readers import Span
-from valuetree.decode.tree import Prefix, Task
-from valuetree.models.critics import Critic
+from valuetree.decode.prefix import Prefix, Task
+from valuetree.models.critics import CriticModel
 from valuetree.models.inference import for_inference
 from valuetree.models.structure import backbone
 from valuetree.runtime.batching import by_length, even_slices, sizes_for
@@ -24,12 +24,12 @@ _SHARED_WEIGHT = 1 / 8  # A shared prefix's tokens take a score each in a row, w
 
 
 class TreeRunner(Runner):
-    def __init__(self, model: Any, critic: Critic | None = None) -> None:
+    def __init__(self, model: Any, critic: CriticModel | None = None) -> None:
         self._windows = _layer_windows(backbone(model).config)
         super().__init__(for_inference(model), critic)
         self.body.config._attn_implementation = IMPLEMENTATION
         self.measure()
-        self.kind = Kind(TreeRunner, read_texts, self.width, fast_layers=True)
+        self.kind = BackendFactory(TreeRunner, read_texts, self.width, fast_layers=True)
         if ("k", len(self._windows) - 1) not in self.cache.stores:
             raise NotImplementedError("its attention does not go through transformers' AttentionInterface")
         self.clear()

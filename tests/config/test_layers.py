@@ -1,0 +1,76 @@
+"""Presets, and what beats what."""
+
+import json
+
+import pytest
+
+from valuetree.config.layers import decode_settings, layered, load_config, presets, values_for
+from valuetree.config.pipeline import plan_run
+from valuetree.config.prompts import PromptsSettings
+from valuetree.config.sweeps import plan_comparison
+from valuetree.decode.methods.mcts import Mcts
+from valuetree.decode.methods.steer import Steer
+from valuetree.train.settings import CriticSettings, PpoSettings
+
+
+def test_a_flag_beats_the_config_which_beats_the_manifest(run, cli, assets, tmp_path):
+    def length(*flags):
+        done = cli(
+            "decode",
+            "--checkpoint",
+            run,
+            "--prompts",
+            assets.prompts,
+            "--limit",
+            1,
+            "--method",
+            "sample",
+            "--ban_eos",
+            *flags,
+        )
+        return len(json.loads(done.out)["token_ids"]), "trained on 5 new tokens" in done.err
+
+    (tmp_path / "my.yaml").write_text("max_new_tokens: 3\nlearning_rate: 1")
+    assert length() == (5, False)
+    assert length("--config", tmp_path / "my.yaml") == (3, False)
+    assert length("--config", tmp_path / "my.yaml", "--max-new-tokens=7") == (7, True)
+
+
+@pytest.mark.parametrize("name", presets())
+def test_every_section_of_every_preset_is_valid(name, tmp_path):
+    config, checked = load_config(name), []
+    flags = {"output_dir": str(tmp_path), "prompts": str(tmp_path)}
+    source = {} if "model" in config.get("compare", {}) else {"checkpoint": "run"}
+    parsers = {
+        "train": lambda values: PpoSettings.parse(layered(values, flags)),
+        "fit-critic": lambda values: CriticSettings.parse(layered(values, flags)),
+        "decode": lambda values: decode_settings(config, {"checkpoint": "run", "prompt": "a"}),
+        "compare": lambda values: plan_comparison(values, flags | source),
+        "run": lambda values: plan_run(config, flags),
+        "prompts": lambda values: PromptsSettings.parse(values | {"output_dir": "x"}),
+    }
+    for command, parse in parsers.items():
+        if isinstance(config.get(command), dict):
+            checked.append(parse(values_for(command, config)))
+    assert checked
+
+
+def test_the_presets_hold_the_settings_that_the_manual_gives():
+    _, best = decode_settings(load_config("best"), {"checkpoint": "run", "prompt": "a"})
+    assert best == Steer(top_p=0.5, keep=4, floor=0.05, proposals=4, policy_weight=0.05)
+    assert decode_settings(load_config("demo"), {"checkpoint": "run"})[1] == Mcts()
+    trainings, comparison = plan_run(load_config("paper"), {"output_dir": "out", "prompts": "data"})
+    assert [(each.settings.reward, each.settings.kl_coef) for each in trainings[:2]] == [
+        ("sentiment:positive", 0.15),
+        ("sentiment:negative", 0.15),
+    ]
+    search = next(each for each in comparison.entries if each.name == "negative: PPO-MCTS")
+    assert (search.decode.prompts, search.decode.checkpoint) == ("data/positive_prompts.jsonl", "out/negative")
+    assert (search.method.simulations, search.method.branching, search.decode.samples) == (50, 50, 25)
+
+
+@pytest.mark.parametrize(
+    "command", ["train --config paper-positive", "compare --config paper-negative --checkpoint x", "run --config paper"]
+)
+def test_the_papers_presets_never_fall_back_on_the_demos_prompts(cli, command, tmp_path):
+    assert "needs --prompts" in cli.fails(*command.split(), "--output_dir", tmp_path)
