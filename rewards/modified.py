@@ -1,8 +1,8 @@
-"""`not:`, `logit:` and `@completion`, around any reward."""
+"""`not:`, `logit:`, `soft:` and `@completion`, around any reward."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import log
+from math import log, sqrt
 
 from valuetree.errors import ValuetreeError
 from valuetree.rewards.reward import Reward, RewardInput, Score
@@ -26,11 +26,17 @@ class Modified:
         return [self._modify(score) if score.applies else score for score in self.inner(samples)]
 
     def _modify(self, score: Score) -> Score:
+        value, goal = score.value, score.goal
         for prefix in reversed(self.prefixes):
             if prefix == "not":
-                score = score._replace(value=1 - score.value, goal=None if score.goal is None else not score.goal)
-            elif 0 <= score.value <= 1:
-                score = score._replace(value=log(max(score.value, _EPSILON) / max(1 - score.value, _EPSILON)))
+                value = 1 - value
+                goal = None if goal is None else not goal
+            elif not 0 <= value <= 1:
+                raise ValuetreeError(
+                    f"{prefix}: needs a probability, and {self.inner.name} gave {value:.3g}"
+                )
+            elif prefix == "soft":  # This equals sigmoid(logit / 2), and is defined at 0 and 1.
+                value = sqrt(value) / (sqrt(value) + sqrt(1 - value))
             else:
-                raise ValuetreeError(f"logit: needs a probability, and {self.inner.name} gave {score.value:.3g}")
-        return score
+                value = log(max(value, _EPSILON) / max(1 - value, _EPSILON))
+        return score._replace(value=value, goal=goal)

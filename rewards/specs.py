@@ -18,7 +18,7 @@ from valuetree.runtime.settings import Runtime
 
 Spec = str | Callable[..., Any] | Sequence[Any] | Mapping[Any, float]
 """Text, a function, a list of those to add up, or a dict from them to their weights."""
-_TERM = re.compile(r"(?:([\d.]+(?:e-?\d+)?)\s*\*\s*)?((?:not:|logit:)*)(.*?)(@completion)?", re.DOTALL)
+_TERM = re.compile(r"(?:([\d.]+(?:e-?\d+)?)\s*\*\s*)?((?:not:|logit:|soft:)*)(.*?)(@completion)?", re.DOTALL)
 _SENTIMENT = "classifier:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _NLI = "zero-shot:facebook/bart-large-mnli"
 _ALIASES = {

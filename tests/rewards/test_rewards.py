@@ -136,6 +136,18 @@ def test_a_sum_weighs_its_parts_and_takes_its_goal_from_the_first(assets):
     assert values(load_reward("-degenerate", Runtime()).name) == [0, -1, 0]
 
 
+def test_soft_halves_the_logit_and_keeps_the_goal(assets):
+    label = f"classifier:{assets.classifier}:positive"
+    soft = load_reward(f"soft:{label}", Runtime())
+    expected = (torch.tensor(values(label)).logit() / 2).sigmoid().tolist()
+    assert values(soft.name) == pytest.approx(expected, abs=1e-5)
+    goals = [score.goal for score in load_reward(label, Runtime())(SAMPLES)]
+    assert [score.goal for score in soft(SAMPLES)] == goals
+    assert values("soft:degenerate") == [0, 1, 0]
+    with pytest.raises(valuetree.ValuetreeError, match="soft: needs a probability"):
+        values("soft:logit:degenerate")
+
+
 def test_not_logit_and_completion(assets):
     label = f"classifier:{assets.classifier}:positive"
     plain, negated = (load_reward(spec, Runtime())(SAMPLES) for spec in (label, f"not:{label}"))
