@@ -52,7 +52,7 @@ class StockRunner(Runner):
         scaled_from = config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else inf
         self._padded_below = scaled_from if mode.padding else 0
         self.clear()
-        self.measure()
+        self._measure()
         self.kind = BackendFactory(partial(StockRunner, mode=mode), read_padded, self.width, fast_layers=False)
         self.clear()
 

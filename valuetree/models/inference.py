@@ -7,16 +7,18 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from valuetree.models.cpu import FrozenLinear, matrix, speed_up
+from valuetree.models.cpu import FrozenLinear, bias_of, matrix, speed_up
 from valuetree.models.structure import twin, unwrapped
 
 
 class Adapted(nn.Module):
-    """A layer and its LoRA, in two more products. The layer's weights stay shared with the other roles."""
+    """A layer and its LoRA, in two more products. Other roles still share the layer's weights."""
 
     def __init__(self, base: Any, down: Tensor, up: Tensor, dtype: torch.dtype) -> None:
         super().__init__()
-        self.base, self.down, self.up = base, down.T.to(dtype), up.T.to(dtype)
+        self.base = base
+        self.down = down.T.to(dtype)
+        self.up = up.T.to(dtype)
 
     @property
     def weight(self) -> Tensor:
@@ -24,9 +26,14 @@ class Adapted(nn.Module):
         return self.base.weight
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """The base layer's outputs with the adapter's added, in the base's dtype."""
         outputs = self.base(inputs)
-        reduced = inputs.flatten(0, -2).to(self.down.dtype) @ self.down
-        outputs.view(len(reduced), -1).addmm_(reduced, self.up)
+        reduced = inputs.flatten(0, -2).to(self.down) @ self.down
+        rows = outputs.view(len(reduced), -1)
+        if rows.dtype == reduced.dtype:
+            rows.addmm_(reduced, self.up)
+        else:  # An output layer gives fp32.
+            rows.add_(reduced @ self.up)
         return outputs
 
 
@@ -44,19 +51,26 @@ def for_inference(model: Any) -> Any:
 def _is_plain_lora(layer: Any) -> bool:
     if not isinstance(layer, LoraLayer) or type(layer).__name__ not in ("Linear", "Linear4bit"):
         return False
-    special = layer.disable_adapters or layer.merged or layer.lora_variant or any(layer.lora_bias.values())
-    return not special and bool(set(layer.active_adapters) & set(layer.lora_A))
+    if layer.disable_adapters or layer.merged:
+        return False
+    if layer.lora_variant or any(layer.lora_bias.values()):
+        return False
+    return any(name in layer.lora_A for name in layer.active_adapters)
 
 
 def _replacement(layer: Any, dtype: torch.dtype) -> nn.Module:
-    """A CPU merges in fp32. A GPU has no room for a copy, and half precision would round the adapter away."""
-    base, names = layer.base_layer, [name for name in layer.active_adapters if name in layer.lora_A]
+    base = layer.base_layer
+    names = [name for name in layer.active_adapters if name in layer.lora_A]
     down = torch.cat([layer.lora_A[name].weight.data for name in names])
     up = torch.cat([layer.lora_B[name].weight.data * layer.scaling[name] for name in names], 1)
-    if type(base) not in (nn.Linear, Conv1D, FrozenLinear) or (down.device.type, dtype) != ("cpu", torch.float32):
+    # A GPU has no room for a merged copy, and half precision would round the adapter away.
+    can_merge = down.device.type == "cpu" and dtype == torch.float32
+    if not can_merge or type(base) not in (nn.Linear, Conv1D, FrozenLinear):
         return Adapted(base, down, up, dtype)
-    bias = base.offset if isinstance(base, FrozenLinear) else base.bias
     merged = nn.Linear(down.shape[1], len(up), bias=False, device="meta")
-    merged.weight = nn.Parameter(torch.addmm(matrix(base), up.float(), down.float()), False)
-    merged.bias = None if bias is None else nn.Parameter(bias, False)  # type: ignore[assignment]
+    weight = torch.addmm(matrix(base), up.float(), down.float())
+    merged.weight = nn.Parameter(weight, requires_grad=False)
+    bias = bias_of(base)
+    if bias is not None:
+        merged.bias = nn.Parameter(bias, requires_grad=False)
     return merged

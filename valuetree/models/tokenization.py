@@ -7,11 +7,13 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from os.path import commonprefix
-from typing import Any, cast
+from typing import Any, Self, cast
+
+from transformers import GenerationConfig
 
 from valuetree.data.prompts import Messages, Prompt
 from valuetree.errors import ValuetreeError, brief
-from valuetree.models.structure import window_of
+from valuetree.models.structure import input_embeddings, window_of
 from valuetree.runtime.console import warn
 from valuetree.runtime.settings import MAX_TOKENS
 
@@ -22,13 +24,26 @@ class Tokenization:
     """A model's tokenizer, end tokens and window."""
 
     def __init__(self, tokenizer: Any, model: Any) -> None:
+        rows = input_embeddings(model).shape[0]
+        self._set_up(tokenizer, model.config, getattr(model, "generation_config", None), rows)
+
+    @classmethod
+    def from_configs(cls, tokenizer: Any, config: Any, generation_config: Any = None) -> Self:
+        """The same, without the model's weights."""
+        tokenization = cls.__new__(cls)
+        generation_config = generation_config or GenerationConfig.from_model_config(config)
+        rows = config.get_text_config().vocab_size
+        tokenization._set_up(tokenizer, config, generation_config, rows)
+        return tokenization
+
+    def _set_up(self, tokenizer: Any, config: Any, generation_config: Any, rows: int) -> None:
         self.tokenizer = tokenizer
-        self.window = window_of(model.config) or MAX_TOKENS
-        # Turn models list the tokens that end a turn in their generation config. Nothing else is read from it.
-        listed = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        self.window = window_of(config) or MAX_TOKENS
+        self._vocabulary = rows
+        self.size = min(max(tokenizer.get_vocab().values()) + 1, rows)
+        listed = getattr(generation_config, "eos_token_id", None)
         ends = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
-        self._vocabulary = model.get_input_embeddings().weight.shape[0]
-        self.stop = frozenset(token for token in ends if token is not None and token < self._vocabulary)
+        self.stop = frozenset(token for token in ends if token is not None and token < rows)
 
     def encode(self, prompt: Prompt, new_tokens: int, window: int | None = None) -> list[int]:
         """The prompt's ids, provided that `new_tokens` more fit the window (a narrower one, if given)."""

@@ -28,7 +28,7 @@ class TreeRunner(Runner):
         self._windows = _layer_windows(backbone(model).config)
         super().__init__(for_inference(model), critic)
         self.body.config._attn_implementation = IMPLEMENTATION
-        self.measure()
+        self._measure()
         self.kind = BackendFactory(TreeRunner, read_texts, self.width, fast_layers=True)
         if ("k", len(self._windows) - 1) not in self.cache.stores:
             raise NotImplementedError("its attention does not go through transformers' AttentionInterface")
