@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import BatchEncoding
 
 from valuetree.errors import ValuetreeError
 from valuetree.models.cpu import narrow_last_layer, speed_up
@@ -21,73 +21,100 @@ from valuetree.runtime.settings import Runtime
 
 class _Classifier:
     def __init__(self, name: str, model: str, runtime: Runtime) -> None:
-        self.name, self.rows, self._warned = name, 0, False
+        self.name = name
+        self.rows = 0
+        self._warned = False
         self.tokenizer = load_tokenizer(model, runtime)
         self.tokenizer.truncation_side = "left"  # The completion is at the end.
         self.model = load_classifier(model, runtime)
-        self.fingerprint, self.signature = digest(self.model), digest(self.model, dtype=torch.bfloat16)
+        self.fingerprint = digest(self.model)
+        self.signature = digest(self.model, dtype=torch.bfloat16)
         speed_up(self.model)
         narrow_last_layer(self.model)
         self.window = scorer_window(self.model, self.tokenizer)
-        # A decoder finds its last token by the pad id. Without one, batches hold texts of equal length.
+        # A decoder finds its last token by the pad id. Without one, a batch's texts are one length.
         self.pad = self.model.config.pad_token_id
         if self.pad is None:
             self.model.config.pad_token_id = -1
 
     def label_index(self, label: str) -> int:
-        labels = {name.lower(): int(index) for index, name in self.model.config.id2label.items()}
-        if label.lower() not in labels:
-            known = ", ".join(self.model.config.id2label.values())
-            raise ValuetreeError(f"the reward {self.name} has no label {label!r}; its labels are {known}")
-        return labels[label.lower()]
+        names = self.model.config.id2label
+        indices = {name.lower(): int(index) for index, name in names.items()}
+        if label.lower() not in indices:
+            known = ", ".join(names.values())
+            raise ValuetreeError(
+                f"the reward {self.name} has no label {label!r}; its labels are {known}"
+            )
+        return indices[label.lower()]
 
     @torch.inference_mode()
-    def logits(self, samples: Sequence[RewardInput], hypothesis: str | None = None) -> tuple[Tensor, list[bool]]:
+    def logits(
+        self, samples: Sequence[RewardInput], hypothesis: str | None = None
+    ) -> tuple[Tensor, list[bool]]:
         """Logits [samples, labels], and which texts were cut."""
         encoded = [self._encode(sample, hypothesis) for sample in samples]
         lengths = [len(each.input_ids) for each in encoded]
-        batches = by_length(lengths, self.model.device)
-        if self.pad is None:
-            batches = [list(same) for batch in batches for _, same in groupby(batch, lengths.__getitem__)]
+        device = self.model.device
         logits = torch.empty(len(samples), self.model.config.num_labels)
-        for batch in batches:
-            inputs = padded([encoded[i].input_ids for i in batch], self.model.device, self.pad or 0)
+        for batch in self._batches(lengths):
+            inputs = padded([encoded[i].input_ids for i in batch], device, self.pad or 0)
             if "token_type_ids" in encoded[0]:
                 kinds = [encoded[i].token_type_ids for i in batch]
-                inputs["token_type_ids"] = padded(kinds, self.model.device)["input_ids"]
+                inputs["token_type_ids"] = padded(kinds, device)["input_ids"]
             logits[batch] = self.model(**inputs).logits.float().cpu()
         if not logits.isfinite().all():
-            raise ValuetreeError(f"the reward {self.name} returned NaN or infinity; try --dtype float32")
+            raise ValuetreeError(
+                f"the reward {self.name} returned NaN or infinity; try --dtype float32"
+            )
         self.rows += sum(lengths)
         return logits, [bool(each.encodings and each.encodings[0].overflowing) for each in encoded]
 
-    def _encode(self, sample: RewardInput, hypothesis: str | None) -> Any:
-        content = sample.prompt.content
-        templated = not isinstance(content, str) and bool(self.tokenizer.chat_template)
-        text = sample.prompt.text + sample.completion
+    def _batches(self, lengths: list[int]) -> list[list[int]]:
+        batches = by_length(lengths, self.model.device)
+        if self.pad is not None:
+            return batches
+        return [list(same) for batch in batches for _, same in groupby(batch, lengths.__getitem__)]
+
+    def _encode(self, sample: RewardInput, hypothesis: str | None) -> BatchEncoding:
+        prompt = sample.prompt
+        has_template = bool(self.tokenizer.chat_template)
+        templated = has_template and not isinstance(prompt.content, str)
+        text = prompt.text + sample.completion
         if templated:
-            text = render_chat(self.tokenizer, sample.prompt, sample.completion, f"the reward {self.name}'s")
-        elif content and self.tokenizer.chat_template and not self._warned:
+            whose = f"the reward {self.name}'s"
+            text = render_chat(self.tokenizer, prompt, sample.completion, whose)
+        elif has_template and prompt.content and not self._warned:
             self._warned = True
-            warn(f"the reward {self.name} has a chat template, which plain prompts do not go through: see --chat")
+            warn(
+                f"the reward {self.name} has a chat template, which plain prompts do not go "
+                "through: see --chat"
+            )
         encoded = self.tokenizer(
-            text, hypothesis, truncation="only_first", max_length=self.window, add_special_tokens=not templated
+            text,
+            hypothesis,
+            truncation="only_first",
+            max_length=self.window,
+            add_special_tokens=not templated,
         )
         return encoded if encoded.input_ids else self.tokenizer(self.tokenizer.eos_token or " ")
 
 
 class LabelReward(_Classifier):
-    """The probability of one label."""
+    """One label's output, read as the model's `problem_type` defines it."""
 
     def __init__(self, name: str, model: str, label: str, runtime: Runtime) -> None:
         super().__init__(name, model, runtime)
         self.index = self.label_index(label)
 
     def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
+        """A rating as it is, an independent label's sigmoid, or a class's share of the softmax."""
         logits, cut = self.logits(samples)
-        if self.model.config.problem_type == "multi_label_classification" or logits.shape[1] == 1:
-            logits = torch.stack([logits[:, self.index], torch.zeros(len(logits))], dim=1)
-            return _class_scores(logits, 0, cut)
+        own = logits[:, self.index]
+        problem = self.model.config.problem_type
+        if problem == "regression":
+            return _ratings(own, cut)
+        if problem == "multi_label_classification" or logits.shape[1] == 1:
+            return _class_scores(torch.stack([own, torch.zeros_like(own)], dim=1), 0, cut)
         return _class_scores(logits, self.index, cut)
 
 
@@ -98,15 +125,18 @@ class ScalarReward(_Classifier):
         super().__init__(name, model, runtime)
         if self.model.config.num_labels != 1:
             labels = ", ".join(self.model.config.id2label.values())
-            raise ValuetreeError(f"{model} has the labels {labels}: choose one with classifier:{model}:LABEL")
+            raise ValuetreeError(
+                f"{model} has the labels {labels}: choose one with classifier:{model}:LABEL"
+            )
 
     def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
+        """Score each text. There are no classes, and so there is no goal."""
         logits, cut = self.logits(samples)
-        return [Score(value, None, was_cut) for value, was_cut in zip(logits[:, 0].tolist(), cut, strict=True)]
+        return _ratings(logits[:, 0], cut)
 
 
 class ZeroShotReward(_Classifier):
-    """The probability of the first of some labels, by which one an entailment model finds the text to imply."""
+    """The probability of the first of some labels, by an entailment model."""
 
     def __init__(self, name: str, model: str, labels: Sequence[str], runtime: Runtime) -> None:
         super().__init__(name, model, runtime)
@@ -114,9 +144,19 @@ class ZeroShotReward(_Classifier):
         self.entailment = self.label_index("entailment")
 
     def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
-        logits, cuts = zip(*(self.logits(samples, hypothesis) for hypothesis in self.hypotheses), strict=True)
-        return _class_scores(torch.stack([each[:, self.entailment] for each in logits], dim=1), 0, cuts[0])
+        """A softmax over how strongly each text implies each label."""
+        results = [self.logits(samples, hypothesis) for hypothesis in self.hypotheses]
+        entailments = torch.stack([logits[:, self.entailment] for logits, _ in results], dim=1)
+        _, cut = results[0]
+        return _class_scores(entailments, 0, cut)
+
+
+def _ratings(values: Tensor, cut: Sequence[bool]) -> list[Score]:
+    pairs = zip(values.tolist(), cut, strict=True)
+    return [Score(value, cut=was_cut) for value, was_cut in pairs]
 
 
 def _class_scores(logits: Tensor, index: int, cut: Sequence[bool]) -> list[Score]:
-    return list(map(Score, logits.softmax(1)[:, index].tolist(), (logits.argmax(1) == index).tolist(), cut))
+    chances = logits.softmax(1)[:, index].tolist()
+    goals = (logits.argmax(1) == index).tolist()
+    return list(map(Score, chances, goals, cut))

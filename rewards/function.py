@@ -1,135 +1,184 @@
-"""A user's Python function in TRL's convention: `f(prompts, completions, **columns) -> list[float | None]`."""
+"""A user's function in TRL's convention: `f(prompts, completions, **columns) -> list[float]`."""
 
 import asyncio
-import dis
-import hashlib
 import importlib
 import inspect
 import math
-import re
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
+from valuetree.data.prompts import Messages
 from valuetree.errors import ValuetreeError, brief, suggest
+from valuetree.rewards.code_identity import dependency_digest, function_digest, short_hash
 from valuetree.rewards.reward import RewardInput, Score
-from valuetree.runtime.user_code import load_attribute
+from valuetree.runtime.user_code import load_attribute, place_of
+
+_LOOP_LOCK = threading.Lock()
 
 
 class FunctionReward:
-    def __init__(self, function: Callable[..., Any], name: str | None = None, source: bytes | None = None) -> None:
+    """Calls the function with the arguments that it takes, and checks what it returns."""
+
+    def __init__(
+        self, function: Callable[..., Any], name: str | None = None, digest: str | None = None
+    ) -> None:
         self.function = function
         self.name = name or f"python:{getattr(function, '__name__', type(function).__name__)}"
-        source = repr(_described(function, set())).encode() if source is None else source
-        self.fingerprint = self.signature = hashlib.sha256(source).hexdigest()[:16]
+        self.fingerprint = self.signature = digest or function_digest(function)
+        self.dependencies = ""
+        """A digest of its source file and all that this uses, if it was loaded by name."""
         self.rows = 0
         self.progress: dict[str, int] = {}
 
     @classmethod
     def from_module(cls, name: str, attribute: str) -> "FunctionReward":
+        """Import `MODULE:FUNCTION`."""
         try:
             module = importlib.import_module(name)
             function = getattr(module, attribute, None)
         except Exception as error:
-            raise ValuetreeError(f"the reward's module {name} failed to load ({brief(error)})") from error
+            raise ValuetreeError(
+                f"the reward's module {name} failed to load ({brief(error)}{place_of(error)})"
+            ) from error
         if not callable(function):
-            raise ValuetreeError(f"{name} has no function {attribute}{suggest(attribute, dir(module))}")
-        return cls(function, f"{name}:{attribute}")
+            close = suggest(attribute, dir(module))
+            raise ValuetreeError(f"{name} has no function {attribute}{close}")
+        reward = cls(function, f"{name}:{attribute}")
+        source = getattr(module, "__file__", None)
+        if source:
+            reward.dependencies = dependency_digest(Path(source))
+        return reward
 
     @classmethod
     def from_file(cls, path: Path, attribute: str) -> "FunctionReward":
-        path = path.expanduser().resolve()
-        return cls(load_attribute(path, attribute, "reward"), f"{path}:{attribute}", path.read_bytes())
+        """Run the file of `FILE.py:FUNCTION`, whose path is absolute."""
+        function = load_attribute(path, attribute, "reward")
+        reward = cls(function, f"{path}:{attribute}", short_hash(path.read_bytes()))
+        reward.dependencies = dependency_digest(path)
+        return reward
 
     def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
+        """Score all the texts in one call of the function."""
         if not samples:
             return []
         metrics: dict[str, float] = {}
         extras: dict[str, Sequence[Any]] = {}
-        loggers = {
-            "log_metric": lambda name, value: metrics.update({name: float(value)}),
-            "log_extra": lambda column, values: extras.update({column: list(values)}),
-        }
         try:
-            returned = self.function(**self._arguments(samples, loggers))
-            if inspect.iscoroutine(returned):
-                returned = _awaited(returned)
+            returned = self._call(samples, metrics, extras)
         except Exception as error:
-            raise ValuetreeError(f"the reward {self.name} raised {brief(error)}") from error
+            culprit = self._culprit(samples, error)
+            text = f", for {culprit.completion!r:.80} ({culprit.prompt.where})" if culprit else ""
+            raise ValuetreeError(
+                f"the reward {self.name} raised {brief(error)}{place_of(error)}{text}"
+            ) from error
         scores = []
         for n, value in enumerate(self._checked(returned, samples)):
             own = {column: values[n] for column, values in extras.items() if n < len(values)}
-            scores.append(Score(value or 0.0, applies=value is not None, metrics=metrics, extras=own))
+            applies = value is not None
+            scores.append(Score(value or 0.0, applies=applies, metrics=metrics, extras=own))
         return scores
 
-    def _checked(self, returned: Any, samples: Sequence[RewardInput]) -> list[float | None]:
-        try:
-            values = [None if value is None else float(value) for value in returned]
-        except (TypeError, ValueError, RuntimeError):
-            raise ValuetreeError(
-                f"the reward {self.name} must return a list of numbers, not {returned!r:.80}"
-            ) from None
-        if len(values) != len(samples):
-            raise ValuetreeError(f"the reward {self.name} returned {len(values)} scores for {len(samples)} texts")
-        for value, sample in zip(values, samples, strict=True):
-            if not math.isfinite(value or 0):
-                raise ValuetreeError(f"the reward {self.name} returned {value} for {sample.completion!r:.80}")
-        return values
-
-    def _arguments(self, samples: Sequence[RewardInput], loggers: Mapping[str, Any]) -> dict[str, Any]:
+    def _call(
+        self,
+        samples: Sequence[RewardInput],
+        metrics: dict[str, float],
+        extras: dict[str, Sequence[Any]],
+    ) -> Any:
+        """What the function returns. What it logs goes into `metrics` and `extras`."""
         from transformers import TrainerState
 
         names = dict.fromkeys(name for sample in samples for name in sample.prompt.columns)
         arguments = {
-            **loggers,
+            "log_metric": lambda name, value: metrics.update({name: float(value)}),
+            "log_extra": lambda column, values: extras.update({column: list(values)}),
             "trainer_state": TrainerState(**self.progress),
             **{name: [sample.prompt.columns.get(name) for sample in samples] for name in names},
             "prompts": [sample.prompt.content for sample in samples],
-            "completions": [
-                each.completion
-                if isinstance(each.prompt.content, str)
-                else [{"role": "assistant", "content": each.completion}]
-                for each in samples
-            ],
+            "completions": [_completion(sample) for sample in samples],
             "completion_ids": [list(sample.token_ids) for sample in samples],
         }
         parameters = inspect.signature(self.function).parameters
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            return arguments
-        return {name: value for name, value in arguments.items() if name in parameters}
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            arguments = {name: value for name, value in arguments.items() if name in parameters}
+        returned = self.function(**arguments)
+        if inspect.isawaitable(returned):
+            returned = _awaited(returned)
+        return list(returned) if isinstance(returned, Iterator) else returned
+
+    def _culprit(self, samples: Sequence[RewardInput], error: Exception) -> RewardInput | None:
+        """A text that raises this kind of error by itself, found by halving the batch."""
+        if isinstance(error, OSError | MemoryError):  # No text's fault, and slow to meet again.
+            return None
+        while len(samples) > 1:
+            middle = len(samples) // 2
+            halves = (samples[:middle], samples[middle:])
+            samples = next((half for half in halves if self._raises(half, type(error))), [])
+        return samples[0] if samples else None
+
+    def _raises(self, samples: Sequence[RewardInput], kind: type[Exception]) -> bool:
+        try:
+            self._call(samples, {}, {})
+        except Exception as error:
+            return type(error) is kind
+        return False
+
+    def _checked(self, returned: Any, samples: Sequence[RewardInput]) -> list[float | None]:
+        values = _numbers(returned)
+        if values is None:
+            raise ValuetreeError(
+                f"the reward {self.name} must return a list of numbers, not {returned!r:.80}"
+            )
+        if len(values) != len(samples):
+            raise ValuetreeError(
+                f"the reward {self.name} returned {len(values)} scores for {len(samples)} texts"
+            )
+        for value, sample in zip(values, samples, strict=True):
+            if not math.isfinite(value or 0):
+                raise ValuetreeError(
+                    f"the reward {self.name} returned {value} for {sample.completion!r:.80}"
+                )
+        return values
 
 
-def _described(value: Any, seen: set[int]) -> Any:
-    """A function's code and the constants that it reads, so that two lambdas differ, but no state that it writes."""
-    if isinstance(value, int | float | str | bytes | re.Pattern | None):
-        return value
-    if isinstance(value, tuple | frozenset):
-        return [_described(each, seen) for each in (value if isinstance(value, tuple) else sorted(value, key=repr))]
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_names, _described(value.co_consts, seen)
-    if isinstance(value, partial):
-        return _described((value.func, value.args, tuple(value.keywords.items())), seen)
-    if id(value) in seen or not callable(value) or isinstance(value, type):
+def _completion(sample: RewardInput) -> str | Messages:
+    if isinstance(sample.prompt.content, str):
+        return sample.completion
+    return [{"role": "assistant", "content": sample.completion}]
+
+
+def _numbers(returned: Any) -> list[float | None] | None:
+    if isinstance(returned, str | Mapping | set):  # These iterate, but not over the scores.
         return None
-    seen.add(id(value))
-    function: Any = value if inspect.isroutine(value) else value.__call__
-    if not hasattr(function, "__code__"):
-        return getattr(value, "__name__", type(value).__name__)
-    variables = inspect.getclosurevars(function)
-    read = {**variables.globals, **variables.nonlocals, **getattr(getattr(function, "__self__", None), "__dict__", {})}
-    written = {each.argval for each in dis.get_instructions(function) if each.opname.startswith("STORE_")}
-    inputs = tuple((name, read[name]) for name in sorted(read.keys() - written))
-    keywords = tuple((function.__kwdefaults__ or {}).items())
-    return _described((function.__code__, function.__defaults__, keywords, inputs), seen)
-
-
-def _awaited(coroutine: Any) -> Any:
     try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return asyncio.run(coroutine)
-    with ThreadPoolExecutor(1) as thread:  # A notebook's own event loop is already running.
-        return thread.submit(asyncio.run, coroutine).result()
+        return [None if value is None else float(value) for value in returned]
+    except (TypeError, ValueError, RuntimeError):
+        return None
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all async rewards, since their semaphores and clients belong to the first they meet.
+
+    It has a thread of its own, so that it also works where a notebook's loop is running.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="async rewards", daemon=True).start()
+    return loop
+
+
+def _awaited(awaitable: Awaitable[Any]) -> Any:
+    async def finish() -> Any:
+        try:
+            return await awaitable
+        except SystemExit as error:  # It would stop the loop, and leave the caller waiting.
+            raise RuntimeError(f"it called exit({error.code!r})") from error
+
+    with _LOOP_LOCK:
+        future = asyncio.run_coroutine_threadsafe(finish(), _event_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # After Ctrl-C, it must not go on in the background.

@@ -4,30 +4,38 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import log, sqrt
 
+from valuetree.data.prompts import Prompt
 from valuetree.errors import ValuetreeError
 from valuetree.rewards.reward import Reward, RewardInput, Score
+from valuetree.rewards.terms import Term
 
 _EPSILON = 1e-7  # Nearer to 0 or 1, a probability in fp32 says nothing more.
 
 
 class Modified:
-    def __init__(self, inner: Reward, prefixes: Sequence[str], completion_only: bool) -> None:
-        self.inner, self.prefixes, self.completion_only = inner, prefixes, completion_only
-        self.name = ":".join([*prefixes, inner.name]) + "@completion" * completion_only
-        self.fingerprint, self.signature = inner.fingerprint, inner.signature
+    """A reward with a term's prefixes applied to its scores, the innermost first."""
+
+    def __init__(self, inner: Reward, term: Term) -> None:
+        self.inner = inner
+        self.term = term
+        self.name = term.name
+        self.fingerprint = inner.fingerprint
+        self.signature = inner.signature
 
     @property
     def rows(self) -> int:
+        """Token positions run through the inner reward's model so far."""
         return self.inner.rows
 
     def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
-        if self.completion_only:
-            samples = [sample._replace(prompt=replace(sample.prompt, content="")) for sample in samples]
+        """Score each text. Where the inner reward does not apply, nor does this."""
+        if self.term.completion_only:
+            samples = [sample._replace(prompt=_emptied(sample.prompt)) for sample in samples]
         return [self._modify(score) if score.applies else score for score in self.inner(samples)]
 
     def _modify(self, score: Score) -> Score:
         value, goal = score.value, score.goal
-        for prefix in reversed(self.prefixes):
+        for prefix in reversed(self.term.prefixes):
             if prefix == "not":
                 value = 1 - value
                 goal = None if goal is None else not goal
@@ -40,3 +48,10 @@ class Modified:
             else:
                 value = log(max(value, _EPSILON) / max(1 - value, _EPSILON))
         return score._replace(value=value, goal=goal)
+
+
+def _emptied(prompt: Prompt) -> Prompt:
+    """A chat stays a chat, so that a reward gets its answer in the form that it expects."""
+    if isinstance(prompt.content, str):
+        return replace(prompt, content="")
+    return replace(prompt, content=[{"role": "user", "content": ""}], template_options={})

@@ -7,14 +7,22 @@ from typing import Any, NamedTuple, Protocol
 from valuetree.data.prompts import Prompt
 from valuetree.runtime.console import progress
 
+_TEXTS_A_CALL = 256
+# From the slash that opens an absolute path to its last slash, never reaching into the next part.
+_FOLDERS = re.compile(r"(?<![^:*\s])/(?:(?!\s[+-]\s(?:[\d.e+-]+\*)?/)[^:])*/")
+
 
 class RewardInput(NamedTuple):
+    """A text to score."""
+
     prompt: Prompt
     completion: str
     token_ids: Sequence[int] = ()
 
 
 class Score(NamedTuple):
+    """What a reward says of one text."""
+
     value: float
     goal: bool | None = None
     """Whether the text is in the desired class, for a reward that has classes."""
@@ -29,7 +37,7 @@ class Score(NamedTuple):
     """What a function logged through TRL's `log_metric` and `log_extra`."""
 
     def meets(self, threshold: float | None) -> bool | None:
-        """Whether the text meets the goal: by its class, or by the first part's value if there is a threshold."""
+        """Whether the text meets the goal: by its class, or by a threshold on its first part."""
         if threshold is None:
             return self.goal
         first = self.parts[0] if self.parts else self.value
@@ -37,6 +45,8 @@ class Score(NamedTuple):
 
 
 class Reward(Protocol):
+    """Scores texts in batches."""
+
     name: str
     fingerprint: str
     """Changes when the reward's weights or code do."""
@@ -47,19 +57,21 @@ class Reward(Protocol):
     def rows(self) -> int:
         """Token positions run through its model so far."""
 
-    def __call__(self, samples: Sequence[RewardInput]) -> list[Score]: ...
+    def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
+        """One score for each text, in order."""
 
 
 def score_all(reward: Reward, samples: Sequence[RewardInput], label: str) -> list[Score]:
     """Score many samples, with progress."""
     scores: list[Score] = []
     with progress(label, len(samples)) as advance:
-        for start in range(0, len(samples), 256):
-            scores += reward(samples[start : start + 256])
-            advance(min(256, len(samples) - start))
+        for start in range(0, len(samples), _TEXTS_A_CALL):
+            batch = samples[start : start + _TEXTS_A_CALL]
+            scores += reward(batch)
+            advance(len(batch))
     return scores
 
 
 def without_folders(name: str) -> str:
     """A reward's name as it stays when its files move."""
-    return re.sub("/[^:]*/", "", name)
+    return _FOLDERS.sub("", name)

@@ -12,17 +12,21 @@ class Coherence:
     """The cosine of the prompt's and the completion's embeddings."""
 
     def __init__(self, name: str, model: str, runtime: Runtime) -> None:
-        self.name, self.encoder = name, SentenceEncoder(model, runtime)
+        self.name = name
+        self.encoder = SentenceEncoder(model, runtime)
         self.fingerprint = self.signature = self.encoder.signature
 
     @property
     def rows(self) -> int:
+        """Token positions run through the encoder so far."""
         return self.encoder.rows
 
     def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
+        """Score each text, from -1 to 1."""
         if not samples:
             return []
-        cosines, cut = self.encoder.cosines([(sample.prompt.text, sample.completion) for sample in samples])
+        pairs = [(sample.prompt.text, sample.completion) for sample in samples]
+        cosines, cut = self.encoder.cosines(pairs)
         return [Score(value, None, was_cut) for value, was_cut in zip(cosines, cut, strict=True)]
 
 
@@ -33,4 +37,5 @@ class Degenerate:
     rows = 0
 
     def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
+        """Score each completion, without its prompt."""
         return [Score(float(is_degenerate(sample.completion))) for sample in samples]

@@ -1,91 +1,167 @@
-"""A weighted sum of rewards, and the normalisation of its parts. Every reward is one, if only of a single part."""
+"""A weighted sum of rewards, and the normalisation of its parts."""
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
-from math import copysign
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from math import copysign, inf, isclose, sqrt
 
 from valuetree.rewards.function import FunctionReward
+from valuetree.rewards.modified import Modified
 from valuetree.rewards.reward import Reward, RewardInput, Score, without_folders
+from valuetree.rewards.terms import Term, name_of, to_stored
+from valuetree.runtime.console import warn
 from valuetree.storage.checkpoints import PartScale
 
+_LEAST_SPREAD = 1e-6
+_ENOUGH_TO_CALL_RARE = 32
 
-class Part(NamedTuple):
+
+@dataclass(frozen=True)
+class Part:
+    """A reward in a sum."""
+
     reward: Reward
     weight: float
+    source: Term | None = None
+    """What it was loaded from. A function in memory has none."""
+
+    @property
+    def term(self) -> Term:
+        """The part as it is stored."""
+        source = self.source or Term("python", "", "", self.reward.name)
+        return replace(source, weight=self.weight)
 
 
 class WeightedSum:
-    """Its value is the parts' raw weighted sum, and its goal is the first part's."""
+    """Every reward is one, if only of a single part.
+
+    Its value is the parts' raw weighted sum, and its goal is the first part's.
+    """
 
     def __init__(self, parts: Sequence[Part]) -> None:
-        self.parts, names = parts, [without_folders(part.reward.name) for part in parts]
-        # For logs and tables, where two lambdas must not share a column.
-        self.names = [f"{name} ({n})" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
-        terms = [
-            ("-" if weight < 0 else "+", f"{abs(weight):g}*" * (abs(weight) != 1) + reward.name)
-            for reward, weight in parts
+        self.parts = parts
+        terms = [part.term for part in parts]
+        self.name = name_of(terms)
+        self.terms = to_stored(terms)
+        """What to store beside the name, for `stored_terms` to read back."""
+        short = [term.without_folders().name for term in terms]
+        self.names = [
+            f"{name} ({n})" if short.count(name) > 1 else name for n, name in enumerate(short, 1)
         ]
-        self.name = " ".join(f"{sign} {term}" for sign, term in terms).removeprefix("+ ")
+        """The parts' names in logs and tables, where two lambdas must not share a column."""
         self.fingerprint = " ".join(part.reward.fingerprint for part in parts)
         self.signature = " ".join(part.reward.signature for part in parts)
 
     @property
     def rows(self) -> int:
+        """Token positions run through the parts' models so far."""
         return sum(part.reward.rows for part in self.parts)
+
+    @property
+    def dependencies(self) -> str:
+        """Changes when a module or data file that a Python part uses does. Empty if it has none."""
+        return " ".join(filter(None, (each.dependencies for each in self._functions())))
+
+    def has_parts(self, stored: Sequence[PartScale]) -> bool:
+        """Whether a checkpoint's parts have these names and weights, wherever their files are."""
+        if len(stored) != len(self.parts):
+            return False
+        # A sum that was stored by its name alone has its weights to six digits.
+        return all(
+            name in (each.name, without_folders(each.name))
+            and isclose(part.weight, each.weight, rel_tol=1e-5)
+            for name, part, each in zip(self.names, self.parts, stored, strict=True)
+        )
 
     def set_step(self, done: int, steps: int) -> None:
         """Tell Python rewards how far the training is."""
-        for reward, _ in self.parts:
-            inner = getattr(reward, "inner", reward)
-            if isinstance(inner, FunctionReward):
-                inner.progress = {"global_step": done, "max_steps": steps}
+        for function in self._functions():
+            function.progress = {"global_step": done, "max_steps": steps}
 
     def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
-        return [self._combine(scores) for scores in zip(*(part.reward(samples) for part in self.parts), strict=True)]
+        """Score each text by every part."""
+        by_part = [part.reward(samples) for part in self.parts]
+        return [self._combine(scores) for scores in zip(*by_part, strict=True)]
+
+    def _functions(self) -> list[FunctionReward]:
+        rewards = [part.reward for part in self.parts]
+        plain = [each.inner if isinstance(each, Modified) else each for each in rewards]
+        return [each for each in plain if isinstance(each, FunctionReward)]
 
     def _combine(self, scores: Sequence[Score]) -> Score:
+        goal = scores[0].goal
+        if goal is not None and self.parts[0].weight < 0:
+            goal = not goal
+        weighted = zip(self.parts, scores, strict=True)
         return Score(
-            sum(part.weight * score.value for part, score in zip(self.parts, scores, strict=True)),
-            scores[0].goal if scores[0].goal is None else scores[0].goal == (self.parts[0].weight > 0),
-            any(score.cut for score in scores),
-            any(score.applies for score in scores),
-            tuple(score.value if score.applies else None for score in scores),
-            {name: value for score in scores for name, value in score.metrics.items()},
-            {name: value for score in scores for name, value in score.extras.items()},
+            value=sum(part.weight * score.value for part, score in weighted),
+            goal=goal,
+            cut=any(score.cut for score in scores),
+            applies=any(score.applies for score in scores),
+            parts=tuple(score.value if score.applies else None for score in scores),
+            metrics={name: value for score in scores for name, value in score.metrics.items()},
+            extras={name: value for score in scores for name, value in score.extras.items()},
         )
 
 
 @dataclass(frozen=True)
 class Scale:
-    """Each part's normalisation, fixed once under the initial policy so that values keep their meaning."""
+    """Each part's normalisation, fixed under the initial policy so that values keep one meaning."""
 
     parts: Sequence[PartScale]
 
     @classmethod
     def fit(cls, reward: WeightedSum, scores: Sequence[Score] = ()) -> "Scale":
+        """Measure each part's mean and deviation on these scores. With none, parts stay raw."""
         parts = []
         for index, (name, part) in enumerate(zip(reward.names, reward.parts, strict=True)):
-            values = [value for score in scores if (value := score.parts[index]) is not None] or [0.0]
-            spread = statistics.pstdev(values)
-            parts.append(
-                PartScale(
-                    name=name, weight=part.weight, mean=statistics.fmean(values), std=spread if spread > 1e-6 else 1
-                )
-            )
+            given = (score.parts[index] for score in scores)
+            values = [value for value in given if value is not None] or [0.0]
+            if index == 0:  # A later part may well be a penalty that is seldom due.
+                _warn_if_flat(name, values)
+            mean = statistics.fmean(values)
+            parts.append(PartScale(name=name, weight=part.weight, mean=mean, std=_spread(values)))
         return cls(parts)
 
     @property
     def mix(self) -> list[float]:
-        """The sizes of the weights. Their signs go with the parts, so that more of each part is better."""
+        """The sizes of the weights. Their signs go with the parts, so more of each is better."""
         return [abs(part.weight) for part in self.parts]
 
     def normalise(self, parts: Sequence[float | None]) -> list[float]:
-        """A part that does not apply counts as its mean."""
-        pairs = zip(parts, self.parts, strict=True)
-        return [0.0 if raw is None else copysign(1, each.weight) * (raw - each.mean) / each.std for raw, each in pairs]
+        """Each raw part in deviations from its mean. One that does not apply counts as its mean."""
+        return [
+            0.0 if raw is None else copysign(1, each.weight) * (raw - each.mean) / each.std
+            for raw, each in zip(parts, self.parts, strict=True)
+        ]
 
     def total(self, parts: Sequence[float | None], mix: Sequence[float] | None = None) -> float:
-        """What the critic predicts."""
-        return sum(weight * value for weight, value in zip(mix or self.mix, self.normalise(parts), strict=True))
+        """What the critic predicts: the normalised parts' weighted sum."""
+        weighted = zip(mix or self.mix, self.normalise(parts), strict=True)
+        return sum(weight * value for weight, value in weighted)
+
+    def merit(self, parts: Sequence[float | None], mix: Sequence[float] | None = None) -> float:
+        """What to rank texts by: `total`, except that a text with no score at all comes last."""
+        return -inf if all(part is None for part in parts) else self.total(parts, mix)
+
+
+def _spread(values: Sequence[float]) -> float:
+    """The standard deviation, or a stand-in for it where the values are all alike."""
+    spread = statistics.pstdev(values)
+    if spread > _LEAST_SPREAD:
+        return spread
+    if len(values) >= _ENOUGH_TO_CALL_RARE and values[0] in (0, 1):
+        # As if one had come out the other way. Else the luck of seeing one success in 128 would
+        # make every success worth eleven times as much.
+        return sqrt(len(values) - 1) / len(values)
+    return 1.0
+
+
+def _warn_if_flat(name: str, values: Sequence[float]) -> None:
+    usual = statistics.mode(values)
+    alike = values.count(usual)
+    if len(values) >= _ENOUGH_TO_CALL_RARE and alike >= len(values) - 1:
+        warn(
+            f"{name} was {usual:g} for {alike} of the {len(values)} texts of its calibration, so "
+            "its scale is a guess: use easier prompts, or train with more --calibration_episodes"
+        )

@@ -40,7 +40,10 @@ def as_text(content: str | Messages) -> str:
     """A chat as plain paragraphs, for judges and pages that know no template."""
     if isinstance(content, str):
         return content
-    return "".join(f"{message.get('content') or ''}\n\n" for message in content)
+    texts = [message.get("content") or "" for message in content]
+    text = "\n\n".join(texts)
+    is_prefill = content[-1]["role"] == "assistant"  # The completion goes on from its last letter.
+    return text if is_prefill or not text else f"{text}\n\n"
 
 
 def read_prompts(source: str, selection: PromptSelection) -> list[Prompt]:

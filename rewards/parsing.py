@@ -1,0 +1,145 @@
+"""From the text of `--reward` or `--judge` to its parts. Nothing is imported or run."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from math import inf
+from typing import Any, NamedTuple
+
+from valuetree.errors import ValuetreeError, suggest
+from valuetree.rewards.terms import Kind, Term
+
+FORMS = (
+    "sentiment:positive, sentiment:negative, classifier:MODEL:LABEL, model:MODEL, "
+    "zero-shot:MODEL:LABEL,OTHER, nli:positive, nli:negative, coherence, degenerate, "
+    "FILE.py:FUNCTION or MODULE:FUNCTION"
+)
+_SENTIMENT = "classifier:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_NLI = "zero-shot:facebook/bart-large-mnli"
+_ALIASES = {
+    "sentiment:positive": f"{_SENTIMENT}:positive",
+    "sentiment:negative": f"{_SENTIMENT}:negative",
+    "coherence": "coherence:sentence-transformers/all-MiniLM-L6-v2",
+    "nli:positive": f"{_NLI}:positive,negative",
+    "nli:negative": f"{_NLI}:negative,positive",
+}
+_BARE_NAMES = ("sentiment", "coherence", "degenerate")
+_SIGN = re.compile(r"(\s+[+-]\s+)")
+_TERM = re.compile(
+    r"(?:([\d.]+(?:[eE][+-]?\d+)?)\s*\*\s*)?((?:not:|logit:|soft:)*)(.*?)(@completion)?", re.DOTALL
+)
+# What is left in a zero-shot judge's last label when the next part's sign lacks its spaces.
+_SWALLOWED_PART = re.compile(rf"\d\s*\*|\s[+-]|(\+\s*|-\s+)({'|'.join(_BARE_NAMES)})")
+
+
+class _Piece(NamedTuple):
+    """The text between two signs, and the sign before it with its spaces."""
+
+    sign: str
+    text: str
+
+
+def parse_spec(spec: str) -> list[Term]:
+    """The parts of a sum, which spaces around + and - separate.
+
+    A sign belongs to a path if that path exists, and to a label if no part can begin after it.
+    """
+    spec = spec.strip()
+    signed = f" - {spec[1:]}" if spec.startswith("-") else f" + {spec}"
+    split = _SIGN.split(signed)
+    pieces = list(map(_Piece, split[1::2], split[2::2]))
+    terms = []
+    while pieces:
+        count = _pieces_of_first_part(pieces)
+        terms.append(_term(pieces[:count]))
+        pieces = pieces[count:]
+    return terms
+
+
+def _readings(pieces: Sequence[_Piece]) -> Iterator[tuple[int, Term]]:
+    """Each number of leading pieces that can be one part, with that part."""
+    for count in range(1, len(pieces) + 1):
+        with suppress(ValuetreeError):
+            yield count, _term(pieces[:count])
+
+
+def _pieces_of_first_part(pieces: Sequence[_Piece]) -> int:
+    readings = dict(_readings(pieces))
+    local = [n for n, term in readings.items() if os.path.exists(os.path.expanduser(term.target))]
+    named = [n for n, term in readings.items() if not _SIGN.search(term.target)]
+    # "OneDrive" may stand beside "OneDrive - Acme", so the longest path wins.
+    count = max(local, key=lambda n: len(readings[n].target), default=min(named, default=1))
+    # A classifier's labels are checked when it loads, so a faulty part cannot hide in one.
+    while count + 1 in readings and readings[count + 1].kind == "classifier":
+        if _begins_a_part(pieces[count:]):
+            break
+        count += 1
+    return count
+
+
+def _begins_a_part(pieces: Sequence[_Piece]) -> bool:
+    """Whether a part, even a misspelt one, starts here."""
+    text = pieces[0].text
+    return bool(re.search("[*:]", text) or suggest(text, _BARE_NAMES) or any(_readings(pieces)))
+
+
+def _term(pieces: Sequence[_Piece]) -> Term:
+    first, *others = pieces
+    text = first.text + "".join(sign + following for sign, following in others)
+    match = _TERM.fullmatch(text)
+    assert match is not None, "the pattern takes any text"
+    factor, modifiers, plain, completion_only = match.groups()
+    size = _size(factor or "1", text)
+    weight = -size if "-" in first.sign else size
+    if plain == "sentiment":
+        plain = "sentiment:positive"
+    kind, target, detail = _kind(plain)
+    if kind == "coherence" and completion_only:
+        raise ValuetreeError("coherence compares the completion with its prompt: drop @completion")
+    prefixes: Any = tuple(modifiers.split(":")[:-1])
+    return Term(kind, target, detail, plain, weight, prefixes, bool(completion_only))
+
+
+def _size(factor: str, text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(factor) < inf:
+            return float(factor)
+    raise ValuetreeError(f"{text!r} needs a weight above 0, as in 0.5*coherence")
+
+
+def _kind(text: str) -> tuple[Kind, str, str]:
+    """A part's kind, target and detail."""
+    full = _ALIASES.get(text, text)
+    if full == "degenerate":
+        return "degenerate", "", ""
+    head, _, rest = full.partition(":")
+    if head in ("model", "coherence") and rest:
+        return "model" if head == "model" else "coherence", rest, ""
+    model, _, labels = rest.rpartition(":")
+    if head == "classifier" and model and labels:
+        return "classifier", model, labels
+    if head == "zero-shot" and model and "," in labels:
+        if _SWALLOWED_PART.search(labels.rpartition(",")[2]):
+            raise ValuetreeError(
+                f"the last label of {text!r} runs into another part: put spaces around + and -"
+            )
+        return "zero-shot", model, labels
+    path, _, function = full.rpartition(":")
+    if path.endswith(".py") and function:
+        if not os.path.isfile(os.path.expanduser(path)):
+            raise ValuetreeError(f"the reward's file {path} does not exist")
+        return "file", path, function
+    if function.isidentifier() and _is_installed(path):
+        return "module", path, function
+    raise ValuetreeError(f"{text!r} is not a reward: use {FORMS}")
+
+
+def _is_installed(module: str) -> bool:
+    """Only the top package is looked for, since finding what is inside it would import it."""
+    names = module.split(".")
+    if not all(name.isidentifier() for name in names):
+        return False
+    return names[0] in sys.modules or find_spec(names[0]) is not None
