@@ -1,4 +1,5 @@
 # The demo's policy trained on, with no price on KL, until it meets the goal as often as `best` does.
+#   valuetree train   --config demo-classic --output_dir runs/demo
 #   valuetree train   --config further --output_dir runs/further
 #   valuetree compare --config further --checkpoint runs/demo --prompts FILE --output_dir runs/further/results
 extends: best

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+_OUT_OF_MEMORY = re.compile("out of memory|allocate memory|bad_alloc")
+
 
 class ValuetreeError(Exception):
     """A problem that the user can fix. The message names the cause and the fix."""
@@ -27,6 +29,6 @@ def out_of_memory(remedy: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory|bad_alloc", str(error)):
+        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
             raise
         raise ValuetreeError(f"out of memory: {remedy} ({brief(error)})") from error

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from valuetree.config.layers import decode_settings, layered, load_config, presets, values_for
+from valuetree.config.layers import decode_settings, layered, load_config, values_for
 from valuetree.config.pipeline import plan_run
+from valuetree.config.presets import presets
 from valuetree.config.prompts import PromptsSettings
 from valuetree.config.sweeps import plan_comparison
 from valuetree.decode.methods.mcts import Mcts
@@ -15,19 +16,8 @@ from valuetree.train.settings import CriticSettings, PpoSettings
 
 def test_a_flag_beats_the_config_which_beats_the_manifest(run, cli, assets, tmp_path):
     def length(*flags):
-        done = cli(
-            "decode",
-            "--checkpoint",
-            run,
-            "--prompts",
-            assets.prompts,
-            "--limit",
-            1,
-            "--method",
-            "sample",
-            "--ban_eos",
-            *flags,
-        )
+        source = ["--checkpoint", run, "--prompts", assets.prompts, "--limit", 1]
+        done = cli("decode", *source, "--method", "sample", "--ban_eos", *flags)
         return len(json.loads(done.out)["token_ids"]), "trained on 5 new tokens" in done.err
 
     (tmp_path / "my.yaml").write_text("max_new_tokens: 3\nlearning_rate: 1")
@@ -65,12 +55,24 @@ def test_the_presets_hold_the_settings_that_the_manual_gives():
         ("sentiment:negative", 0.15),
     ]
     search = next(each for each in comparison.entries if each.name == "negative: PPO-MCTS")
-    assert (search.decode.prompts, search.decode.checkpoint) == ("data/positive_prompts.jsonl", "out/negative")
-    assert (search.method.simulations, search.method.branching, search.decode.samples) == (50, 50, 25)
+    assert (search.decode.prompts, search.decode.checkpoint) == (
+        "data/positive_prompts.jsonl",
+        "out/negative",
+    )
+    assert (search.method.simulations, search.method.branching, search.decode.samples) == (
+        50,
+        50,
+        25,
+    )
 
 
 @pytest.mark.parametrize(
-    "command", ["train --config paper-positive", "compare --config paper-negative --checkpoint x", "run --config paper"]
+    "command",
+    [
+        "train --config paper-positive",
+        "compare --config paper-negative --checkpoint x",
+        "run --config paper",
+    ],
 )
 def test_the_papers_presets_never_fall_back_on_the_demos_prompts(cli, command, tmp_path):
     assert "needs --prompts" in cli.fails(*command.split(), "--output_dir", tmp_path)

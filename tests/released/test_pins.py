@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.released import pins, pins_2
-from valuetree.cli.entry import build_parser
+from valuetree.cli.parser import build_parser
 from valuetree.config.layers import load_config
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -55,10 +55,16 @@ def test_every_released_flag_still_parses(command):
     for flag, count in flags.items():
         values = {None: ["1"], "?": ["false"], "+": ["1", "2"], 0: []}[count]
         arguments = [command, *ARGUMENTS.get(command, ()), flag, *values]
-        _, unknown = parser.parse_known_args(arguments)
+        parsed, unknown = parser.read(arguments)
         assert not unknown
+        expected = {None: "1", "?": "false", "+": ["1", "2"], 0: True}[count]
+        assert parsed[flag.removeprefix("--")] == expected
 
 
 @pytest.mark.parametrize("name", sorted(SECOND["presets"].keys() - {"demo"}))
 def test_a_released_preset_means_what_it_did(name):
     assert load_config(name) == SECOND["presets"][name]
+
+
+def test_the_released_demo_lives_on_as_demo_classic():
+    assert load_config("demo-classic") == SECOND["presets"]["demo"]

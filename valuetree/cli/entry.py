@@ -5,88 +5,86 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any
+from types import FrameType
+from typing import NoReturn
 
 from valuetree.cli.commands import COMMANDS
-from valuetree.cli.flags import Parser, add_method_settings, add_settings, with_underscores
-from valuetree.config.layers import SECTIONS, keys_of, load_config, presets
-from valuetree.config.settings import DecodeSettings, refuse_taken_names
+from valuetree.cli.flags import Methods
+from valuetree.cli.parser import VERBOSE, build_parser, flags_of
+from valuetree.cli.words import Parser
+from valuetree.commands import Values
+from valuetree.config.layers import SECTIONS, keys_of, load_config, methods_named, values_for
+from valuetree.config.settings import refuse_taken_names
 from valuetree.decode.methods.registry import method_class
 from valuetree.errors import ValuetreeError
-from valuetree.runtime.console import LogClosedError, printable, say
+from valuetree.runtime.console import LogClosedError, printable, say, verbosely
 from valuetree.runtime.settings import Settings
 from valuetree.runtime.signals import Stopped
-from valuetree.version import __version__
+
+_SIGNAL_STATUS = 128  # A shell reports a death by signal as this plus the signal's number.
+_BROKEN_PIPE_STATUS = 141
 
 
-def build_parser() -> Parser:
-    parser = Parser(prog="valuetree", description="Train with PPO, keep the critic, and search with it while decoding.")
-    parser.add_argument("--version", action="version", version=f"valuetree {__version__}")
-    choices = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    made = {}
-    for name, command in COMMANDS.items():
-        summary = command.summary or command.settings[0].__doc__
-        made[name] = own = choices.add_parser(
-            name, help=summary, description=summary, usage="%(prog)s [options]", allow_abbrev=False
-        )
-        if name in SECTIONS:
-            own.add_argument("--config", metavar="NAME|FILE", help=f"A YAML file or a preset: {', '.join(presets())}.")
-        add_settings(own, command.settings, keys_of(name) if name in SECTIONS else None)
-        if DecodeSettings in command.settings:
-            add_method_settings(own, {"config", "help"}.union(*(each.options() for each in command.settings)))
-    made["evaluate"].add_argument("files", nargs="+", metavar="FILE")
-    made["check-method"].add_argument("method", metavar="FILE.py:Class")
-    add_method_settings(made["check-method"], {"method", "help"})
-    made["report"].add_argument("dir", metavar="DIR")
-    made["ab-sheet"].add_argument("first", metavar="FIRST.jsonl")
-    made["ab-sheet"].add_argument("second", metavar="SECOND.jsonl")
-    made["ab-results"].add_argument("sheets", nargs="+", metavar="SHEET.csv")
-    made["ab-results"].add_argument("--key", required=True, help="The key that ab-sheet wrote.")
-    made["ab-results"].add_argument("--json", action="store_true", help="Print JSON.")
-    return parser
+def _read_ahead(arguments: Sequence[str]) -> tuple[Values, Methods]:
+    """The config and the chosen methods. A plug-in's fields must be flags before the parse."""
+    name = arguments[0] if arguments else ""
+    ahead = Parser(prog=f"valuetree {name}", add_help=False, allow_abbrev=False)
+    ahead.add_argument("--method")
+    ahead.add_argument("--config")
+    given, others = ahead.read(arguments[1:])
+    config = load_config(given["config"]) if given["config"] and name in SECTIONS else {}
+    if name not in COMMANDS or not COMMANDS[name].takes_methods:
+        return config, {}
+    if given["method"]:
+        titles = [given["method"]]
+    elif name == "check-method":
+        titles = [word for word in others[:1] if not word.startswith("-")]
+    else:
+        titles = methods_named(values_for(name, config))
+    methods = {title: method_class(title) for title in titles}
+    for method in methods.values():
+        refuse_taken_names(method)
+    return config, methods
 
 
-def _read_ahead(arguments: Sequence[str]) -> dict[str, Any]:
-    """The config. It and --method may name a user's method, whose fields must be flags before the rest is parsed."""
-    ahead = Parser(prog="valuetree", add_help=False, allow_abbrev=False)
-    for flag in ("--method", "--config"):
-        ahead.add_argument(flag)
-    named, _ = ahead.parse_known_args(arguments)
-    for name in [named.method or "", *(arguments[1:2] if arguments[:1] == ["check-method"] else ())]:
-        if ".py:" in name:
-            refuse_taken_names(method_class(name))
-    return load_config(named.config) if named.config else {}
+def _dispatch(arguments: Sequence[str]) -> None:
+    config, methods = _read_ahead(arguments)
+    flags, unknown = build_parser(methods).read(arguments)
+    name = flags.pop("command")
+    flags.pop("config", None)
+    if unknown:
+        known = {*flags_of(name), *keys_of(name)}
+        key = unknown[0].lstrip("-").partition("=")[0]
+        Settings.refuse_unknown([key], known, f"{name}: ")
+        raise ValuetreeError(f"{name}: unexpected argument {unknown[0]}")
+    command = COMMANDS[name].module
+    with verbosely(flags.pop(VERBOSE, False)):
+        command.run(command.check(config, flags))
 
 
-def _terminate(number: int, frame: Any) -> None:
+def _terminate(number: int, frame: FrameType | None) -> NoReturn:
     raise Stopped(signal.Signals(number))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, by default this process's own, and return its exit status."""
     before = signal.signal(signal.SIGTERM, _terminate)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the terminal's encoding lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model may write what the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        arguments = with_underscores(sys.argv[1:] if arguments is None else arguments)
-        config = _read_ahead(arguments)
-        known, unknown = build_parser().parse_known_args(arguments)
-        flags = vars(known)
-        name, _ = flags.pop("command"), flags.pop("config", None)
-        if unknown:
-            Settings.refuse_unknown([unknown[0].lstrip("-").partition("=")[0]], keys_of(name), f"{name}: ")
-            raise ValuetreeError(f"{name}: unexpected argument {unknown[0]}")
-        command = COMMANDS[name].module
-        command.run(command.check(config, flags))
-    except BrokenPipeError as error:  # Results piped to `head` are no failure, but a closed log has cut work short.
+        _dispatch(sys.argv[1:] if arguments is None else arguments)
+    except BrokenPipeError as error:
+        # Results piped to `head` are no failure, but a closed log has cut work short.
         for stream in (sys.stdout, sys.stderr):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        return 141 if isinstance(error, LogClosedError) else 0
+        return _BROKEN_PIPE_STATUS if isinstance(error, LogClosedError) else 0
     except (ValuetreeError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt as stop:
         say("stopped: what was saved is intact")
-        return 128 + (stop.args[0] if isinstance(stop, Stopped) else signal.SIGINT)
+        return _SIGNAL_STATUS + (stop.args[0] if isinstance(stop, Stopped) else signal.SIGINT)
     finally:
         signal.signal(signal.SIGTERM, before)
     return 0

@@ -1,61 +1,48 @@
-"""Flags and `--help`, generated from the settings models."""
+"""Flags, and their lines in `--help`, generated from the settings classes."""
 
 import argparse
 import inspect
 import re
-from collections.abc import Collection, Iterable
-from itertools import zip_longest
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
+from valuetree.cli.words import ENDING_TEXTS
+from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.registry import METHODS, known_methods
-from valuetree.errors import ValuetreeError
-from valuetree.runtime.settings import Settings, is_list
+from valuetree.runtime.settings import Composed, Settings, is_list
 
+Methods = Mapping[str, type[Method]]
 _CONFIG_ONLY = ("methods", "trainings")
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        if "required: FILE" in message:
-            message += ", best before the flags, since one such as --metrics takes every word after it"
-        raise ValuetreeError(f"{message} (see {self.prog} --help)")
+class Flag(NamedTuple):
+    """One setting on the command line."""
 
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """A switch may be given `false`, but in `evaluate --json FILE` the file is not its value."""
-        if any(not action.option_strings for action in self._actions):
-            switches = {flag for action in self._actions if action.nargs == "?" for flag in action.option_strings}
-            args = [
-                f"{word}=true" if word in switches and not _is_boolean(following) else word
-                for word, following in zip_longest(args, args[1:])
-            ]
-        return super().parse_known_args(args, namespace)
+    name: str
+    field: FieldInfo
+    text: str | None
+    """Its line in --help, or None if it is not shown."""
+    heading: str = ""
+    """The group that it is shown in."""
 
-
-def _is_boolean(word: str | None) -> bool:
-    try:
-        TypeAdapter(bool).validate_python(word)
-    except ValidationError:
-        return False
-    return True
-
-
-def _add(group: Any, name: str, field: FieldInfo, text: str) -> None:
-    """Values stay strings, for the settings model to validate, and flags not given stay absent."""
-    options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "metavar": name.rpartition("_")[2].upper()}
-    if bool in (field.annotation, *get_args(field.annotation)):
-        options |= {"nargs": "?", "const": True, "metavar": "false"}
-    elif name == "stop":
-        options |= {"nargs": "+", "action": "extend", "type": _unescaped}
-    elif name == "block_end":
-        options["type"] = _unescaped
-    elif is_list(field.annotation):
-        options["nargs"] = "+"
-    elif get_origin(field.annotation) is Literal:
-        options["metavar"] = "|".join(get_args(field.annotation))
-    group.add_argument(f"--{name}", help=text.replace("%", "%%"), **options)
+    def add_to(self, group: argparse._ActionsContainer) -> None:
+        """Values stay strings, for the settings to validate, and flags not given stay absent."""
+        annotation = self.field.annotation
+        options: dict[str, Any] = {"metavar": self.name.rpartition("_")[2].upper()}
+        if bool in (annotation, *get_args(annotation)):
+            options |= {"nargs": "?", "const": True, "metavar": "false"}
+        elif is_list(annotation):
+            options["nargs"] = "+"
+        elif get_origin(annotation) is Literal:
+            options["metavar"] = "|".join(map(str, get_args(annotation)))
+        if self.name in ENDING_TEXTS:
+            options["type"] = _unescaped
+        if self.name == "stop":
+            options["action"] = "extend"
+        options["help"] = argparse.SUPPRESS if self.text is None else self.text.replace("%", "%%")
+        group.add_argument(f"--{self.name}", dest=self.name, default=argparse.SUPPRESS, **options)
 
 
 def _unescaped(text: str) -> str:
@@ -63,41 +50,69 @@ def _unescaped(text: str) -> str:
     return re.sub(r"\\([n\\])", lambda match: "\n" if match[1] == "n" else "\\", text)
 
 
-def _shown(default: Any) -> str:
-    return str(default).lower() if isinstance(default, bool) else str(default)
+def _default(field: FieldInfo) -> str:
+    """The default as --help shows it, or nothing if there is none worth showing."""
+    if field.is_required():
+        return "required"
+    default = field.get_default(call_default_factory=True, validated_data={})
+    if default is None or default is False:
+        return ""
+    return "true" if default is True else str(default)
 
 
-def add_settings(parser: Parser, models: Iterable[type[Settings]], keys: Collection[str] | None) -> None:
-    fields: dict[str, FieldInfo] = {}
-    for model in models:
-        # A command's own settings first, then those that it shares.
-        order = [name for base in model.__mro__ for name in inspect.get_annotations(base)]
-        options = model.options()
-        for name in [*filter(options.__contains__, order), *options]:
-            fields.setdefault(name, options[name])
-    for name, field in fields.items():
-        if (keys is None or name in keys) and name not in _CONFIG_ONLY:
-            text = f"One of {', '.join(METHODS)}; or FILE.py:Class." if name == "method" else str(field.description)
-            silent = field.is_required() or field.default is None or field.default is False
-            _add(parser, name, field, text if silent else f"{text} [{_shown(field.default)}]")
+def _described(field: FieldInfo) -> str:
+    text = field.description or ""
+    return f"{text} [{_default(field)}]" if _default(field) else text
 
 
-def add_method_settings(parser: Parser, taken: Collection[str]) -> None:
-    group, methods = parser.add_argument_group("settings of the methods [method: default]"), known_methods()
-    for name in dict.fromkeys(name for method in methods.values() for name in method.model_fields if name not in taken):
-        users = {title: method.model_fields[name] for title, method in methods.items() if name in method.model_fields}
-        defaults = (
-            f"{title}: {'required' if each.is_required() else _shown(each.default)}" for title, each in users.items()
-        )
-        texts = dict.fromkeys(field.description for field in users.values() if field.description)
-        _add(group, name, next(iter(users.values())), f"{' Or: '.join(texts)} [{', '.join(defaults)}]")
+def _declared(settings: type[Settings]) -> Iterator[tuple[type, str, FieldInfo]]:
+    """Each option with the class that declares it. A class's own come before those it shares."""
+    groups = settings.groups() if issubclass(settings, Composed) else {}
+    options = settings.options()
+    aliases = settings.aliases()
+    for base in settings.__mro__:
+        for name in inspect.get_annotations(base):
+            option = aliases.get(name)
+            if option in options and name not in groups:
+                yield base, option, options[option]
+    for group in groups.values():
+        yield from _declared(group)
 
 
-def with_underscores(arguments: Iterable[str]) -> list[str]:
-    """`--top-k` is `--top_k`."""
-    spelt = []
-    for argument in arguments:
-        flag, equals, value = argument.partition("=")
-        is_flag = flag.startswith("--") and " " not in flag
-        spelt.append(f"--{flag[2:].replace('-', '_')}{equals}{value}" if is_flag else argument)
-    return spelt
+def _heading(declarer: type) -> str:
+    """The first sentence of a class's docstring, in the style of argparse's headings."""
+    sentence = re.split(r"\.(?:\s|$)", declarer.__doc__ or "more settings")[0]
+    return sentence[0].lower() + sentence[1:]
+
+
+def settings_flags(
+    classes: Iterable[type[Settings]], commands: Collection[type[Settings]]
+) -> dict[str, Flag]:
+    """The flags of these classes. The docstrings of `commands` describe no group of flags."""
+    flags: dict[str, Flag] = {}
+    for settings in classes:
+        for declarer, name, field in _declared(settings):
+            text = _described(field)
+            if name == "method":
+                text = f"How to decode: {', '.join(METHODS)}, or your own FILE.py:Class."
+            heading = "more settings" if declarer in commands else _heading(declarer)
+            if name not in _CONFIG_ONLY:
+                flags.setdefault(name, Flag(name, field, text, heading))
+    return flags
+
+
+def method_flags(named: Methods) -> dict[str, Flag]:
+    """The flags of every method. Only those of the `named` methods are shown."""
+    flags = {}
+    for method in [*named.values(), *known_methods().values()]:
+        for name, field in method.options().items():
+            if name not in flags:
+                flags[name] = Flag(name, field, _method_text(name, named))
+    return flags
+
+
+def _method_text(name: str, named: Methods) -> str | None:
+    users = {title: each.options()[name] for title, each in named.items() if name in each.options()}
+    if len(named) == 1 and users:
+        return _described(*users.values())
+    return " ".join(f"In {title}: {_described(field)}" for title, field in users.items()) or None

@@ -1,20 +1,18 @@
-"""Config files and presets: reading them, and layering them under the flags."""
+"""Config files and presets: checking them, and layering them under the flags."""
 
 from collections.abc import Collection, Mapping
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from valuetree.config.evaluate import EvaluateSettings
+from valuetree.config.presets import find_config
 from valuetree.config.prompts import PromptsSettings
 from valuetree.config.run import RunSettings
 from valuetree.config.settings import CompareSettings, DecodeSettings, parse_decode
-from valuetree.data.text import read_lines
+from valuetree.config.yaml_files import read_yaml
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.registry import method_class, method_keys
-from valuetree.errors import ValuetreeError, suggest
+from valuetree.errors import ValuetreeError
 from valuetree.metrics.settings import Scoring
 from valuetree.runtime.settings import Settings
 from valuetree.train.settings import CriticSettings, PpoSettings
@@ -32,91 +30,83 @@ SECTIONS = _SETTINGS.keys()
 """The commands that take a config."""
 # Giving one of a pair withdraws the other from the layers below.
 _RIVALS = {"model": "checkpoint", "checkpoint": "model", "prompt": "prompts", "prompts": "prompt"}
+_NOT_IN_A_ROW = {"output", "explain", "overwrite", "wandb_project"}
+_BLANK = "{prompts}"
 
 
 def row_keys() -> set[str]:
     """What a row of a comparison may set."""
-    return {*DecodeSettings.options(), *method_keys(), "judge"} - {"output", "explain", "overwrite", "wandb_project"}
+    return {*DecodeSettings.options(), *method_keys(), "judge"} - _NOT_IN_A_ROW
 
 
 def keys_of(command: str) -> set[str]:
-    own = {key for settings in _SETTINGS.get(command, ()) for key in settings.options()}
-    return own | {"decode": method_keys(), "compare": row_keys() - {"method"}}.get(command, set())
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        try:
-            return super().construct_object(node, deep)
-        except (ValueError, LookupError, AttributeError) as error:  # Such as an impossible date.
-            raise yaml.MarkedYAMLError(problem=f"quote this value ({error})", problem_mark=node.start_mark) from None
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """YAML lets the last of two equal keys win in silence."""
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def presets() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(Path(str(files("valuetree.configs"))).glob("*.yaml"))}
+    """What a command's section may set. A command that takes a `method` takes its fields too."""
+    keys = {key for settings in _SETTINGS.get(command, ()) for key in settings.options()}
+    if command == "compare":
+        return keys | (row_keys() - {"method"})
+    return keys | method_keys() if "method" in keys else keys
 
 
 def load_config(name: str, above: Collection[Path] = ()) -> dict[str, Any]:
     """A preset or a file, checked for unknown keys, over whatever it `extends`."""
-    path = Path(name).expanduser() if Path(name).expanduser().is_file() else presets().get(name)
-    if path is None:
-        raise ValuetreeError(
-            f"--config {name} is no file or preset{suggest(name, presets())}; presets: {', '.join(presets())}"
-        )
+    path = find_config(name)
     if path.resolve() in above:
         raise ValuetreeError(f"{path} extends itself")
-    try:
-        config = yaml.load("".join(read_lines(path)), _Loader) or {}
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        raise ValuetreeError(
-            f"{path}{f', line {mark.line + 1}' if mark else ''}: {getattr(error, 'problem', error)}"
-        ) from None
-    except RecursionError:
-        raise ValuetreeError(f"{path} is nested too deeply to be a config") from None
-    if not isinstance(config, dict):
-        raise ValuetreeError(f"{path} should hold `key: value` lines")
+    config = read_yaml(path)
     parent = config.pop("extends", None)
-    neighbour = path.parent / str(parent)
-    base = load_config(str(neighbour if neighbour.is_file() else parent), [*above, path.resolve()]) if parent else {}
-    _load_own_methods(config)
-    Settings.refuse_unknown(config, {"extends", *SECTIONS}.union(*map(keys_of, SECTIONS)), f"{path}: ")
-    for command in SECTIONS & config.keys():
-        if isinstance(config[command], dict):
-            Settings.refuse_unknown(config[command], keys_of(command), f"{path}, under {command}: ")
-        elif command != "prompts" and config[command] is not None:
-            raise ValuetreeError(f"{path}: {command} should hold indented `key: value` lines")
-    if not parent:
-        return config
-    # A top-level key beats the parent's sections too, or `steps: 5` over a preset would do nothing.
-    shared = _shared(config)
-    sections = {
-        command: {key: value for key, value in _section(base, command).items() if key not in shared}
-        | _section(config, command)
-        for command in SECTIONS
-        if _section(base, command) or _section(config, command)
-    }
-    return {**sections, **_shared(base), **shared}
+    base = None
+    if parent:
+        parent_path = find_config(str(parent), beside=path)
+        base = load_config(str(parent_path), [*above, path.resolve()])
+    _load_plug_ins(config)
+    _refuse_unknown(config, path)
+    return config if base is None else _extended(base, config)
 
 
-def _load_own_methods(config: Mapping[str, Any]) -> None:
+def _load_plug_ins(config: Mapping[str, Any]) -> None:
     """Their fields are settings too."""
-    rows = _section(config, "compare").get("methods", config.get("methods"))
-    for place in [config, _section(config, "decode"), *(rows if isinstance(rows, list) else ())]:
-        names = place.get("method") if isinstance(place, dict) else None
-        for name in names if isinstance(names, list) else [names]:
-            if ".py:" in str(name):
-                method_class(str(name))
+    for place in [config, *(_section(config, command) for command in SECTIONS)]:
+        for name in methods_named(place):
+            if ".py:" in name:
+                method_class(name)
+
+
+def methods_named(values: Mapping[str, Any]) -> list[str]:
+    """The methods under `method`, and in the rows under `methods`."""
+    rows = values.get("methods")
+    names = []
+    for place in [values, *(rows if isinstance(rows, list) else ())]:
+        named = place.get("method") if isinstance(place, Mapping) else None
+        names += named if isinstance(named, list) else [named]
+    return [str(name) for name in names if name]
+
+
+def _all_keys() -> set[str]:
+    return {key for command in SECTIONS for key in keys_of(command)}
+
+
+def _refuse_unknown(config: Mapping[str, Any], path: Path) -> None:
+    settings = _all_keys()
+    Settings.refuse_unknown(config, {"extends", *SECTIONS, *settings}, f"{path}: ")
+    for command in SECTIONS & config.keys():
+        section = config[command]
+        if isinstance(section, dict):
+            Settings.refuse_unknown(section, keys_of(command), f"{path}, under {command}: ")
+        elif section is not None and command not in settings:
+            raise ValuetreeError(f"{path}: {command} should hold indented `key: value` lines")
+
+
+def _extended(base: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """A top-level key beats the base's sections too, or `steps: 5` over a preset would not act."""
+    shared = _shared(config)
+    sections = {}
+    for command in SECTIONS:
+        inherited = _section(base, command)
+        own = _section(config, command)
+        if inherited or own:
+            kept = {key: value for key, value in inherited.items() if key not in shared}
+            sections[command] = kept | own
+    return sections | _shared(base) | shared
 
 
 def _section(config: Mapping[str, Any], command: str) -> dict[str, Any]:
@@ -124,47 +114,61 @@ def _section(config: Mapping[str, Any], command: str) -> dict[str, Any]:
 
 
 def _shared(config: Mapping[str, Any]) -> dict[str, Any]:
-    """`prompts` is a setting as well as a command."""
-    sections = SECTIONS if isinstance(config.get("prompts"), dict) else SECTIONS - {"prompts"}
+    """The top-level settings. `prompts`, or a plug-in's field, may bear the name of a command."""
+    settings = _all_keys()
+    sections = {key for key in SECTIONS if isinstance(config.get(key), dict) or key not in settings}
     return {key: value for key, value in config.items() if key not in sections}
 
 
 def values_for(command: str, config: Mapping[str, Any]) -> dict[str, Any]:
     """A top-level key serves every command that has it, and the command's own section beats it."""
-    keys = keys_of(command) - ({"critic"} if command == "train" else set())  # At the top, that is decoding's critic.
-    return layered({key: value for key, value in _shared(config).items() if key in keys}, _section(config, command))
+    keys = keys_of(command)
+    if command == "train":
+        keys.discard("critic")  # At the top, that is decoding's critic.
+    shared = {key: value for key, value in _shared(config).items() if key in keys}
+    return layered(shared, _section(config, command))
 
 
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win. But `{prompts}` in a value, as in `{prompts}/story.jsonl`, is filled by the later one."""
+    """Later layers win, but their `prompts` fills a blank such as `{prompts}/story.jsonl`."""
     merged: dict[str, Any] = {}
     for layer in layers:
+        for key, rival in _RIVALS.items():
+            if layer.get(key) is not None and rival not in layer:
+                merged.pop(rival, None)
         for key, value in layer.items():
-            if value is not None and _RIVALS.get(key) not in layer:
-                merged.pop(_RIVALS.get(key, ""), None)
-        for key, value in layer.items():
-            given = value[0] if isinstance(value, list) and len(value) == 1 else value
-            fills = key == "prompts" and isinstance(given, str) and needs_prompts(merged) and "{prompts}" not in given
-            merged[key] = filled(merged[key], "{prompts}", given) if fills else value
+            merged[key] = _prompts_over(merged, value) if key == "prompts" else value
     return merged
 
 
+def _prompts_over(below: Mapping[str, Any], prompts: Any) -> Any:
+    only = prompts[0] if isinstance(prompts, list) and len(prompts) == 1 else prompts
+    if needs_prompts(below) and isinstance(only, str) and _BLANK not in only:
+        return filled(below["prompts"], _BLANK, only)
+    return prompts
+
+
 def filled(value: Any, blank: str, text: str) -> Any:
+    """A value, or each of a list of them, with `text` in place of `blank`."""
     if isinstance(value, list):
         return [filled(each, blank, text) for each in value]
     return value.replace(blank, text) if isinstance(value, str) else value
 
 
 def needs_prompts(values: Mapping[str, Any]) -> bool:
-    return "{prompts}" in str(values.get("prompts"))
+    """Whether `prompts` still has a blank for --prompts to fill."""
+    return _BLANK in str(values.get("prompts"))
 
 
 def complete(values: dict[str, Any]) -> dict[str, Any]:
     """Paper presets leave their prompts blank, so that they can never fall back on the demo's."""
-    if needs_prompts(values):
-        what = "FILE" if values["prompts"] in ("{prompts}", ["{prompts}"]) else f"DIR, to fill in {values['prompts']}"
-        raise ValuetreeError(f"this config needs --prompts {what}; docs/results.md says where to get the papers' files")
-    return values
+    if not needs_prompts(values):
+        return values
+    prompts = values["prompts"]
+    wanted = "FILE" if prompts in (_BLANK, [_BLANK]) else f"DIR, to fill in {prompts}"
+    raise ValuetreeError(
+        f"this config needs --prompts {wanted}; docs/results.md says where to get the papers' files"
+    )
 
 
 def decode_settings(config: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[DecodeSettings, Method]:

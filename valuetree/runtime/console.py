@@ -23,6 +23,7 @@ def printable(text: str) -> str:
 
 
 def is_main() -> bool:
+    """Whether this is the only process, or the first of several."""
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -49,22 +50,42 @@ logger.setLevel(logger.level or logging.INFO)
 
 
 def say(message: str, level: int = logging.INFO) -> None:
+    """Log one line, from the main process only."""
     if is_main():
         logger.log(level, printable(message))
 
 
 def warn(message: str) -> None:
+    """Log a line that is shown with `warning:` before it."""
     say(message, logging.WARNING)
 
 
 @contextmanager
+def verbosely(wanted: bool) -> Iterator[None]:
+    """Show the details that are logged at DEBUG, such as the resolved settings, if `wanted`."""
+    before = logger.level
+    if wanted:
+        logger.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
+
+
+@contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[..., None]]:
-    """Yields `advance(amount=1, note="")`. Draws a bar on a terminal, and writes a line now and then in a log."""
+    """Draw a bar on a terminal, or log a line now and then. Yields `advance(amount, note)`."""
     label = printable(label)
     console = Console(stderr=True)
     live = console.is_terminal and is_main() and logger.isEnabledFor(logging.INFO)
-    columns = [TextColumn("{task.description}", markup=False), BarColumn(20), MofNCompleteColumn()]
-    bar = Progress(*columns, TextColumn("{task.fields[status]}", markup=False), console=console, redirect_stdout=False)
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(20),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[status]}", markup=False),
+        console=console,
+        redirect_stdout=False,
+    )
     task = bar.add_task(label, total=total, status="")
     started = logged = time.monotonic()
     done = 0.0

@@ -2,15 +2,19 @@
 
 import json
 import os
+import re
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from valuetree.errors import ValuetreeError, brief
+
+# The folders of a path that starts at the root, at ~ or at a dot. A hub name or a URL has none.
+_LOCAL_FOLDERS = re.compile(r"(?<![\w.~])(?<!:/)(?:~|\.\.?)?/(?:[^/:\n]*[^/:\s]/)+")
 
 
 def sync(path: Path) -> None:
@@ -25,18 +29,30 @@ def sync(path: Path) -> None:
 
 def write_atomically(path: Path, pieces: Iterable[str], encoding: str = "utf-8") -> None:
     """Afterwards `path` holds either all of the text or what it held before."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.tmp")
+    write_together({path: pieces}, encoding)
+
+
+def write_together(texts: Mapping[Path, Iterable[str]], encoding: str = "utf-8") -> None:
+    """Write files that belong together. None is replaced until all the new ones are whole."""
+    temporaries: dict[Path, Path] = {}
     try:
-        with temporary.open("w", encoding=encoding, newline="") as file:
-            file.writelines(pieces)
-        sync(temporary)
-        temporary.replace(path)
-        sync(path.parent)
+        for path, pieces in texts.items():
+            if path.is_dir():
+                raise ValuetreeError(f"cannot write {path}: it is a folder, so name a file")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            temporaries[path] = path.with_name(f".{path.name}.tmp")
+            with temporaries[path].open("w", encoding=encoding, newline="") as file:
+                file.writelines(pieces)
+            sync(temporaries[path])
+        for path, temporary in temporaries.items():
+            temporary.replace(path)
+            sync(path.parent)
     except OSError as error:
         raise ValuetreeError(f"cannot write {path}: {error.strerror}") from error
     finally:
-        temporary.unlink(missing_ok=True)
+        for temporary in temporaries.values():
+            with suppress(OSError):
+                temporary.unlink()
 
 
 def discard(folder: Path) -> None:
@@ -48,14 +64,17 @@ def discard(folder: Path) -> None:
 
 
 def json_line(row: Any) -> str:
-    return json.dumps(row, default=str) + "\n"  # A table's columns can hold dates and decimals.
+    """One line of a JSON Lines file. The dates and decimals of a table's columns become text."""
+    return json.dumps(row, default=str) + "\n"
 
 
 def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
+    """Replace `path` with the whole of `value`, or not at all."""
     write_atomically(path, [json.dumps(value, indent=indent), "\n"])
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file. Anything else there is a one-line error."""
     try:
         value = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
@@ -66,6 +85,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def append_line(path: Path, row: Any) -> None:
+    """Add a row to a JSON Lines log."""
     try:
         with path.open("a", encoding="utf-8") as file:
             file.write(json_line(row))
@@ -86,23 +106,26 @@ def appended_lines(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def check_format(stored: dict[str, Any], supported: int, path: Path) -> None:
+    """Refuse a file that valuetree did not write, or that a later release did."""
     version = stored.get("format_version")
     if not isinstance(version, int) or version < 1:
         raise ValuetreeError(f"{path} has no valid format_version, so valuetree did not write it")
     if version > supported:
         raise ValuetreeError(
-            f"{path} has format {version}, and this release reads up to {supported}: upgrade valuetree"
+            f"{path} has format {version}, and this release reads up to {supported}: "
+            "upgrade valuetree"
         )
 
 
 @contextmanager
 def locked(lock: Path, what: Path) -> Iterator[None]:
-    """Hold `lock` while writing `what`. The system releases it when the process dies, so it is never stale."""
+    """Hold `lock` while writing `what`. The system releases it if the process dies."""
     try:
         lock.parent.mkdir(parents=True, exist_ok=True)
         held = FileLock(lock).acquire(blocking=False)
     except Timeout:
-        raise ValuetreeError(f"another job is writing {what}: wait for it, or choose another place") from None
+        message = f"another job is writing {what}: wait for it, or choose another place"
+        raise ValuetreeError(message) from None
     except OSError as error:
         raise ValuetreeError(f"cannot write {what}: {error.strerror} ({error.filename})") from error
     with held:
@@ -110,6 +133,7 @@ def locked(lock: Path, what: Path) -> Iterator[None]:
 
 
 def refuse_existing(paths: Iterable[Path], overwrite: bool) -> None:
+    """Raise if one of the paths exists, unless the user has asked to overwrite it."""
     for path in paths:
         if path.exists() and not overwrite:
             raise ValuetreeError(f"{path} exists: choose another place, or pass --overwrite")
@@ -119,3 +143,8 @@ def refuse_missing_folder(model: str) -> None:
     """Any other name may be on the hub."""
     if model.startswith((".", "/", "~")) and not Path(model).is_dir():
         raise ValuetreeError(f"the model folder {model} does not exist")
+
+
+def without_local_folders(text: str) -> str:
+    """Text for others to read, in which each local path is cut down to its last name."""
+    return _LOCAL_FOLDERS.sub("", text)

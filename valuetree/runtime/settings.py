@@ -7,7 +7,15 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 from pydantic.fields import FieldInfo
 
 from valuetree.errors import ValuetreeError, suggest
@@ -39,11 +47,16 @@ Pattern = Annotated[str, AfterValidator(_compiles)]
 
 
 def is_list(annotation: Any) -> bool:
+    """Whether a field of this type takes a list, perhaps among other things."""
     return any(get_origin(each) is list for each in (annotation, *get_args(annotation)))
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+    """Frozen, validated values. A field's docstring is its line in `--help`."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False
+    )
 
     @field_validator("*", mode="before")
     @classmethod
@@ -62,8 +75,14 @@ class Settings(BaseModel):
         """The fields, by the names that users write."""
         return {field.alias or name: field for name, field in cls.model_fields.items()}
 
+    @classmethod
+    def aliases(cls) -> dict[str, str]:
+        """The name that users write for each field."""
+        return {name: field.alias or name for name, field in cls.model_fields.items()}
+
     @staticmethod
     def refuse_unknown(values: Iterable[Any], known: Collection[str], where: str = "") -> None:
+        """Raise for the first key that is not `known`, and suggest the nearest that is."""
         for key in values:
             if key not in known:
                 raise ValuetreeError(f"{where}unknown setting {key}{suggest(str(key), known)}")
@@ -79,7 +98,8 @@ class Settings(BaseModel):
         name = str(problem["loc"][0]) if problem["loc"] else ""
         reason = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "missing":
-            raise ValuetreeError(f"--{name} is required. {cls.model_fields[name].description}")
+            description = cls.options()[name].description or ""
+            raise ValuetreeError(" ".join([f"--{name} is required.", *description.split()]))
         raise ValuetreeError(f"--{name} {problem['input']!r:.80}: {reason}" if name else reason)
 
     @classmethod
@@ -144,9 +164,10 @@ class Runtime(Settings):
     """How models are loaded."""
 
     device: str = "auto"
-    """cpu, cuda, cuda:N or mps; auto takes a CUDA GPU if there is one."""
+    """Where the models run: cpu, cuda, cuda:N or mps. auto takes a CUDA GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """Of frozen weights and products. auto: accelerate's mixed_precision, else bfloat16 on a GPU, else float32."""
+    """The precision of frozen weights and of products. auto follows accelerate's mixed_precision,
+    or else takes bfloat16 on a GPU and float32 elsewhere."""
     trust_remote_code: bool = False
     """Run the Python code that a model's repository ships."""
 
@@ -155,11 +176,14 @@ class Loading(Runtime):
     """How the policy and the critic are loaded and run."""
 
     revision: str | None = None
-    """The branch, tag or commit of --model on the hub. Any other model takes one as NAME@REVISION."""
+    """The branch, tag or commit of --model on the hub. Name any other model's as
+    NAME@REVISION."""
     load_in_4bit: bool | None = None
-    """Quantise the frozen weights, as QLoRA does; by default as the checkpoint was trained. It needs bitsandbytes."""
+    """Quantise the frozen weights as QLoRA does, which needs bitsandbytes. By default, a
+    checkpoint is loaded as it was trained."""
     backend: Literal["auto", "tree", "stock"] = "auto"
-    """tree is the fastest, and stock runs any causal model; auto takes tree wherever it is right."""
+    """How the models are run. tree is the fastest, and stock runs any causal model. auto takes
+    tree for every model on which it gives the right results."""
 
 
 class PromptSelection(Settings):
@@ -176,16 +200,21 @@ class PromptSelection(Settings):
 
 
 class ChatSettings(Settings):
-    """How a prompt is put to the model, and where its answer ends. What is not given is as the checkpoint has it."""
+    """How a prompt is put to the model, and where its answer ends.
+
+    A setting that is not given is taken from the checkpoint.
+    """
 
     chat: bool | None = None
-    """Send plain prompts as the user's message, and answer afresh a chat that ends with the assistant's."""
+    """Send each plain prompt as the user's message in a chat. If a chat ends with the assistant's
+    message, write that answer afresh."""
     system: str | None = None
-    """A system message for chats that have none. It sends plain prompts as the user's message too."""
+    """A system message for chats that have none. It turns plain prompts into chats too."""
     chat_template_kwargs: dict[str, Any] | None = None
-    """Options for the chat template, as JSON. A row's own come first."""
+    """Options for the chat template, as JSON. A row's own options take precedence."""
     stop: list[str] | None = None
-    """End a completion at this text, which is left out of it. Repeat the flag for more; \\n is a line break."""
+    """End a completion at this text, which is left out of it. Repeat the flag to give several
+    texts, and write \\n for a line break."""
 
     @field_validator("stop")
     @classmethod

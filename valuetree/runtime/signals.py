@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from types import FrameType
 
 from valuetree.runtime.console import say
 
@@ -27,16 +27,18 @@ _state = _State()
 def deferred_stop() -> Iterator[Callable[[], int]]:
     """Yields a function that gives the signal received, or 0. A second Ctrl-C stops at once."""
 
-    def note(number: int, frame: Any) -> None:
-        at_once = _state.interruptible or _state.received == number == signal.SIGINT
+    def note(number: int, frame: FrameType | None) -> None:
+        is_second_ctrl_c = _state.received == number == signal.SIGINT
         _state.received = number
-        if at_once:
+        if is_second_ctrl_c or _state.interruptible:
             _state.interruptible = False
             raise Stopped(number)
         say("stopping: saving first")
 
-    in_main_thread = threading.current_thread() is threading.main_thread()  # Only it may handle signals.
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
+    before = {}
+    if threading.current_thread() is threading.main_thread():  # Only it may handle signals.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            before[number] = signal.signal(number, note)
     try:
         yield lambda: _state.received
     finally:

@@ -1,11 +1,12 @@
 # The PPO-MCTS paper's experiment on its own model, sized for two cores. docs/results.md lists the departures.
 #   valuetree run --config paper-large-cpu --prompts DIR --output_dir OUT
 # DIR holds DExperts' negative_prompts.jsonl and neutral_prompts.jsonl. Run again, it continues.
-extends: demo
+extends: demo-classic
 
 run:
   trainings:
-    small: {}  # The demo, for its critic: one of GPT-2 large's size would triple the time of search.
+    # The demo is trained for its critic. One of GPT-2 large's size would triple the time of search.
+    small: {}
     large:
       model: openai-community/gpt2-large
       critic: "{output_dir}/small"

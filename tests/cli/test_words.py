@@ -1,0 +1,40 @@
+"""Which words are flags, and which are values."""
+
+import pytest
+
+from valuetree.cli.parser import build_parser
+from valuetree.errors import ValuetreeError
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["--stop", "---"], {"stop": ["---"]}),
+        (["--stop", "###", "---", "-->", "--top-k", "3"], {"stop": ["###", "---", "-->"]}),
+        (["--stop", "--", "--seed", "1"], {"stop": ["--"], "seed": "1"}),
+        (["--stop=--", "--stop=--end"], {"stop": ["--", "--end"]}),
+        (["--stop", "--THE-END--"], {"stop": ["--THE-END--"]}),
+        (["--stop", r"---\n"], {"stop": ["---\n"]}),
+        (["--block-end", "-----"], {"block_end": "-----"}),
+        (["--answer", r"-?\d+"], {"answer": r"-?\d+"}),
+        (["--reward", "-degenerate"], {"reward": "-degenerate"}),
+        (["--reward", "-0.5*degenerate"], {"reward": "-0.5*degenerate"}),
+        (["--accept", "-1e-3"], {"accept": "-1e-3"}),
+        (["--prompt", "--well-known words"], {"prompt": "--well-known words"}),
+        (["--prompt=a-b --c-d"], {"prompt": "a-b --c-d"}),
+    ],
+)
+def test_a_value_may_start_with_a_dash(words, expected):
+    flags, unknown = build_parser().read(["decode", *words])
+    assert not unknown
+    assert flags.items() >= expected.items()
+
+
+def test_a_missing_value_does_not_take_the_next_flag():
+    with pytest.raises(ValuetreeError, match="--NAME=VALUE"):
+        build_parser().read(["decode", "--stop", "--seed", "1"])
+
+
+def test_two_dashes_still_end_the_flags():
+    flags, _ = build_parser().read(["evaluate", "--metrics", "length", "--", "--my-file"])
+    assert (flags["metrics"], flags["files"]) == (["length"], ["--my-file"])
