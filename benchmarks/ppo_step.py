@@ -1,8 +1,9 @@
-"""Time PPO steps, ours or TRL 1.12's, in a process of their own. Prompts' token ids come on standard input.
+"""Time PPO steps, ours or TRL 1.12's, in a process of their own.
 
-Both: a LoRA policy of rank 16 on all projections, 64 episodes of 20 tokens, one epoch in 4 minibatches of 16.
-TRL's critic has the same LoRA as ours. Its reward model must share the policy's tokenizer, so it is a one-label
-distilgpt2, whose layers are the size of our DistilBERT's.
+The prompts' token ids come on standard input. Both trainers have a LoRA policy of rank 16 on all
+projections, and 64 episodes of 20 tokens, which they learn once in 4 minibatches of 16. TRL's
+critic has the same LoRA as ours. Its reward model must share the policy's tokenizer, so it is a
+one-label distilgpt2, whose layers are the size of our DistilBERT's.
 """
 
 import argparse
@@ -19,37 +20,41 @@ STEPS = 4  # The first warms up.
 
 
 def ours(options: argparse.Namespace, prompts: list[list[int]]) -> list[float]:
+    """The times at which our steps end, after the time at which the first begins."""
     from sizes import language_model, tokenizer
 
     from valuetree.data.prompts import from_memory
     from valuetree.models.tokenization import Tokenization
     from valuetree.rewards.specs import load_reward
     from valuetree.runtime.processes import World
-    from valuetree.train import ppo
+    from valuetree.runtime.settings import Loading
+    from valuetree.train.ppo import PpoStage
     from valuetree.train.settings import PpoSettings
     from valuetree.train.trainer import Trainer, TrainingInputs
 
+    loading = Loading(device=options.device, dtype=options.dtype)
     settings = PpoSettings(
-        output_dir="", prompts=[""], ban_eos=True, device=options.device, dtype=options.dtype, calibration_episodes=16
+        output_dir="", prompts=[""], ban_eos=True, loading=loading, calibration_episodes=16
     )
     model = language_model(options.size, options.dtype).to(options.device).requires_grad_(False)
     tokenization = Tokenization(tokenizer(), model)
-    start = TrainingInputs(
+    inputs = TrainingInputs(
         model,
         tokenization,
         from_memory(map(tokenization.tokenizer.decode, prompts)),
-        load_reward("sentiment", settings),
+        load_reward("sentiment", loading),
     )
-    trainer = Trainer(settings, start, World())
-    trainer.calibrate()
+    stage = PpoStage(Trainer(settings, inputs, World()), settings)
+    stage.calibrate()
     ends = [time.perf_counter()]
     for step in range(1, STEPS + 1):
-        ppo.update(trainer, step, ppo.rollout(trainer, step))
+        stage.update(step, stage.rollout(step))
         ends.append(time.perf_counter())
     return ends
 
 
 def trl(options: argparse.Namespace, prompts: list[list[int]]) -> list[float]:
+    """The same times for TRL's steps."""
     from datasets import Dataset
     from peft import LoraConfig, get_peft_model
     from sizes import language_model, tokenizer
@@ -64,11 +69,16 @@ def trl(options: argparse.Namespace, prompts: list[list[int]]) -> list[float]:
 
     def lora(task: str) -> Any:
         return LoraConfig(
-            task_type=task, r=16, lora_alpha=32, target_modules=["c_attn", "c_proj", "c_fc"], fan_in_fan_out=True
+            task_type=task,
+            r=16,
+            lora_alpha=32,
+            target_modules=["c_attn", "c_proj", "c_fc"],
+            fan_in_fan_out=True,
         )
 
     words = tokenizer()
-    words.pad_token, words.padding_side = words.eos_token, "left"
+    words.pad_token = words.eos_token
+    words.padding_side = "left"
     critic, reward = (
         language_model(size, options.dtype, AutoModelForSequenceClassification, num_labels=1)
         for size in (options.size, "distilgpt2")
@@ -91,7 +101,8 @@ def trl(options: argparse.Namespace, prompts: list[list[int]]) -> list[float]:
             save_strategy="no",
             disable_tqdm=True,
         )
-        policy, data = language_model(options.size, options.dtype), Dataset.from_dict({"input_ids": prompts})
+        policy = language_model(options.size, options.dtype)
+        data = Dataset.from_dict({"input_ids": prompts})
         critic = get_peft_model(critic, lora("SEQ_CLS")).get_base_model()
         PPOTrainer(
             config,
@@ -109,6 +120,7 @@ def trl(options: argparse.Namespace, prompts: list[list[int]]) -> list[float]:
 
 
 def main() -> None:
+    """Print the median seconds of a step and the peak memory, as JSON."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trainer", choices=["valuetree", "trl"])
     for name in ("size", "dtype", "device"):
@@ -121,13 +133,16 @@ def main() -> None:
         peak = torch.cuda.max_memory_allocated()
     else:
         peak = peak_resident_bytes()
-    print(json.dumps({"seconds": median(end - start for start, end in pairwise(ends[1:])), "gb": peak / 2**30}))
+    seconds = median(end - start for start, end in pairwise(ends[1:]))
+    print(json.dumps({"seconds": seconds, "gb": peak / 2**30}))
 
 
 def peak_resident_bytes() -> int:
+    """The most memory that this process has held."""
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    with open("/proc/self/status") as status:  # getrusage would count the parent's memory at the fork too.
+    # getrusage would count the parent's memory at the fork too.
+    with open("/proc/self/status") as status:
         return 1024 * next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
 
 

@@ -1,76 +1,164 @@
-"""One step of fitting a critic to a frozen policy. PPO updates its critic with the same function."""
+"""Fitting the critic: a stage of its own, and the update that PPO's steps use too."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from valuetree.decode.backends.runner import Runner
+from valuetree.storage.manifest import CriticRecord
 from valuetree.train import losses
-from valuetree.train.rollouts import Episode, flatten, to_table, unflatten
+from valuetree.train.policy import FrozenPolicy, TrainingPolicy
+from valuetree.train.rollouts import Episode, Rollout, flatten, to_table, unflatten
+from valuetree.train.settings import CriticSettings
+from valuetree.train.stage import Sampling, Stage
 from valuetree.train.trainer import Trainer
 
 
-def rollout(trainer: Trainer, step: int) -> list[Episode]:
-    trainer.freeze_policy()
-    return trainer.sample(step)
+@dataclass(frozen=True)
+class Objective:
+    """What the value heads are to say of each prefix of B episodes of at most T tokens."""
+
+    targets: Tensor
+    """[B, T + 1, parts]"""
+    learnt: Tensor
+    """[B, T + 1]: true for the prefixes that are learnt from. Padding is never read."""
+
+    @classmethod
+    def everywhere(cls, targets: Tensor) -> "Objective":
+        """An objective that learns from every prefix."""
+        return cls(targets, torch.ones(targets.shape[:2], dtype=torch.bool))
+
+    def losses(self, values: Tensor, targets: Tensor) -> Tensor:
+        """[prefixes, parts], from the heads' outputs and their targets."""
+        return losses.value_loss(values, targets)
+
+    def predictions(self, values: Tensor) -> Tensor:
+        """The heads' outputs [..., parts], on the scale of the targets."""
+        return values
 
 
-def update(trainer: Trainer, step: int, episodes: Sequence[Episode]) -> dict[str, Any]:
-    """With no KL to pay, every prefix's return is the score."""
-    targets = trainer.scores(episodes)[:, None].expand(-1, max(len(episode.tokens) for episode in episodes) + 1, -1)
-    return trainer.describe(episodes) | update_critic(trainer, step, episodes, targets)[1]
+class CriticStage(Stage[Rollout]):
+    """Steps that fit the critic to the score, with the policy frozen."""
+
+    relative_time = 0.65  # It neither reads the reference nor updates the policy.
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        policy: TrainingPolicy,
+        steps: range,
+        kl_coef: float,
+        top_p: float = 1.0,
+    ) -> None:
+        settings = trainer.settings
+        sampling = Sampling(
+            settings.temperature, settings.critic_top_k, top_p, settings.critic_strength
+        )
+        super().__init__(trainer, policy, steps, sampling)
+        self.kl_coef = kl_coef
+
+    @cached_property
+    def _snapshot(self) -> Runner:
+        return self.policy.runner()
+
+    def runner(self) -> Runner:
+        """The policy no longer changes, so one snapshot serves every step."""
+        return self._snapshot
+
+    def rollout(self, step: int) -> Rollout:
+        """Episodes of the frozen policy, steered by the critic if `critic_strength` is set."""
+        return Rollout(self.trainer.sample(step, self.runner(), self.sampling.method()))
+
+    def objective(self, rollout: Rollout) -> Objective:
+        """With no KL to pay, every prefix's return is the score."""
+        longest = max(len(episode.tokens) for episode in rollout.episodes)
+        scores = self.trainer.scores(rollout.episodes)
+        return Objective.everywhere(scores[:, None].expand(-1, longest + 1, -1))
+
+    def update(self, step: int, rollout: Rollout) -> dict[str, Any]:
+        """Update the critic alone."""
+        _, figures = update_critic(self.trainer, step, rollout.episodes, self.objective(rollout))
+        return self.trainer.describe(rollout.episodes) | figures
+
+    def critic_record(self) -> CriticRecord:
+        """The score, undiscounted. The price is the policy's, for `--kl_term` to charge."""
+        return self._record(includes_kl=False, kl_coef=self.kl_coef, gamma=1.0)
+
+
+def critic_stages(trainer: Trainer, settings: CriticSettings) -> list[Stage]:
+    """The stages of `valuetree fit-critic`."""
+    steps = range(1, settings.steps + 1)
+    policy = FrozenPolicy(trainer)
+    return [CriticStage(trainer, policy, steps, trainer.inputs.kl_coef, settings.top_p)]
 
 
 def update_critic(
-    trainer: Trainer, step: int, episodes: Sequence[Episode], targets: Tensor
+    trainer: Trainer, step: int, episodes: Sequence[Episode], objective: Objective
 ) -> tuple[Tensor, dict[str, Any]]:
-    """Regress each part's head on its `targets` [B, T + 1, parts].
+    """Fit the value heads to the objective, and the all-token head to the value heads.
 
-    Returns the mixed values [B, T + 1] from just before each episode was learnt, and figures. Those episodes were
-    still held out, so the explained variance of these values is what search will meet.
+    Returns the mixed values [B, T + 1] from just before each episode was learnt, and figures.
+    The episodes were still held out then, so these values are as good as those that search meets.
     """
+    critic = trainer.critic
+    device = trainer.placement.device
+    embeddings = critic.embeddings()
+    importance = (critic.mix / critic.mix.max()).square().to(device)
     seen: dict[int, Tensor] = {}
-    embeddings = trainer.critic_embeddings()
-    importance = (trainer.mix / trainer.mix.max()).square().to(trainer.device)
 
-    def backward(batch: Sequence[Episode], minibatch: Sequence[Episode], epoch: int) -> dict[str, float]:
-        hidden, count = trainer.critic_states(batch), sum(len(episode.tokens) + 1 for episode in minibatch)
-        values = trainer.part_values(hidden)
-        errors = losses.value_loss(values, flatten(targets, batch, finished=True).to(trainer.device))
-        value_loss = (errors * importance).sum() / count
-        errors = _token_errors(trainer, embeddings, batch, hidden.detach(), values.detach())
-        token_loss = (errors * importance).sum() / count
+    def backward(
+        batch: Sequence[Episode], minibatch: Sequence[Episode], epoch: int
+    ) -> dict[str, float]:
+        count = int(flatten(objective.learnt, minibatch, finished=True).sum())
+        targets = flatten(objective.targets, batch, finished=True).to(device)
+        weights = flatten(objective.learnt, batch, finished=True).to(device)[:, None] * importance
+        hidden, values = critic(batch)
+        value_loss = (objective.losses(values, targets) * weights).sum() / count
+
+        # The all-token head learns V(s a) - V(s), for each token a that was sampled.
+        rows, tokens = _sampled_tokens(batch, device)
+        embedded = F.embedding(tokens[:, None], embeddings)
+        estimates = critic.token_head(hidden.detach()[rows], embedded)[:, 0]
+        gains = (values[rows + 1] - values[rows]).detach()
+        token_loss = (losses.value_loss(estimates, gains) * weights[rows]).sum() / count
+
         (value_loss + token_loss).backward()
         if epoch == 0:
             seen.update(unflatten(values, batch, finished=True))
         return {"loss/value": value_loss.item(), "loss/token_head": token_loss.item()}
 
-    groups = [trainer.critic, *trainer.heads], [trainer.token_head]
-    figures: dict[str, Any] = trainer.optimizer.run_epochs(step, episodes, backward, *groups)
-    values, returns = to_table(trainer.world.gather(seen)) @ trainer.mix, targets @ trainer.mix
-    pairs = (flatten(table, episodes, finished=True) for table in (values, returns))
-    figures["explained_variance"] = losses.explained_variance(*pairs)
-    reached = torch.arange(values.shape[1])[:, None] <= torch.tensor([len(episode.tokens) for episode in episodes])
-    figures["held_out_explained_variance"] = [
-        round(losses.explained_variance(values[rows, position], returns[rows, position]), 3)
-        for position, rows in enumerate(reached)
-    ]
-    return values, figures
+    groups = [critic.model, *critic.heads], [critic.token_head]
+    figures = trainer.optimizer.run_epochs(step, episodes, backward, *groups)
+    values = objective.predictions(to_table(trainer.world.gather(seen))) @ critic.mix
+    returns = objective.targets @ critic.mix
+    return values, figures | _explained_variance(values, returns, episodes, objective.learnt)
 
 
-def _token_errors(
-    trainer: Trainer, embeddings: Tensor, batch: Sequence[Episode], hidden: Tensor, values: Tensor
-) -> Tensor:
-    """[tokens, parts]: the all-token head's loss against V(s a) - V(s), for each token a that was sampled."""
-    firsts = accumulate((len(episode.tokens) + 1 for episode in batch), initial=0)
-    pairs = [
-        (first + t, token)
-        for episode, first in zip(batch, firsts, strict=False)
-        for t, token in enumerate(episode.tokens)
+def _sampled_tokens(batch: Sequence[Episode], device: torch.device) -> Tensor:
+    """[2, tokens]: the row of the critic's state before each token, and the token."""
+    pairs: list[tuple[int, int]] = []
+    first = 0
+    for episode in batch:
+        pairs += enumerate(episode.tokens, first)
+        first += len(episode.tokens) + 1
+    return torch.tensor(pairs, device=device).T
+
+
+def _explained_variance(
+    values: Tensor, returns: Tensor, episodes: Sequence[Episode], learnt: Tensor
+) -> dict[str, Any]:
+    lengths = torch.tensor([len(episode.tokens) for episode in episodes])
+    counted = learnt & (torch.arange(values.shape[1]) <= lengths[:, None])
+    by_position = [
+        losses.explained_variance(values[rows, at], returns[rows, at]) if rows.any() else 0.0
+        for at, rows in enumerate(counted.T)
     ]
-    rows, tokens = torch.tensor(pairs, device=trainer.device).T
-    estimates = trainer.token_head(hidden[rows], F.embedding(tokens[:, None], embeddings))[:, 0]
-    return losses.value_loss(estimates, values[rows + 1] - values[rows])
+    return {
+        "explained_variance": losses.explained_variance(values[counted], returns[counted]),
+        "held_out_explained_variance": [round(figure, 3) for figure in by_position],
+    }

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, chain
 from random import Random
 from statistics import fmean
 from typing import Any
@@ -25,6 +25,8 @@ _SAMPLES_LOGGED = 4
 
 @dataclass(frozen=True)
 class Episode:
+    """One sampled completion, with its score."""
+
     number: int
     """Its place among the step's episodes, and its row in their tables."""
     prompt_ids: Sequence[int]
@@ -33,7 +35,14 @@ class Episode:
     completion: str
     score: Score
     logprobs: list[float]
-    """Of each token, as the sampler saw it."""
+    """Of each token as the sampler saw it, if they were asked for."""
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """What one step learns from."""
+
+    episodes: list[Episode]
 
 
 @lru_cache(maxsize=2)
@@ -42,8 +51,9 @@ def _shuffled(count: int, seed: int, epoch: int) -> list[int]:
 
 
 def prompt_order(count: int, seed: int, first: int, episodes: int) -> list[int]:
-    """The prompts of episodes `first` onwards. A function of the seed alone, so resuming needs no state."""
-    return [_shuffled(count, seed, n // count)[n % count] for n in range(first, first + episodes)]
+    """The prompts of episodes `first` onwards. They follow from the seed, so no state is saved."""
+    places = (divmod(number, count) for number in range(first, first + episodes))
+    return [_shuffled(count, seed, epoch)[index] for epoch, index in places]
 
 
 def scored_episodes(sampled: Sequence[Sampled], siblings: int, reward: Reward) -> list[Episode]:
@@ -64,14 +74,18 @@ def scored_episodes(sampled: Sequence[Sampled], siblings: int, reward: Reward) -
 
 
 def in_order(shards: Iterable[Iterable[Episode]]) -> list[Episode]:
-    return sorted((episode for shard in shards for episode in shard), key=lambda episode: episode.number)
+    """Every process's episodes as one list, by number."""
+    return sorted(chain(*shards), key=lambda episode: episode.number)
 
 
-def microbatches(episodes: Sequence[Episode], size: int, device: torch.device) -> Iterator[Sequence[Episode]]:
+def microbatches(
+    episodes: Sequence[Episode], size: int, device: torch.device
+) -> Iterator[Sequence[Episode]]:
     """At most `size` episodes at a time, and fewer if they are long."""
     ordered = sorted(episodes, key=_length)
     while ordered:
-        count = min(size, max(1, sizes_for(device).most_tokens // _length(ordered[-1])))
+        fitting = sizes_for(device).most_tokens // _length(ordered[-1])
+        count = min(size, max(1, fitting))
         yield ordered[-count:]
         del ordered[-count:]
 
@@ -80,24 +94,31 @@ def _length(episode: Episode) -> int:
     return len(episode.prompt_ids) + len(episode.tokens)
 
 
-def hidden_states(kind: BackendFactory, model: Any, episodes: Sequence[Episode], finished: bool) -> Tensor:
-    """[tokens, width]: the state before each generated token and, if `finished`, the one after the last."""
-    texts = [[*episode.prompt_ids, *(episode.tokens if finished else episode.tokens[:-1])] for episode in episodes]
-    wanted = [
-        row
-        for episode, text, end in zip(episodes, texts, accumulate(map(len, texts)), strict=True)
-        for row in range(end - len(text) + len(episode.prompt_ids) - 1, end)
+def hidden_states(
+    kind: BackendFactory, model: Any, episodes: Sequence[Episode], finished: bool
+) -> Tensor:
+    """[tokens, width]: the state before each generated token and, if `finished`, after the last."""
+    texts = [
+        [*episode.prompt_ids, *(episode.tokens if finished else episode.tokens[:-1])]
+        for episode in episodes
     ]
+    wanted: list[int] = []
+    for episode, end in zip(episodes, accumulate(map(len, texts)), strict=True):
+        wanted += range(end - len(episode.tokens) - finished, end)
     hidden = kind.read_texts(model, texts)
     return hidden.index_select(0, torch.tensor(wanted, device=hidden.device))
 
 
 def flatten(table: Tensor, episodes: Sequence[Episode], finished: bool = False) -> Tensor:
-    """The episodes' rows of a step's table, end to end, as `hidden_states` lays out their states."""
-    return torch.cat([table[episode.number, : len(episode.tokens) + finished] for episode in episodes])
+    """The episodes' rows of a step's table, end to end, as `hidden_states` lays them out."""
+    return torch.cat(
+        [table[episode.number, : len(episode.tokens) + finished] for episode in episodes]
+    )
 
 
-def unflatten(flat: Tensor, episodes: Sequence[Episode], finished: bool = False) -> dict[int, Tensor]:
+def unflatten(
+    flat: Tensor, episodes: Sequence[Episode], finished: bool = False
+) -> dict[int, Tensor]:
     """The inverse of `flatten`: rows by episode number."""
     rows = flat.detach().cpu().split([len(episode.tokens) + finished for episode in episodes])
     return {episode.number: row.clone() for episode, row in zip(episodes, rows, strict=True)}
@@ -109,13 +130,16 @@ def to_table(shards: Iterable[Mapping[int, Tensor]]) -> Tensor:
     return pad_sequence([rows[number] for number in range(len(rows))], batch_first=True)
 
 
-def describe(episodes: Sequence[Episode], part_names: Sequence[str], threshold: float | None) -> dict[str, float]:
+def describe(
+    episodes: Sequence[Episode], part_names: Sequence[str], threshold: float | None
+) -> dict[str, float]:
     """The step's figures that need no model."""
     scores = [episode.score for episode in episodes]
+    collapsed = [not each.completion.strip() or loops(each.completion) for each in episodes]
     row = {
         "reward": fmean([score.value for score in scores if score.applies] or [0]),
         "length": fmean(len(episode.tokens) for episode in episodes),
-        "empty_or_looping": 100 * fmean(not each.completion.strip() or loops(each.completion) for each in episodes),
+        "empty_or_looping": 100 * fmean(collapsed),
     }
     if episodes[0].score.meets(threshold) is not None:
         row["goal_rate"] = 100 * fmean(bool(score.meets(threshold)) for score in scores)
@@ -129,7 +153,13 @@ def describe(episodes: Sequence[Episode], part_names: Sequence[str], threshold: 
 
 
 def logged_samples(episodes: Sequence[Episode]) -> list[dict[str, Any]]:
+    """The first few episodes, as rows for the log."""
     return [
-        {"prompt": each.prompt, "completion": each.completion, "reward": each.score.value, **each.score.extras}
+        {
+            "prompt": each.prompt,
+            "completion": each.completion,
+            "reward": each.score.value,
+            **each.score.extras,
+        }
         for each in episodes[:_SAMPLES_LOGGED]
     ]

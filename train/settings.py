@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from valuetree.runtime.settings import (
     ChatSettings,
+    Composed,
     Count,
     Fraction,
     Loading,
@@ -17,7 +18,7 @@ from valuetree.runtime.settings import (
 )
 
 
-class FitSettings(Loading, PromptSelection, ChatSettings, Output):
+class FitSettings(Composed):
     """What PPO and critic fitting have in common."""
 
     output_dir: str
@@ -25,23 +26,23 @@ class FitSettings(Loading, PromptSelection, ChatSettings, Output):
     model: str | None = None
     """The causal language model to start from: a hub name, a folder, or a LoRA adapter."""
     prompts: list[str]
-    """Prompt files, hf:NAME[:CONFIG][@SPLIT] for a data set, or a shipped set such as demo:train/neutral."""
+    """Prompt files, data sets as hf:NAME[:CONFIG][@SPLIT], or sets such as demo:train/neutral."""
     reward: str | None = None
-    """sentiment:positive, classifier:MODEL:LABEL, model:MODEL, FILE.py:FUNCTION, or a sum such as 'A - 0.5*B'."""
+    """sentiment:positive, classifier:MODEL:LABEL, model:MODEL, FILE.py:FUNCTION, or 'A - 0.5*B'."""
     steps: Count = 100
     """Rounds of sampling and updating."""
     eval_prompts: str | None = None
-    """Held-out prompts. Their figures are logged under eval/, and the best checkpoint is kept, as RUN/best."""
+    """Held-out prompts, logged under eval/. The checkpoint that does best is kept as RUN/best."""
     eval_steps: Count = 10
     """Steps between evaluations. The last step is always evaluated."""
     goal_threshold: float | None = None
-    """A text meets the goal if its reward, or a sum's first part, reaches this: for a reward that has no classes."""
+    """For a reward with no classes: a text meets the goal if the first part reaches this."""
     episodes_per_step: Annotated[int, Field(ge=1, le=1_000_000)] = 64
     """Completions sampled a step, over all processes."""
     samples_per_prompt: Count = 1
     """Sibling episodes of each prompt. They count towards --episodes_per_step."""
     minibatches: Count | None = None
-    """Updates in one pass over a step's episodes; by default 4, or one an episode if there are fewer."""
+    """Updates in one pass over a step's episodes; by default 4, if there are that many episodes."""
     epochs: Count = 1
     """Passes over a step's episodes."""
     batch_size: Count = 16
@@ -67,9 +68,9 @@ class FitSettings(Loading, PromptSelection, ChatSettings, Output):
     head_learning_rate: NonNegative = 1e-3
     """Of the critic's head."""
     critic_top_k: Annotated[int, Field(ge=0)] = 0
-    """While the policy is frozen, sample among this many likeliest tokens, as steering does; 0 keeps all."""
+    """Critic steps sample among this many likeliest tokens, as steering does; 0 keeps all."""
     critic_strength: NonNegative = 0.0
-    """While the policy is frozen, sample with `guided` at this strength, so that the critic meets its own mistakes."""
+    """Critic steps sample with `guided` at this strength, so that the critic meets its mistakes."""
     lr_schedule: Literal["constant", "linear"] = "constant"
     """linear lowers all learning rates towards 0 at the last step."""
     max_grad_norm: Positive = 1.0
@@ -85,25 +86,50 @@ class FitSettings(Loading, PromptSelection, ChatSettings, Output):
     resume: bool = False
     """Continue from the run's latest checkpoint, or start afresh if it has none."""
 
+    loading: Loading = Loading()
+    selection: PromptSelection = PromptSelection()
+    chat: ChatSettings = ChatSettings()
+    output: Output = Output()
+
     @property
     def updates(self) -> int:
+        """The optimiser's steps in one pass over a step's episodes."""
         return self.minibatches or min(4, self.episodes_per_step)
 
     @property
     def last_step(self) -> int:
+        """The number of the last step of the last stage."""
         return self.steps
+
+    @property
+    def policy_run(self) -> str | None:
+        """The run whose policy and critic the training starts from, if there is one."""
+        return None
+
+    @property
+    def critic_run(self) -> str | None:
+        """The run whose critic alone the training starts from, if there is one."""
+        return None
+
+    @property
+    def unused(self) -> list[str]:
+        """The settings that were changed from their defaults, and that no stage reads."""
+        return []
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.updates > self.episodes_per_step:
-            raise ValueError(f"--minibatches {self.minibatches} needs at least as many --episodes_per_step")
+            raise ValueError(
+                f"--minibatches {self.minibatches} needs at least as many --episodes_per_step"
+            )
         if self.episodes_per_step % self.samples_per_prompt:
             raise ValueError(
-                f"--episodes_per_step must be a multiple of --samples_per_prompt {self.samples_per_prompt}"
+                "--episodes_per_step must be a multiple of "
+                f"--samples_per_prompt {self.samples_per_prompt}"
             )
-        if self.dtype == "float16":
+        if self.loading.dtype == "float16":
             raise ValueError("training in float16 overflows: use --dtype bfloat16 or float32")
-        if self.resume and self.overwrite:
+        if self.resume and self.output.overwrite:
             raise ValueError("--resume keeps a run and --overwrite discards it: choose one")
         return self
 
@@ -112,7 +138,7 @@ class PpoSettings(FitSettings):
     """Train a policy and its critic with PPO."""
 
     critic: str | None = None
-    """A run whose critic to start from, fitted to the same reward. Its model may be smaller than the policy."""
+    """A run whose critic to start from. It needs the same reward, and may be on a smaller model."""
     learning_rate: NonNegative = 3e-4
     """Of the policy. Full fine-tuning wants about 1e-5, for the critic too."""
     kl_coef: NonNegative = 0.05
@@ -126,11 +152,23 @@ class PpoSettings(FitSettings):
     clip_range: Positive = 0.2
     """PPO's clipping of the probability ratio."""
     critic_steps: Annotated[int, Field(ge=0)] = 0
-    """Further steps that fit the critic alone, once the policy is frozen. A linear schedule starts again for them."""
+    """Further steps that fit the critic alone, with the policy frozen and a new schedule."""
 
     @property
     def last_step(self) -> int:
+        """Critic steps are numbered on from PPO's."""
         return self.steps + self.critic_steps
+
+    @property
+    def critic_run(self) -> str | None:
+        """The run that --critic names."""
+        return self.critic
+
+    @property
+    def unused(self) -> list[str]:
+        """PPO's own steps sample from the policy as it is."""
+        sampling = {"critic_top_k": self.critic_top_k, "critic_strength": self.critic_strength}
+        return [] if self.critic_steps else [name for name, value in sampling.items() if value]
 
 
 class CriticSettings(FitSettings):
@@ -139,15 +177,21 @@ class CriticSettings(FitSettings):
     checkpoint: str | None = None
     """A run directory, or one of its checkpoints."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Sample the likeliest tokens that together hold this probability, to fit the states that search visits."""
+    """Sample among the likeliest tokens that together hold this probability, as search does."""
+
+    @property
+    def policy_run(self) -> str | None:
+        """The run that --checkpoint names."""
+        return self.checkpoint
 
 
-# May differ when a run is resumed: they change where it ends or how fast, but not the steps so far.
+# These may differ on a resume: they change where a run ends or how fast, but not the steps so far.
 FREE_ON_RESUME = {
-    *("output_dir", "steps", "batch_size", "gradient_checkpointing", "save_steps", "keep_checkpoints", "resume"),
-    *("overwrite", "wandb_project", "device", "trust_remote_code", "critic_steps", "backend", "revision"),
-    *("eval_prompts", "eval_steps", "goal_threshold"),
+    *("output_dir", "resume", "overwrite", "wandb_project", "save_steps", "keep_checkpoints"),
+    *("steps", "critic_steps", "eval_prompts", "eval_steps", "goal_threshold"),
+    *("batch_size", "gradient_checkpointing", "device", "backend", "trust_remote_code", "revision"),
+    # The prompts themselves are compared in place of the rest.
+    "prompts",
     *PromptSelection.model_fields,
     *ChatSettings.model_fields.keys() - {"stop"},
-    "prompts",  # With the two lines above: the prompts themselves are compared instead.
 }

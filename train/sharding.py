@@ -22,14 +22,17 @@ def _mesh(device_type: str) -> DeviceMesh:
 class Sharded:
     """Shards a model in place, and can gather a plain copy of it.
 
-    The output embeddings stay whole. Logits are made a slice at a time, and each process has its own number of slices.
+    The output embeddings stay whole, since logits are made a slice at a time and each process has
+    its own number of slices.
     """
 
     def __init__(self, model: Any, device: torch.device) -> None:
-        self.model, self.device, self._empty = model, device, twin(model)
+        self.model = model
+        self._empty = twin(model)
         for weight in self._empty.parameters():
             weight.data = torch.empty(0)
-        body, mesh = backbone(model), _mesh(device.type)
+        body = backbone(model)
+        mesh = _mesh(device.type)
         whole = set(model.parameters()) - set(body.parameters())
         whole |= set((unwrapped(model).get_output_embeddings() or nn.Module()).parameters())
         for weight in whole:
@@ -39,8 +42,9 @@ class Sharded:
 
     @torch.no_grad()
     def gather(self, device: torch.device | None, dtype: torch.dtype | None = None) -> Any:
-        """Every process must call this. One that gives no `device` only helps, and gets an empty model."""
-        copy, weights = twin(self._empty), dict(self.model.named_parameters())
+        """Every process must call this. One that gives no `device` helps, and gets no weights."""
+        copy = twin(self._empty)
+        weights = dict(self.model.named_parameters())
         for name, weight in copy.named_parameters():
             own = weights[name] if dtype is None or "lora_" in name else weights[name].to(dtype)
             gathered = unsharded(own)
@@ -52,15 +56,17 @@ class Sharded:
 
 
 def is_sharded(tensor: Tensor) -> bool:
+    """Whether this process holds only its share of the tensor."""
     return isinstance(tensor, DTensor)
 
 
 def unsharded(tensor: Tensor) -> Tensor:
+    """The whole tensor, detached. If it is sharded, every process must call this."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
 
 
 def placed_like(weight: Tensor, whole: Tensor) -> Tensor:
-    """A copy of a tensor that every process has, on the weight's device and sharded as the weight is."""
+    """A copy of a tensor that every process has, placed and sharded as the weight is."""
     whole = whole.to(weight.device, copy=True)
     if not isinstance(weight, DTensor):
         return whole
@@ -69,9 +75,14 @@ def placed_like(weight: Tensor, whole: Tensor) -> Tensor:
 
 def clip_gradients(weights: Sequence[nn.Parameter], most: float) -> Tensor:
     """`clip_grad_norm_` for weights of which some may be sharded. Returns the norm."""
-    kinds = [own for kind in (False, True) if (own := [each for each in weights if is_sharded(each) == kind])]
-    norms = [nn.utils.get_total_norm([each.grad for each in own if each.grad is not None]) for own in kinds]
-    norm = torch.stack([unsharded(each) for each in norms]).norm()
-    for own in kinds:
-        nn.utils.clip_grads_with_norm_(own, most, norm)
+    whole = [weight for weight in weights if not is_sharded(weight)]
+    sharded = [weight for weight in weights if is_sharded(weight)]
+    groups = [group for group in (whole, sharded) if group]
+    norms = []
+    for group in groups:
+        gradients = [weight.grad for weight in group if weight.grad is not None]
+        norms.append(unsharded(nn.utils.get_total_norm(gradients)))
+    norm = torch.stack(norms).norm()
+    for group in groups:
+        nn.utils.clip_grads_with_norm_(group, most, norm)
     return norm

@@ -19,30 +19,22 @@ from valuetree.train.settings import FitSettings
 
 
 def trainable_copy(start: Any, settings: FitSettings) -> Any:
-    """A model that equals `start` and can learn. It stays in eval mode: dropout would make the ratio noisy.
+    """A model that equals `start` and can learn.
 
-    Policy and critic are separate `PeftModel`s on one storage of frozen weights. As two adapters of one
-    model, selecting either would freeze the other.
+    It stays in eval mode, since dropout would make the ratio noisy. Policy and critic are separate
+    `PeftModel`s on one storage of frozen weights: as two adapters of one model, selecting either
+    would freeze the other.
     """
     if not settings.lora:
-        model = copy.deepcopy(start).float()
-        model = (model.merge_and_unload() if isinstance(model, PeftModel) else model).requires_grad_(True)
-    elif isinstance(start, PeftModel):  # Go on from its adapter, so that stock peft can load the result.
-        model = twin(start)
-        for name, weight in model.named_parameters():
-            if "lora_" in name:
-                weight.data, weight.requires_grad = weight.data.float().clone(), True
+        model = _with_all_weights(start)
+    elif isinstance(start, PeftModel):
+        model = _with_its_adapter(start)
     else:
-        targets = settings.lora_target_modules or _default_targets(start)
-        lora = {"lora_r": settings.lora_r, "lora_alpha": settings.lora_alpha, "lora_target_modules": targets}
-        options = ModelConfig(use_peft=True, lora_dropout=0.0, **lora)
-        try:
-            with warnings.catch_warnings(action="ignore"):  # peft remarks on GPT-2's transposed weights.
-                model = get_peft_model(twin(start), get_peft_config(options))
-        except ValueError as error:
-            raise ValuetreeError(f"LoRA cannot be added; check --lora_target_modules ({brief(error)})") from error
+        model = _with_a_new_adapter(start, settings)
     if not any(weight.requires_grad for weight in model.parameters()):
-        raise ValuetreeError("the starting adapter is not LoRA: merge it into its model first, or use --lora false")
+        raise ValuetreeError(
+            "the starting adapter is not LoRA: merge it into its model first, or use --lora false"
+        )
     if settings.gradient_checkpointing:
         # transformers' own switch works only in training mode, which would bring dropout back.
         for layer in model.modules():
@@ -51,12 +43,49 @@ def trainable_copy(start: Any, settings: FitSettings) -> Any:
     return model.eval()
 
 
+def _with_all_weights(start: Any) -> Any:
+    model = copy.deepcopy(start).float()
+    if isinstance(model, PeftModel):
+        model = model.merge_and_unload()
+    return model.requires_grad_(True)
+
+
+def _with_its_adapter(start: Any) -> Any:
+    """Going on from the adapter lets stock peft load the result."""
+    model = twin(start)
+    for name, weight in model.named_parameters():
+        if "lora_" in name:
+            weight.data = weight.data.float().clone()
+            weight.requires_grad = True
+    return model
+
+
+def _with_a_new_adapter(start: Any, settings: FitSettings) -> Any:
+    options = ModelConfig(
+        use_peft=True,
+        lora_r=settings.lora_r,
+        lora_alpha=settings.lora_alpha,
+        lora_dropout=0.0,
+        lora_target_modules=settings.lora_target_modules or _default_targets(start),
+    )
+    try:
+        with warnings.catch_warnings(action="ignore"):  # peft remarks on GPT-2's transposes.
+            return get_peft_model(twin(start), get_peft_config(options))
+    except ValueError as error:
+        raise ValuetreeError(
+            f"LoRA cannot be added; check --lora_target_modules ({brief(error)})"
+        ) from error
+
+
 def _default_targets(model: Any) -> list[str]:
     """Every linear layer of the text backbone, but for those that an adapter cannot go on."""
     inside = set(backbone(model).modules())
-    linear = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D)}
-    linear = {name: layer for name, layer in linear.items() if layer is not model.get_output_embeddings()}
+    linear = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | Conv1D) and layer is not model.get_output_embeddings()
+    }
     # Mamba's fused kernels read out_proj's weight, and a router returns more than its product.
-    unsuited = r"(mixer|mamba)\.out_proj$|router$"
-    suited = [name for name, layer in linear.items() if layer in inside and not re.search(unsuited, name)]
+    unsuited = re.compile(r"(mixer|mamba)\.out_proj$|router$")
+    suited = [name for name in linear if linear[name] in inside and not unsuited.search(name)]
     return ["all-linear"] if len(suited) == len(linear) else suited

@@ -7,6 +7,8 @@ from typing import Any
 
 from transformers import LogitsProcessor
 
+from valuetree.commands.fit_critic import critic_settings
+from valuetree.commands.train import run_training
 from valuetree.config.settings import GenerationSettings, ModelSettings, refuse_taken_names
 from valuetree.data.prompts import from_memory
 from valuetree.decode.methods.base import Method
@@ -24,7 +26,6 @@ from valuetree.storage.generations import GenerationColumns, read_generations, t
 from valuetree.train.settings import FitSettings, PpoSettings
 from valuetree.workflows.method_check import check
 from valuetree.workflows.planning import Plan, plan_decoding
-from valuetree.workflows.training import critic_settings, run_training
 from valuetree.workflows.valuing import logits_processor, values_of
 
 __all__ = ["Decoder", "check_method", "evaluate", "fit_critic", "train_ppo"]

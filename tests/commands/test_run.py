@@ -32,7 +32,9 @@ def test_run_trains_sweeps_and_resumes(assets, cli, tmp_path):
         "episodes_per_step": 4,
         "train": {"model": assets.gpt2, "steps": 1, "max_new_tokens": 4, "calibration_episodes": 4},
         "fit-critic": {"steps": 1},
-        "run": {"trainings": {"short": {"refit": True}, "long": {"continues": "short", "steps": 3}}},
+        "run": {
+            "trainings": {"short": {"refit": True}, "long": {"continues": "short", "steps": 3}}
+        },
         "compare": {
             "fluency_model": assets.llama,
             "samples": 2,
@@ -43,16 +45,33 @@ def test_run_trains_sweeps_and_resumes(assets, cli, tmp_path):
                 {"name": "base", "method": "sample", "untrained": True},
                 {"name": "longer", "method": "sample", "checkpoint": "{output_dir}/long"},
                 {"method": "mcts", "critic": "refit", "branching": [2, 3], "c_puct": [1, 8]},
-                {"name": "other", "method": "contrastive-decoding", "model": assets.gpt2, "amateur": assets.amateur},
+                {
+                    "name": "other",
+                    "method": "contrastive-decoding",
+                    "model": assets.gpt2,
+                    "amateur": assets.amateur,
+                },
             ],
         },
     }
     (tmp_path / "my.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
-    command = ["run", "--config", tmp_path / "my.yaml", "--output_dir", tmp_path / "out", "--limit", 3]
+    command = [
+        "run",
+        "--config",
+        tmp_path / "my.yaml",
+        "--output_dir",
+        tmp_path / "out",
+        "--limit",
+        3,
+    ]
     first = cli(*command)
     results = json.loads((tmp_path / "out/results/results.json").read_text())["results"]
-    assert [each["name"] for each in results[3:7]] == [f"mcts branching={k} c_puct={c}" for k in (2, 3) for c in (1, 8)]
-    assert results[3]["versus"]["reward"]["difference"] == pytest.approx(results[3]["reward"] - results[0]["reward"])
+    assert [each["name"] for each in results[3:7]] == [
+        f"mcts branching={k} c_puct={c}" for k in (2, 3) for c in (1, 8)
+    ]
+    assert results[3]["versus"]["reward"]["difference"] == pytest.approx(
+        results[3]["reward"] - results[0]["reward"]
+    )
     assert 0 < results[3]["rows_per_token"]["critic"] <= 4
     assert (results[0]["prompts"], results[0]["samples_per_prompt"]) == (3, 2)
     cli("train", "--config", tmp_path / "my.yaml", "--steps", 3, "--output_dir", tmp_path / "whole")
@@ -73,18 +92,33 @@ def test_a_later_training_of_a_run_starts_from_an_earlier_ones_critic(assets, cl
             "reward": f"classifier:{assets.classifier}:positive",
             "prompts": assets.prompts,
             "episodes_per_step": 4,
-            "train": {"model": assets.gpt2, "steps": 1, "max_new_tokens": 4, "calibration_episodes": 4},
+            "train": {
+                "model": assets.gpt2,
+                "steps": 1,
+                "max_new_tokens": 4,
+                "calibration_episodes": 4,
+            },
             "run": {"trainings": {"first": {}, "second": frozen}},
             "compare": {"metrics": ["reward"], "methods": [{"method": "sample"}]},
         }
         (tmp_path / "my.yaml").write_text(yaml.safe_dump(values, sort_keys=False))
-        return ["run", "--config", tmp_path / "my.yaml", "--output_dir", tmp_path / "out", "--limit", 2]
+        return [
+            "run",
+            "--config",
+            tmp_path / "my.yaml",
+            "--output_dir",
+            tmp_path / "out",
+            "--limit",
+            2,
+        ]
 
     assert "frist" in cli.fails(*config("{output_dir}/frist"))
     assert not (tmp_path / "out/first").exists()
     cli(*config("{output_dir}/first"))
     first, second = (
-        load_file(next((tmp_path / "out" / name).glob("checkpoints/*/critic/adapter_model.safetensors")))
+        load_file(
+            next((tmp_path / "out" / name).glob("checkpoints/*/critic/adapter_model.safetensors"))
+        )
         for name in ("first", "second")
     )
     adapted = [name for name in first if "lora_B" in name]
@@ -100,11 +134,22 @@ def test_a_later_training_of_a_run_starts_from_an_earlier_ones_critic(assets, cl
     [
         ([{"method": "contrastive-decoding"}], "--amateur"),
         ([{"method": "mcts", "prompts": "absent.txt"}], "absent.txt"),
-        ([{"method": "mcts", "simulations": list(range(1, 51)), "branching": list(range(1, 51))}], "past the limit"),
+        (
+            [
+                {
+                    "method": "mcts",
+                    "simulations": list(range(1, 51)),
+                    "branching": list(range(1, 51)),
+                }
+            ],
+            "past the limit",
+        ),
     ],
 )
 def test_run_checks_every_stage_before_it_trains(assets, cli, tmp_path, rows, message):
     config = {"prompts": assets.prompts, "reward": "degenerate", "train": {"model": assets.gpt2}}
     (tmp_path / "my.yaml").write_text(yaml.safe_dump(config | {"compare": {"methods": rows}}))
-    assert message in cli.fails("run", "--config", tmp_path / "my.yaml", "--output_dir", tmp_path / "out")
+    assert message in cli.fails(
+        "run", "--config", tmp_path / "my.yaml", "--output_dir", tmp_path / "out"
+    )
     assert not (tmp_path / "out").exists()

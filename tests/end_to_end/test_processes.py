@@ -31,7 +31,13 @@ def launch(port, *arguments, machines=1, rank=0, config=None, **environment):
     options += f" --num_processes 2 --num_machines {machines} --machine_rank {rank}"
     options += f" --main_process_ip 127.0.0.1 --main_process_port {port} --same_network"
     return subprocess.Popen(
-        [sys.executable, "-m", "accelerate.commands.launch", *options.split(), *map(str, arguments)],
+        [
+            sys.executable,
+            "-m",
+            "accelerate.commands.launch",
+            *options.split(),
+            *map(str, arguments),
+        ],
         env=os.environ
         | {"ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
         | environment,
@@ -52,9 +58,28 @@ def finish(process):
 def job(assets, train_flags, run, tmp_path_factory):
     """One launch runs all of these, since a launch takes longer than any of them."""
     folder = tmp_path_factory.mktemp("ranks")
-    decode = ["decode", "--checkpoint", str(run), "--prompts", assets.prompts, "--method", "mcts", "--batch_size", "3"]
+    decode = [
+        "decode",
+        "--checkpoint",
+        str(run),
+        "--prompts",
+        assets.prompts,
+        "--method",
+        "mcts",
+        "--batch_size",
+        "3",
+    ]
     commands = {
-        "train": ["train", *train_flags, "--output_dir", f"{folder}/train", "--episodes_per_step", "7", "--steps", "3"],
+        "train": [
+            "train",
+            *train_flags,
+            "--output_dir",
+            f"{folder}/train",
+            "--episodes_per_step",
+            "7",
+            "--steps",
+            "3",
+        ],
         "seven": [*decode, "--output", f"{folder}/seven.jsonl"],
         "one": [*decode, "--limit", "1", "--output", f"{folder}/one.jsonl"],
     }
@@ -69,6 +94,7 @@ def test_both_ranks_hold_the_same_weights_and_all_have_moved(job):
     _, _, (first, second) = job
     assert (first["world"], second["world"]) == ((0, 2), (1, 2))
     assert (len(first["sampled"]), len(second["sampled"])) == (4, 3)
+    assert first["copied to the host"] > second["copied to the host"] == 0
     torch.testing.assert_close(first["after"], second["after"], atol=0, rtol=0)
     assert not [
         name
@@ -114,7 +140,8 @@ def test_two_machines_run_a_job_and_notice_when_one_dies(assets, tmp_path, cli):
         "import os, pathlib\n"
         "def reward(completions):\n"
         "    flag = pathlib.Path(__file__).with_name('armed')\n"
-        "    if os.environ['RANK'] == '1' and flag.exists() and any(flag.parent.glob('out/ppo/*/step-*')):\n"
+        "    saved = any(flag.parent.glob('out/ppo/*/step-*'))\n"
+        "    if os.environ['RANK'] == '1' and flag.exists() and saved:\n"
         "        flag.unlink()\n"
         "        os.kill(os.getpid(), 9)\n"
         "    return list(map(len, completions))\n"
@@ -130,7 +157,12 @@ def test_two_machines_run_a_job_and_notice_when_one_dies(assets, tmp_path, cli):
     compare = {"fluency_model": assets.gpt2, "methods": [{"method": ["sample", "mcts"]}]}
     (tmp_path / "my.yaml").write_text(
         yaml.safe_dump(
-            {"reward": f"{tmp_path}/mortal.py:reward", "prompts": assets.prompts, "train": train, "compare": compare}
+            {
+                "reward": f"{tmp_path}/mortal.py:reward",
+                "prompts": assets.prompts,
+                "train": train,
+                "compare": compare,
+            }
         )
     )
     (tmp_path / "armed").touch()
@@ -161,26 +193,49 @@ def test_two_machines_run_a_job_and_notice_when_one_dies(assets, tmp_path, cli):
     (output, code), (_, other_code) = both()
     assert (code, other_code) == (0, 0), output
     assert "after step 1" in output
-    assert json.loads((tmp_path / "out/results/generations/mcts.jsonl.meta.json").read_text())["processes"] == 2
-    assert [each["prompts"] for each in json.loads((tmp_path / "out/results/results.json").read_text())["results"]] == [
+    assert (
+        json.loads((tmp_path / "out/results/generations/mcts.jsonl.meta.json").read_text())[
+            "processes"
+        ]
+        == 2
+    )
+    assert [
+        each["prompts"]
+        for each in json.loads((tmp_path / "out/results/results.json").read_text())["results"]
+    ] == [
         7,
         7,
     ]
 
 
 @pytest.mark.parametrize("plugin", ["FSDP", "DEEPSPEED"])
-def test_other_kinds_of_sharding_are_pointed_to_fsdp2(train_flags, cli, tmp_path, monkeypatch, plugin):
+def test_other_kinds_of_sharding_are_pointed_to_fsdp2(
+    train_flags, cli, tmp_path, monkeypatch, plugin
+):
     monkeypatch.setenv(f"ACCELERATE_USE_{plugin}", "true")
     assert "fsdp2.yaml" in cli.fails("train", *train_flags, "--output_dir", tmp_path)
 
 
-def test_fsdp2_shards_equals_one_process_resumes_and_opens_in_one(train_flags, assets, cli, tmp_path):
+def test_fsdp2_shards_equals_one_process_resumes_and_opens_in_one(
+    train_flags, assets, cli, tmp_path
+):
     (tmp_path / "late.py").write_text(
         "import os\ndef reward(completions, trainer_state):\n"
-        "    return [1 / (trainer_state.global_step + int(os.environ['RANK']) - 3)] * len(completions)\n"
+        "    countdown = trainer_state.global_step + int(os.environ['RANK']) - 3\n"
+        "    return [1 / countdown] * len(completions)\n"
     )
     # With seven episodes, one at a time, the processes have different numbers of passes to make.
-    train = ["train", *train_flags, "--episodes_per_step", "7", "--batch_size", "1", "--dtype", "float32", "--resume"]
+    train = [
+        "train",
+        *train_flags,
+        "--episodes_per_step",
+        "7",
+        "--batch_size",
+        "1",
+        "--dtype",
+        "float32",
+        "--resume",
+    ]
     kinds = {
         "lora": [*train, "--critic_steps", "1", "--value_lam", "0.9"],
         "full": [
@@ -195,26 +250,51 @@ def test_fsdp2_shards_equals_one_process_resumes_and_opens_in_one(train_flags, a
         ],
     }
     commands = [[*flags, "--output_dir", f"{tmp_path}/{name}"] for name, flags in kinds.items()]
-    commands += [[*kinds["full"], "--output_dir", f"{tmp_path}/parts", "--steps", steps] for steps in "12"]
-    commands += [[*train, "--output_dir", f"{tmp_path}/late", "--steps", "5", "--reward", f"{tmp_path}/late.py:reward"]]
+    commands += [
+        [*kinds["full"], "--output_dir", f"{tmp_path}/parts", "--steps", steps] for steps in "12"
+    ]
+    commands += [
+        [
+            *train,
+            "--output_dir",
+            f"{tmp_path}/late",
+            "--steps",
+            "5",
+            "--reward",
+            f"{tmp_path}/late.py:reward",
+        ]
+    ]
     (tmp_path / "commands.json").write_text(json.dumps(commands))
-    process = launch(free_port(), "-m", "tests.support.sharded_ranks", tmp_path, config="fsdp2.yaml")
+    process = launch(
+        free_port(), "-m", "tests.support.sharded_ranks", tmp_path, config="fsdp2.yaml"
+    )
     output = finish(process)
     assert process.returncode == 0, output
     for rank in (0, 1):
         assert json.loads((tmp_path / f"held-{rank}.json").read_text()) == [0.5, 0.5, 0.5]
-        assert json.loads((tmp_path / f"statuses-{rank}.json").read_text()) == [0, 0, 0, 0, 1], output
+        assert json.loads((tmp_path / f"statuses-{rank}.json").read_text()) == [0, 0, 0, 0, 1], (
+            output
+        )
     assert (tmp_path / "late/checkpoints/step-000002").exists()
-    torch.testing.assert_close(training.weights(tmp_path / "parts"), training.weights(tmp_path / "full"), atol=0, rtol=0)
+    torch.testing.assert_close(
+        training.weights(tmp_path / "parts"), training.weights(tmp_path / "full"), atol=0, rtol=0
+    )
     for name, flags in kinds.items():
         cli(*flags, "--output_dir", tmp_path / f"{name}-alone")
-        sharded, alone = training.weights(tmp_path / name), training.weights(tmp_path / f"{name}-alone")
-        moments = [key for key in alone if key.endswith("exp_avg")]  # Unlike Adam's steps, they show a wrong scale.
+        sharded, alone = (
+            training.weights(tmp_path / name),
+            training.weights(tmp_path / f"{name}-alone"),
+        )
+        moments = [
+            key for key in alone if key.endswith("exp_avg")
+        ]  # Unlike Adam's steps, they show a wrong scale.
         assert sharded.keys() == alone.keys()
         torch.testing.assert_close(
             [sharded[key] for key in moments], [alone[key] for key in moments], atol=2e-4, rtol=0.02
         )
-        assert decoding.probe(tmp_path / name) == pytest.approx(decoding.probe(tmp_path / f"{name}-alone"), abs=5e-3)
+        assert decoding.probe(tmp_path / name) == pytest.approx(
+            decoding.probe(tmp_path / f"{name}-alone"), abs=5e-3
+        )
 
 
 def test_without_a_key_or_without_a_network_wandb_logs_offline_and_says_so_once(
@@ -231,7 +311,12 @@ def test_without_a_key_or_without_a_network_wandb_logs_offline_and_says_so_once(
         assert choose_mode() == ("offline", "127.0.0.1 cannot be reached")
         server.listen()
         assert choose_mode()[0] == "online"
-    assert cli("train", *train_flags, "--output_dir", tmp_path).err.count("wandb: offline (not logged in)") == 1
+    assert (
+        cli("train", *train_flags, "--output_dir", tmp_path).err.count(
+            "wandb: offline (not logged in)"
+        )
+        == 1
+    )
     cli("train", *train_flags, "--output_dir", tmp_path, "--resume", "--steps", 3)
     import wandb
 
@@ -239,5 +324,6 @@ def test_without_a_key_or_without_a_network_wandb_logs_offline_and_says_so_once(
     logs = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert len({log.name for log in logs}) == 1  # One id, so that both parts upload as one run.
     assert all(
-        name in logs[0].read_bytes() for name in (b"explained_variance", b"goal_rate", b"clip_fraction", b"samples")
+        name in logs[0].read_bytes()
+        for name in (b"explained_variance", b"goal_rate", b"clip_fraction", b"samples")
     )

@@ -27,7 +27,8 @@ def start():
     context.set_forkserver_preload(
         [
             "valuetree.cli",
-            "valuetree.workflows.launch",
+            "valuetree.train.loop",
+            "valuetree.session",
             "valuetree.workflows.decoding",
             "valuetree.rewards.classifier",
             "transformers.models.bert.modeling_bert",
@@ -36,7 +37,9 @@ def start():
     started = []
 
     def launch(*arguments):
-        started.append(context.Process(target=victim.run, args=([str(argument) for argument in arguments],)))
+        started.append(
+            context.Process(target=victim.run, args=([str(argument) for argument in arguments],))
+        )
         started[-1].start()
         return started[-1]
 
@@ -57,9 +60,21 @@ def lines(*paths):
     return sum(path.read_bytes().count(b"\n") for path in paths if path.exists())
 
 
-def test_training_killed_at_random_moments_ends_as_an_unbroken_run(train_flags, cli, start, tmp_path):
+def test_training_killed_at_random_moments_ends_as_an_unbroken_run(
+    train_flags, cli, start, tmp_path
+):
     steps, rng, run = 4 * KILLS + 8, random.Random(0), tmp_path / "killed"
-    flags = ["train", *train_flags, "--steps", steps, "--lr_schedule", "linear", "--save_steps", 2, "--resume"]
+    flags = [
+        "train",
+        *train_flags,
+        "--steps",
+        steps,
+        "--lr_schedule",
+        "linear",
+        "--save_steps",
+        2,
+        "--resume",
+    ]
     for kill in range(KILLS):
         before, process = lines(run / "metrics.jsonl"), start(*flags, "--output_dir", run)
         wait_until(lambda: lines(run / "metrics.jsonl") > before, process)  # noqa: B023
@@ -72,16 +87,21 @@ def test_training_killed_at_random_moments_ends_as_an_unbroken_run(train_flags, 
         assert all(open_checkpoint(each) for each in checkpoints_in(run))
     cli(*flags, "--output_dir", run)
     cli(*flags, "--output_dir", tmp_path / "unbroken")
-    torch.testing.assert_close(training.weights(run), training.weights(tmp_path / "unbroken"), atol=0, rtol=0)
+    torch.testing.assert_close(
+        training.weights(run), training.weights(tmp_path / "unbroken"), atol=0, rtol=0
+    )
     broken, unbroken = (
-        [row | {"seconds": 0} for row in tiny.rows(each / "metrics.jsonl")] for each in (run, tmp_path / "unbroken")
+        [row | {"seconds": 0} for row in tiny.rows(each / "metrics.jsonl")]
+        for each in (run, tmp_path / "unbroken")
     )
     assert broken == unbroken
     assert [row["step"] for row in broken] == list(range(1, steps + 1))
     assert len(checkpoints_in(run)) == 2
 
 
-def test_decoding_killed_at_random_moments_ends_with_the_same_rows(run, assets, cli, start, tmp_path):
+def test_decoding_killed_at_random_moments_ends_with_the_same_rows(
+    run, assets, cli, start, tmp_path
+):
     flags = [
         "decode",
         "--checkpoint",
@@ -119,7 +139,9 @@ def test_decoding_killed_at_random_moments_ends_with_the_same_rows(run, assets, 
 
 @pytest.mark.parametrize("cause", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_exits(train_flags, start, tmp_path, cause):
-    process = start("train", *train_flags, "--steps", 10_000, "--save_steps", 10_000, "--output_dir", tmp_path)
+    process = start(
+        "train", *train_flags, "--steps", 10_000, "--save_steps", 10_000, "--output_dir", tmp_path
+    )
     wait_until(lambda: lines(tmp_path / "metrics.jsonl") > 1, process)
     os.kill(process.pid, cause)
     process.join(60)
@@ -128,7 +150,17 @@ def test_a_signal_saves_and_exits(train_flags, start, tmp_path, cause):
 
 
 def test_a_file_from_before_a_setting_existed_counts_as_made_without_it(run, cli, tmp_path):
-    decode = ["decode", "--checkpoint", run, "--prompt", "a", "--method", "steer", "--output", tmp_path / "out.jsonl"]
+    decode = [
+        "decode",
+        "--checkpoint",
+        run,
+        "--prompt",
+        "a",
+        "--method",
+        "steer",
+        "--output",
+        tmp_path / "out.jsonl",
+    ]
     cli(*decode)
     meta = json.loads((tmp_path / "out.jsonl.meta.json").read_text())
     del meta["identity"]["keep"]
@@ -147,7 +179,17 @@ def test_nothing_is_overwritten_unasked_or_mixed(run, train_flags, assets, cli, 
     assert tiny.rows(copy / "metrics.jsonl") == tiny.rows(run / "metrics.jsonl")
 
     output = tmp_path / "out.jsonl"
-    decode = ["decode", "--checkpoint", copy, "--prompts", assets.prompts, "--method", "sample", "--output", output]
+    decode = [
+        "decode",
+        "--checkpoint",
+        copy,
+        "--prompts",
+        assets.prompts,
+        "--method",
+        "sample",
+        "--output",
+        output,
+    ]
     output.write_text("mine")
     assert "--overwrite" in cli.fails(*decode)
     cli(*decode, "--overwrite")
@@ -165,18 +207,40 @@ def test_nothing_is_overwritten_unasked_or_mixed(run, train_flags, assets, cli, 
 
 def test_two_jobs_cannot_write_one_place(train_flags, assets, cli, tmp_path):
     with FileLock(tmp_path / ".lock"), FileLock(tmp_path / ".out.jsonl.lock"):
-        assert "another job is writing" in cli.fails("train", *train_flags, "--output_dir", tmp_path)
         assert "another job is writing" in cli.fails(
-            "decode", "--model", assets.gpt2, "--prompt", "a", "--method", "greedy", "--output", tmp_path / "out.jsonl"
+            "train", *train_flags, "--output_dir", tmp_path
+        )
+        assert "another job is writing" in cli.fails(
+            "decode",
+            "--model",
+            assets.gpt2,
+            "--prompt",
+            "a",
+            "--method",
+            "greedy",
+            "--output",
+            tmp_path / "out.jsonl",
         )
 
 
-def test_a_full_disk_is_named_and_loses_nothing(run, train_flags, assets, cli, tmp_path, monkeypatch):
+def test_a_full_disk_is_named_and_loses_nothing(
+    run, train_flags, assets, cli, tmp_path, monkeypatch
+):
     def full(*arguments):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     copy = shutil.copytree(run, tmp_path / "run")
-    train = ["train", *train_flags, "--output_dir", copy, "--resume", "--steps", 3, "--keep_checkpoints", 1]
+    train = [
+        "train",
+        *train_flags,
+        "--output_dir",
+        copy,
+        "--resume",
+        "--steps",
+        3,
+        "--keep_checkpoints",
+        1,
+    ]
     decode = [
         "decode",
         "--checkpoint",
@@ -190,7 +254,10 @@ def test_a_full_disk_is_named_and_loses_nothing(run, train_flags, assets, cli, t
     ]
     with monkeypatch.context() as patch:
         patch.setattr("valuetree.train.trainer.save_file", full)
-        patch.setattr("valuetree.runtime.files.sync", lambda path: full() if path.name == ".out.jsonl.tmp" else None)
+        patch.setattr(
+            "valuetree.runtime.files.sync",
+            lambda path: full() if path.name == ".out.jsonl.tmp" else None,
+        )
         assert "No space left" in cli.fails(*train)
         assert "No space left" in cli.fails(*decode)
     assert decoding.probe(copy) == decoding.probe(run)
@@ -198,12 +265,17 @@ def test_a_full_disk_is_named_and_loses_nothing(run, train_flags, assets, cli, t
     assert "7 of 7 rows are done" in cli(*decode).err
 
 
-def test_a_damaged_or_newer_file_is_named_and_earlier_checkpoints_load(train_flags, assets, cli, tmp_path):
+def test_a_damaged_or_newer_file_is_named_and_earlier_checkpoints_load(
+    train_flags, assets, cli, tmp_path
+):
     cli("train", *train_flags, "--output_dir", tmp_path, "--save_steps", 1)
     first, last = checkpoints_in(tmp_path)
     decode = ["decode", "--prompt", "a", "--method", "mcts", "--checkpoint"]
     os.truncate(last / "critic/adapter_model.safetensors", 100)
-    for command in ([*decode, tmp_path], ["train", *train_flags, "--output_dir", tmp_path, "--resume"]):
+    for command in (
+        [*decode, tmp_path],
+        ["train", *train_flags, "--output_dir", tmp_path, "--resume"],
+    ):
         assert "has 100 bytes instead of" in (message := cli.fails(*command))
         assert f"fall back on {first.name}" in message
     cli(*decode, first, "--output", tmp_path / "out.jsonl")

@@ -16,9 +16,14 @@ FORMAT_1 = ROOT / "tests/fixtures/format-1"
 def test_a_format_1_checkpoint_opens_whole_and_resumes(tmp_path, cli, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
     stored = tiny.rows("mcts.jsonl")
-    assert decoding.probe("run") == pytest.approx(json.loads(Path("probe.json").read_text()), abs=1e-4)
+    assert decoding.probe("run") == pytest.approx(
+        json.loads(Path("probe.json").read_text()), abs=1e-4
+    )
     prompts = [row["prompt"] for row in stored if row["sample"] == 0]
-    assert valuetree.Decoder("run").decode(prompts, "mcts", samples=2, simulations=4, branching=3) == stored
+    assert (
+        valuetree.Decoder("run").decode(prompts, "mcts", samples=2, simulations=4, branching=3)
+        == stored
+    )
     cli(
         "train",
         "--config",
@@ -49,7 +54,12 @@ def test_a_format_2_checkpoint_opens_whole_and_resumes(tmp_path, cli, monkeypatc
     monkeypatch.chdir(shutil.copytree(FORMAT_1.with_name("format-2"), tmp_path / "copy"))
     stored = tiny.rows("guided.jsonl")
     prompts = [row["prompt"] for row in stored if row["sample"] == 0]
-    assert valuetree.Decoder("run/best").decode(prompts, "guided", samples=2, strength=300, mix="1,2") == stored
-    assert decoding.probe("run") == pytest.approx(json.loads(Path("probe.json").read_text()), abs=1e-4)
+    assert (
+        valuetree.Decoder("run/best").decode(prompts, "guided", samples=2, strength=300, mix="1,2")
+        == stored
+    )
+    assert decoding.probe("run") == pytest.approx(
+        json.loads(Path("probe.json").read_text()), abs=1e-4
+    )
     cli("train", "--config", "run/config.yaml", "--resume", "--critic_steps", 2)
     assert [row["step"] for row in tiny.rows("run/metrics.jsonl")] == [1, 2, 3, 4]

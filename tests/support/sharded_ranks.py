@@ -4,28 +4,30 @@ import json
 import sys
 from pathlib import Path
 
-import torch
-
 from tests.support import tiny, training
 from valuetree.cli import main
 from valuetree.runtime.processes import World
 from valuetree.train.sharding import is_sharded
 
+
+def layers(model):
+    return [weight for name, weight in model.named_parameters() if "layers" in name]
+
+
+def share_held(tensors):
+    local = [each.to_local() if is_sharded(each) else each for each in tensors]
+    return sum(each.numel() for each in local) / sum(each.numel() for each in tensors)
+
+
 if __name__ == "__main__":
-    folder, world = Path(sys.argv[1]), World("cpu")
-    trainer = training.trainer(tiny.language_model("llama"), world=world, lora=False, episodes_per_step=7, batch_size=1)
-    training.ppo_step(trainer, 1)
-    layers = [weight for name, weight in trainer.policy.named_parameters() if "layers" in name]
-    moments = [trainer.optimizer.adam.state[weight]["exp_avg"] for weight in layers]
-    held = [
-        sum((each.to_local() if is_sharded(each) else each).numel() for each in tensors)
-        / sum(map(torch.numel, tensors))
-        for tensors in (
-            layers,
-            moments,
-            [weight for name, weight in trainer.reference.named_parameters() if "layers" in name],
-        )
-    ]
+    folder = Path(sys.argv[1])
+    world = World("cpu")
+    model = tiny.language_model("llama")
+    stage = training.ppo(model, world=world, lora=False, episodes_per_step=7, batch_size=1)
+    training.take_step(stage, 1)
+    weights = layers(stage.policy.model)
+    moments = [stage.trainer.optimizer.adam.state[weight]["exp_avg"] for weight in weights]
+    held = [share_held(each) for each in (weights, moments, layers(stage.policy.reference))]
     (folder / f"held-{world.rank}.json").write_text(json.dumps(held))
     statuses = [main(command) for command in json.loads((folder / "commands.json").read_text())]
     (folder / f"statuses-{world.rank}.json").write_text(json.dumps(statuses))

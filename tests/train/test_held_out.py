@@ -9,15 +9,25 @@ from valuetree.config.layers import values_for
 from valuetree.storage.checkpoints import checkpoints_in, open_checkpoint
 
 
-def test_evaluation_leaves_training_as_it_was_and_keeps_the_best_checkpoint(assets, tmp_path, capsys):
+def test_evaluation_leaves_training_as_it_was_and_keeps_the_best_checkpoint(
+    assets, tmp_path, capsys
+):
     def reward(completions, prompts, trainer_state):
         bonus = 9 * (prompts[0] == "held out" and trainer_state.global_step == 1)
         return [score + bonus for score in tiny.vowels(completions)]
 
-    settings = tiny.QUICK | {"steps": 4, "critic_steps": 1, "keep_checkpoints": 1, "goal_threshold": 1, "chat": False}
+    settings = tiny.QUICK | {
+        "steps": 4,
+        "critic_steps": 1,
+        "keep_checkpoints": 1,
+        "goal_threshold": 1,
+        "chat": False,
+    }
     plain = valuetree.train_ppo(assets.gpt2, tiny.PROMPTS, reward, tmp_path / "plain", **settings)
     held_out = {"eval_prompts": ["held out"] * 3, "eval_steps": 2}
-    run = valuetree.train_ppo(assets.gpt2, tiny.PROMPTS, reward, tmp_path / "run", **settings, **held_out)
+    run = valuetree.train_ppo(
+        assets.gpt2, tiny.PROMPTS, reward, tmp_path / "run", **settings, **held_out
+    )
     torch.testing.assert_close(training.weights(run), training.weights(plain), atol=0, rtol=0)
     rows = tiny.rows(run / "metrics.jsonl")
     assert [row["step"] for row in rows if "eval/reward" in row] == [2, 4, 5]
@@ -30,10 +40,24 @@ def test_evaluation_leaves_training_as_it_was_and_keeps_the_best_checkpoint(asse
         valuetree.Decoder(plain / "best")
 
 
-def test_training_starts_from_a_critic_even_one_on_another_model(run, train_flags, assets, cli, tmp_path):
-    flags = ["train", *train_flags, "--model", assets.llama, "--critic", run, "--output_dir", tmp_path / "run"]
+def test_training_starts_from_a_critic_even_one_on_another_model(
+    run, train_flags, assets, cli, tmp_path
+):
+    flags = [
+        "train",
+        *train_flags,
+        "--model",
+        assets.llama,
+        "--critic",
+        run,
+        "--output_dir",
+        tmp_path / "run",
+    ]
     assert "another reward" in cli.fails(*flags, "--reward", "degenerate")
     cli(*flags, "--critic_learning_rate", 0, "--head_learning_rate", 0)
     assert decoding.probe(tmp_path / "run")[1] == pytest.approx(decoding.probe(run)[1], abs=1e-5)
-    assert open_checkpoint(tmp_path / "run").manifest.reward_parts == open_checkpoint(run).manifest.reward_parts
+    assert (
+        open_checkpoint(tmp_path / "run").manifest.reward_parts
+        == open_checkpoint(run).manifest.reward_parts
+    )
     assert values_for("train", {"critic": "refit"}) == {}

@@ -8,7 +8,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassification, LoraConfig, get_peft_model
+from peft import (
+    AutoPeftModelForCausalLM,
+    AutoPeftModelForSequenceClassification,
+    LoraConfig,
+    get_peft_model,
+)
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -17,15 +22,18 @@ from tests.support import decoding, plain, tiny, training
 from tests.support.paths import ROOT
 from tests.support.tiny import QUICK, vowels
 from valuetree.rewards.reward import Score
-from valuetree.storage.checkpoints import checkpoints_in, open_checkpoint
-from valuetree.train import losses, ppo
+from valuetree.storage.checkpoints import open_checkpoint
+from valuetree.train import losses
 from valuetree.train.optimization import Optimizer, trainable
+from valuetree.train.ppo import PpoStage
 from valuetree.train.rollouts import Episode, flatten
-from valuetree.train.trainer import Trainer
 
 
 def train(folder, model, reward=vowels, prompts=tiny.PROMPTS, **changes):
-    return tiny.rows(valuetree.train_ppo(model, prompts, reward, folder, **{**QUICK, **changes}) / "metrics.jsonl")
+    return tiny.rows(
+        valuetree.train_ppo(model, prompts, reward, folder, **{**QUICK, **changes})
+        / "metrics.jsonl"
+    )
 
 
 def test_gae_by_hand():
@@ -35,13 +43,17 @@ def test_gae_by_hand():
         torch.tensor([[1.0, 1.0, 0.0]]),
     )
     # Deltas: 1 + 0.9 * 1 - 0.5 = 1.4 and 2 - 1 = 1. Monte Carlo returns: 1 + 0.9 * 2 and 2.
-    assert losses.gae(rewards, values, mask, 0.9, 0.5)[0].tolist() == pytest.approx([1.4 + 0.45, 1, 0])
+    assert losses.gae(rewards, values, mask, 0.9, 0.5)[0].tolist() == pytest.approx(
+        [1.4 + 0.45, 1, 0]
+    )
     assert losses.returns(rewards, values, mask, 0.9, 1)[0].tolist() == pytest.approx([2.8, 2, 0])
 
 
 def test_clipping_takes_the_gradient_only_where_the_step_has_gone_far_enough():
     logprobs = torch.tensor([1.5, 1.5, 0.5, 0.5]).log().requires_grad_()
-    loss, clipped = losses.clipped_policy_loss(logprobs, torch.zeros(4), torch.tensor([1.0, -1, 1, -1]), 0.2)
+    loss, clipped = losses.clipped_policy_loss(
+        logprobs, torch.zeros(4), torch.tensor([1.0, -1, 1, -1]), 0.2
+    )
     loss.sum().backward()
     assert loss.tolist() == pytest.approx([-1.2, 1.5, -0.5, 0.8])
     assert clipped.tolist() == (logprobs.grad == 0).tolist() == [True, False, False, True]
@@ -49,12 +61,21 @@ def test_clipping_takes_the_gradient_only_where_the_step_has_gone_far_enough():
 
 def test_log_probabilities_entropy_and_gradient_equal_autograds():
     torch.manual_seed(0)
-    logits, tokens, weights = torch.randn(4, 9, requires_grad=True), torch.tensor([3, 0, 3, 8]), torch.randn(4)
+    logits, tokens, weights = (
+        torch.randn(4, 9, requires_grad=True),
+        torch.tensor([3, 0, 3, 8]),
+        torch.randn(4),
+    )
     logprobs, entropy = losses.logprobs_and_entropy(logits, tokens)
     expected = torch.distributions.Categorical(logits=logits)
-    torch.testing.assert_close((logprobs, entropy), (expected.log_prob(tokens), expected.entropy().sum()))
     torch.testing.assert_close(
-        *(torch.autograd.grad(each, logits, weights) for each in (logprobs, expected.log_prob(tokens)))
+        (logprobs, entropy), (expected.log_prob(tokens), expected.entropy().sum())
+    )
+    torch.testing.assert_close(
+        *(
+            torch.autograd.grad(each, logits, weights)
+            for each in (logprobs, expected.log_prob(tokens))
+        )
     )
 
 
@@ -63,20 +84,29 @@ def test_an_end_token_counts_and_the_padding_after_it_does_not():
     rewards = losses.token_rewards(zeros, zeros, torch.ones(1), mask, 0)
     returns = losses.returns(rewards, torch.rand(1, 3), mask, 1, 1)
     assert returns[0].tolist() == pytest.approx([1, 1, 0])
-    assert losses.value_targets(returns, torch.ones(1), mask)[0].tolist() == pytest.approx([1, 1, 1, 0])
+    assert losses.value_targets(returns, torch.ones(1), mask)[0].tolist() == pytest.approx(
+        [1, 1, 1, 0]
+    )
     # The end token inside the prompt stays visible.
-    trainer, episode = training.trainer(), Episode(0, [5, tiny.EOS, 6], [7, tiny.EOS], "", "", Score(1.0), [])
-    expected = plain.logits(trainer.start.model, [5, tiny.EOS, 6]).log_softmax(0)[7]
-    assert float(trainer.logprobs(trainer.reference, [episode])[0][0]) == pytest.approx(float(expected), abs=1e-4)
+    stage = training.ppo()
+    episode = Episode(0, [5, tiny.EOS, 6], [7, tiny.EOS], "", "", Score(1.0), [])
+    expected = plain.logits(stage.trainer.inputs.model, [5, tiny.EOS, 6]).log_softmax(0)[7]
+    assert float(stage.policy.reference_logprobs([episode])[0][0]) == pytest.approx(
+        float(expected), abs=1e-4
+    )
 
 
 def test_a_token_that_the_policy_likes_more_than_the_reference_does_is_charged():
     logprobs, reference = torch.tensor([[-1.0, -2.0, 0.0]]), torch.tensor([[-3.0, -1.0, 5.0]])
-    rewards = losses.token_rewards(logprobs, reference, torch.tensor([7.0]), torch.tensor([[1.0, 1.0, 0.0]]), 0.5)
+    rewards = losses.token_rewards(
+        logprobs, reference, torch.tensor([7.0]), torch.tensor([[1.0, 1.0, 0.0]]), 0.5
+    )
     assert rewards[0].tolist() == [-1, 7.5, 0]
 
 
-def test_the_linear_schedule_starts_at_the_peak_and_ends_one_step_above_zero(assets, tmp_path, monkeypatch):
+def test_the_linear_schedule_starts_at_the_peak_and_ends_one_step_above_zero(
+    assets, tmp_path, monkeypatch
+):
     rates, step = [], Optimizer.step
     monkeypatch.setattr(
         Optimizer,
@@ -86,21 +116,33 @@ def test_the_linear_schedule_starts_at_the_peak_and_ends_one_step_above_zero(ass
             step(self, *rest),
         ),
     )
-    train(tmp_path, assets.gpt2, steps=4, minibatches=1, lr_schedule="linear", critic_learning_rate=0.02)
+    train(
+        tmp_path,
+        assets.gpt2,
+        steps=4,
+        minibatches=1,
+        lr_schedule="linear",
+        critic_learning_rate=0.02,
+    )
     torch.testing.assert_close(
-        torch.tensor(rates[::2]), torch.tensor([[1], [0.75], [0.5], [0.25]]) * torch.tensor([0.02, 1e-3, 5e-3, 0.01])
+        torch.tensor(rates[::2]),
+        torch.tensor([[1], [0.75], [0.5], [0.25]]) * torch.tensor([0.02, 1e-3, 5e-3, 0.01]),
     )
 
 
 def test_the_policys_ratio_and_the_gradients_norm_are_clipped_as_set():
-    assert training.ppo_step(training.trainer(clip_range=1e-3), 1)["clip_fraction"] > 0.1
-    assert training.ppo_step(training.trainer(clip_range=1e3), 1)["clip_fraction"] == 0
-    trainer, norms = training.trainer(max_grad_norm=1e-3), []
-    weights = [weight for module in (trainer.critic, *trainer.heads, trainer.policy) for weight in trainable(module)]
-    trainer.optimizer.adam.step = lambda: norms.append(
-        float(torch.nn.utils.get_total_norm([each.grad for each in weights if each.grad is not None]))
+    assert training.take_step(training.ppo(clip_range=1e-3), 1)["clip_fraction"] > 0.1
+    assert training.take_step(training.ppo(clip_range=1e3), 1)["clip_fraction"] == 0
+    stage = training.ppo(max_grad_norm=1e-3)
+    norms = []
+    modules = (stage.trainer.critic.model, *stage.trainer.critic.heads, stage.policy.model)
+    weights = [weight for module in modules for weight in trainable(module)]
+    stage.trainer.optimizer.adam.step = lambda: norms.append(
+        float(
+            torch.nn.utils.get_total_norm([each.grad for each in weights if each.grad is not None])
+        )
     )
-    training.ppo_step(trainer, 1)
+    training.take_step(stage, 1)
     assert norms == pytest.approx([1e-3] * 8, rel=1e-2)
 
 
@@ -123,22 +165,26 @@ def test_it_learns_and_the_critic_explains_the_returns(assets, tmp_path):
 
 @pytest.mark.parametrize("lora", [True, False])
 def test_a_new_process_and_stock_loaders_get_the_same_numbers(assets, tmp_path, lora):
-    trainers = []
+    stages = []
     with pytest.MonkeyPatch.context() as patch:
-        exporter = Trainer.exporter
-        patch.setattr(Trainer, "exporter", lambda self: (trainers.append(self), exporter(self))[1])
+        calibrate = PpoStage.calibrate
+        patch.setattr(PpoStage, "calibrate", lambda self: (stages.append(self), calibrate(self)))
         train(tmp_path, assets.gpt2, lora=lora)
     episode = Episode(0, [4, 5], [6, 7], "", "", Score(0), [])
     with torch.no_grad():
-        logprob = float(trainers[0].logprobs(trainers[0].policy, [episode])[0][-1])
-        value = float(trainers[0].values([episode])[0][-1])
+        logprob = float(stages[0].policy.logprobs([episode])[0][-1])
+        value = float(stages[0].trainer.critic.values([episode])[0][-1])
     assert abs(value) > 1e-3
     folder = open_checkpoint(tmp_path).path
-    policy = (AutoPeftModelForCausalLM if lora else AutoModelForCausalLM).from_pretrained(folder / "policy")
-    critic = (AutoPeftModelForSequenceClassification if lora else AutoModelForSequenceClassification).from_pretrained(
-        folder / "critic", num_labels=1
+    policy = (AutoPeftModelForCausalLM if lora else AutoModelForCausalLM).from_pretrained(
+        folder / "policy"
     )
-    assert float(plain.logits(policy, [4, 5, 6]).log_softmax(0)[7]) == pytest.approx(logprob, abs=1e-4)
+    critic = (
+        AutoPeftModelForSequenceClassification if lora else AutoModelForSequenceClassification
+    ).from_pretrained(folder / "critic", num_labels=1)
+    assert float(plain.logits(policy, [4, 5, 6]).log_softmax(0)[7]) == pytest.approx(
+        logprob, abs=1e-4
+    )
     assert critic(torch.tensor([[4, 5, 6, 7]])).logits.item() == pytest.approx(value, abs=1e-4)
     script = f"from tests.support import decoding; print(*decoding.probe({str(tmp_path)!r}))"
     ours = (
@@ -154,18 +200,27 @@ def test_the_generation_config_is_ignored(assets, tmp_path):
     (tmp_path / "model/generation_config.json").write_text(
         json.dumps({"do_sample": True, "top_k": 1, "repetition_penalty": 3.0})
     )
-    assert train(tmp_path / "a", tmp_path / "model")[0]["samples"] == train(tmp_path / "b", assets.gpt2)[0]["samples"]
+    assert (
+        train(tmp_path / "a", tmp_path / "model")[0]["samples"]
+        == train(tmp_path / "b", assets.gpt2)[0]["samples"]
+    )
 
 
 @pytest.mark.parametrize("ban_eos", [True, False])
 def test_at_learning_rate_0_the_ratio_is_1_and_kl_0(ban_eos):
     model = tiny.language_model("gpt2", resid_pdrop=0.5, attn_pdrop=0.5).train()
-    trainer = training.trainer(
-        model, learning_rate=0, temperature=0.7, episodes_per_step=11, minibatches=2, batch_size=4, ban_eos=ban_eos
+    stage = training.ppo(
+        model,
+        learning_rate=0,
+        temperature=0.7,
+        episodes_per_step=11,
+        minibatches=2,
+        batch_size=4,
+        ban_eos=ban_eos,
     )
     for step in (1, 2):
-        rollout = ppo.rollout(trainer, step)
-        row = ppo.update(trainer, step, rollout)
+        rollout = stage.rollout(step)
+        row = stage.update(step, rollout)
         assert (row["ratio"], row["kl"], row["clip_fraction"]) == pytest.approx((1, 0, 0), abs=1e-4)
         torch.testing.assert_close(rollout.logprobs, rollout.reference_logprobs, atol=1e-4, rtol=0)
 
@@ -173,56 +228,85 @@ def test_at_learning_rate_0_the_ratio_is_1_and_kl_0(ban_eos):
 def test_the_reference_includes_a_starting_adapter(assets, tmp_path):
     base = AutoModelForCausalLM.from_pretrained(assets.llama)
     get_peft_model(
-        base, LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+        base,
+        LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"),
     ).save_pretrained(tmp_path / "sft")
     rows = train(tmp_path / "run", tmp_path / "sft")
     assert rows[0]["kl"] == pytest.approx(0, abs=1e-4)
     assert rows[0]["samples"] != train(tmp_path / "plain", assets.llama)[0]["samples"]
-    stock = AutoPeftModelForCausalLM.from_pretrained(open_checkpoint(tmp_path / "run").path / "policy")
+    stock = AutoPeftModelForCausalLM.from_pretrained(
+        open_checkpoint(tmp_path / "run").path / "policy"
+    )
     assert decoding.probe(tmp_path / "run")[0] == pytest.approx(
         float(plain.logits(stock, [4, 5, 6]).log_softmax(0)[7]), abs=1e-4
     )
 
 
 def test_an_episode_reads_the_same_alone_and_in_a_ragged_batch():
-    trainer = training.trainer()
-    training.ppo_step(trainer, 1)
-    episodes = trainer.sample(2)
-    for read in (trainer.values, lambda some: trainer.logprobs(trainer.reference, some)):
-        alone = pad_sequence([read([replace(episode, number=0)])[0] for episode in episodes], batch_first=True)
+    stage = training.ppo()
+    training.take_step(stage, 1)
+    episodes = stage.rollout(2).episodes
+    for read in (stage.trainer.critic.values, stage.policy.reference_logprobs):
+        alone = pad_sequence(
+            [read([replace(episode, number=0)])[0] for episode in episodes], batch_first=True
+        )
         torch.testing.assert_close(alone, read(episodes), atol=1e-4, rtol=0)
 
 
-def test_advantages_are_whitened_gae_on_the_values_from_before_the_update(monkeypatch):
-    trainer, used = training.trainer(minibatches=1, epochs=2, kl_coef=0.4, gamma=0.9, lam=0.7, head_learning_rate=0.05), []
-    training.ppo_step(trainer, 1)
-    rollout = ppo.rollout(trainer, 2)
-    before, expected = trainer.values(rollout.episodes), []
+def lengths(completions):
+    return [len(text) for text in completions]
+
+
+@pytest.mark.parametrize("weights", [[1], [2, -0.5]])
+def test_advantages_are_whitened_gae_on_the_values_from_before_the_update(monkeypatch, weights):
+    reward = dict(zip([vowels, lengths], weights, strict=False))
+    stage = training.ppo(
+        reward=reward,
+        minibatches=1,
+        epochs=2,
+        kl_coef=0.4,
+        gamma=0.9,
+        lam=0.7,
+        head_learning_rate=0.05,
+    )
+    used = []
+    training.take_step(stage, 1)
+    rollout = stage.rollout(2)
+    before = stage.trainer.critic.values(rollout.episodes)
+    mixed = before @ torch.tensor(weights).abs().float()
+    expected = []
     for n, episode in enumerate(rollout.episodes):
         length = len(episode.tokens)
         rewards = (-0.4 * (rollout.logprobs[n] - rollout.reference_logprobs[n]))[:length].tolist()
-        rewards[-1] += trainer.scale.total(episode.score.parts)
-        values = [*before[n][:length].flatten().tolist(), 0]
+        for weight, raw, part in zip(
+            weights, episode.score.parts, stage.trainer.scale.parts, strict=True
+        ):
+            rewards[-1] += weight * (raw - part.mean) / part.std
+        values = [*mixed[n, :length].tolist(), 0]
         deltas = [rewards[t] + 0.9 * values[t + 1] - values[t] for t in range(length)]
-        expected += [sum(0.63**ahead * delta for ahead, delta in enumerate(deltas[t:])) for t in range(length)]
-    expected, backward = torch.tensor(expected), ppo.policy_backward
-    monkeypatch.setattr(ppo, "policy_backward", lambda *given: (used.append(given[2]), backward(*given))[1])
-    ppo.update(trainer, 2, rollout)
+        expected += [
+            sum(0.63**ahead * delta for ahead, delta in enumerate(deltas[t:]))
+            for t in range(length)
+        ]
+    expected = torch.tensor(expected)
+    backward = stage.policy_backward
+    monkeypatch.setattr(
+        stage, "policy_backward", lambda *given: (used.append(given[1]), backward(*given))[1]
+    )
+    stage.update(2, rollout)
     whitened = (expected - expected.mean()) / expected.std(correction=0)
     torch.testing.assert_close(flatten(used[0], rollout.episodes), whitened, atol=1e-4, rtol=0)
-    assert (trainer.values(rollout.episodes)[0] - before[0]).abs().max() > 1e-2
+    assert (stage.trainer.critic.values(rollout.episodes)[0] - before[0]).abs().max() > 1e-2
 
 
 def gradients(**changes):
-    trainer = training.trainer(tiny.language_model("opt", dropout=0.5), minibatches=1, **changes)
-    for (
-        module
-    ) in trainer.optimizer.modules.values():  # LoRA's B and the head start at 0, which would hide most gradients.
-        for weight in trainable(module):
-            weight.data += 0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
-    trainer.optimizer.step = lambda step, modules: None
-    training.ppo_step(trainer, 2)
-    return [weight.grad for module in trainer.optimizer.modules.values() for weight in trainable(module)]
+    stage = training.ppo(tiny.language_model("opt", dropout=0.5), minibatches=1, **changes)
+    # LoRA's B and the head start at 0, which would hide most gradients.
+    for weight in training.trained_weights(stage):
+        weight.data += 0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    stage.trainer.optimizer.step = lambda step, modules: None
+    training.take_step(stage, 2)
+    return [weight.grad for weight in training.trained_weights(stage)]
 
 
 @pytest.mark.parametrize("lora", [True, False])
@@ -234,9 +318,13 @@ def test_checkpointing_and_microbatches_change_no_gradient(lora, monkeypatch):
         "valuetree.train.trainable.checkpoint",
         lambda *args, **kwargs: (calls.append(1), checkpoint(*args, **kwargs))[1],
     )
-    torch.testing.assert_close(gradients(lora=lora, learning_rate=1e-3, gradient_checkpointing=True), expected)
+    torch.testing.assert_close(
+        gradients(lora=lora, learning_rate=1e-3, gradient_checkpointing=True), expected
+    )
     assert calls
-    torch.testing.assert_close(gradients(lora=lora, learning_rate=1e-3, batch_size=3), expected, atol=2e-4, rtol=1e-2)
+    torch.testing.assert_close(
+        gradients(lora=lora, learning_rate=1e-3, batch_size=3), expected, atol=2e-4, rtol=1e-2
+    )
 
 
 def test_packed_layers_pass_the_same_gradients(monkeypatch):
@@ -246,12 +334,14 @@ def test_packed_layers_pass_the_same_gradients(monkeypatch):
 
 
 def test_three_prompts_and_a_batch_of_eight_make_real_updates():
-    trainer = training.trainer(prompts=tiny.PROMPTS[:3], batch_size=8)
-    before = {name: weight.clone() for name, weight in trainer.optimizer.state().items()}
+    stage = training.ppo(prompts=tiny.PROMPTS[:3], batch_size=8)
+    before = training.snapshot(stage)
     for step in (1, 2):
-        training.ppo_step(trainer, step)
+        training.take_step(stage, step)
     assert all(
-        not torch.equal(trainer.optimizer.state()[name], weight) for name, weight in before.items() if "lora" in name
+        not torch.equal(stage.trainer.optimizer.state()[name], weight)
+        for name, weight in before.items()
+        if "lora" in name
     )
 
 
@@ -275,7 +365,9 @@ def test_a_broken_reward_is_named_and_harms_nothing(assets, tmp_path, fault, mes
     assert open_checkpoint(tmp_path / "run").manifest.step == 1
     train(tmp_path / "run", assets.gpt2, flaky, resume=True)
     train(tmp_path / "unbroken", assets.gpt2)
-    torch.testing.assert_close(training.weights(tmp_path / "run"), training.weights(tmp_path / "unbroken"), atol=0, rtol=0)
+    torch.testing.assert_close(
+        training.weights(tmp_path / "run"), training.weights(tmp_path / "unbroken"), atol=0, rtol=0
+    )
 
 
 def test_a_constant_reward_divides_nothing_by_zero(assets, tmp_path):
@@ -286,28 +378,26 @@ def test_a_constant_reward_divides_nothing_by_zero(assets, tmp_path):
 
 @pytest.mark.parametrize("lora", [True, False])
 def test_bf16_keeps_what_learns_in_fp32(lora):
-    trainer = training.trainer(tiny.language_model("llama").bfloat16(), dtype="bfloat16", lora=lora)
-    row = training.ppo_step(trainer, 1)
+    stage = training.ppo(tiny.language_model("llama").bfloat16(), dtype="bfloat16", lora=lora)
+    row = training.take_step(stage, 1)
     assert torch.tensor([*row.pop("held_out_explained_variance"), *row.values()]).isfinite().all()
     assert abs(row["kl"]) < (1e-6 if lora else 0.1)
-    assert {weight.dtype for module in trainer.optimizer.modules.values() for weight in trainable(module)} == {
-        torch.float32
-    }
-    assert trainer.logprobs(trainer.policy, trainer.sample(1))[0].dtype == torch.float32
+    assert {weight.dtype for weight in training.trained_weights(stage)} == {torch.float32}
+    assert stage.policy.logprobs(stage.rollout(1).episodes)[0].dtype == torch.float32
 
 
 def test_four_times_the_rollouts_take_no_more_memory():
     def peak(episodes):
-        trainer = training.trainer(
+        stage = training.ppo(
             tiny.language_model("gpt2", vocab_size=20_000),
             episodes_per_step=episodes,
             batch_size=2,
             minibatches=2,
             ban_eos=True,
         )
-        trainer.start.reward.parts[0].reward.function = lambda completions: list(map(len, completions))
+        training.score_by(stage, lengths)
         with torch.profiler.profile(profile_memory=True) as profile:
-            training.ppo_step(trainer, 1)
+            training.take_step(stage, 1)
         changes = sorted(
             (event.start_ns(), event.nbytes())
             for event in profile.profiler.kineto_results.events()
@@ -331,45 +421,3 @@ def test_a_reward_that_favours_empty_text_draws_a_warning(assets, tmp_path, caps
     )
     assert rows[-1]["length"] < rows[0]["length"] / 2
     assert capsys.readouterr().err.count("are empty or repeat themselves") == 1
-
-
-def test_a_model_never_trained_with_ppo_gets_a_critic(assets, tmp_path):
-    settings = {
-        "steps": 40,
-        "episodes_per_step": 32,
-        "batch_size": 32,
-        "max_new_tokens": 2,
-        "head_learning_rate": 1e-2,
-        "critic_learning_rate": 3e-3,
-    }
-    run = valuetree.fit_critic(assets.llama, tiny.PROMPTS, vowels, tmp_path, **settings)
-    assert tiny.rows(run / "metrics.jsonl")[-1]["explained_variance"] > 0.15
-    decoder = valuetree.Decoder(run)
-    sampled = decoder.generate(tiny.PROMPTS, samples=8)
-    assert sampled == valuetree.Decoder(assets.llama).generate(tiny.PROMPTS, samples=8, max_new_tokens=2)
-    assert sum(vowels(decoder.generate(tiny.PROMPTS, "best-of-n", samples=8))) > 1.5 * sum(vowels(sampled))
-
-
-def test_refitting_goes_on_from_the_critic_and_keeps_the_policy(run, assets, cli, tmp_path):
-    shutil.copytree(run, tmp_path / "run")
-    decode = ["decode", "--checkpoint", tmp_path / "run", "--prompt", "a", "--method", "mcts", "--critic", "refit"]
-    assert "fit-critic" in cli.fails(*decode)
-    fit = [
-        "fit-critic",
-        "--checkpoint",
-        tmp_path / "run",
-        "--prompts",
-        assets.prompts,
-        "--steps",
-        1,
-        "--episodes_per_step",
-        8,
-    ]
-    cli(*fit, "--critic_learning_rate", 0, "--head_learning_rate", 0)
-    assert decoding.probe(tmp_path / "run/refit") == pytest.approx(decoding.probe(run), abs=1e-6)
-    cli(*fit, "--overwrite")
-    logprob, value = decoding.probe(tmp_path / "run/refit")
-    assert logprob == decoding.probe(run)[0]
-    assert value != decoding.probe(run)[1]
-    assert len(checkpoints_in(tmp_path / "run")) == 1
-    cli(*decode)

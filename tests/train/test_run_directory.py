@@ -17,10 +17,16 @@ from valuetree.train.optimization import Optimizer
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+    return {
+        path: path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and path.name != ".lock"
+    }
 
 
-def test_overwrite_removes_only_ours_and_only_once_the_new_run_is_safe(run, train_flags, cli, tmp_path):
+def test_overwrite_removes_only_ours_and_only_once_the_new_run_is_safe(
+    run, train_flags, cli, tmp_path
+):
     folder = shutil.copytree(run, tmp_path / "run")
     (folder / "checkpoints/notes.txt").write_text("mine")
     (tmp_path / "typo.py").write_text("def reward(completions):\n    return lenn(completions)\n")
@@ -34,23 +40,41 @@ def test_overwrite_removes_only_ours_and_only_once_the_new_run_is_safe(run, trai
     assert (folder / "checkpoints/notes.txt").read_text() == "mine"
 
 
-@pytest.mark.parametrize(("command", "name"), [("train", "config.yaml"), ("compare", "results.json")])
-def test_a_file_of_the_users_under_one_of_our_names_is_kept(run, train_flags, cli, tmp_path, command, name):
+@pytest.mark.parametrize(
+    ("command", "name"), [("train", "config.yaml"), ("compare", "results.json")]
+)
+def test_a_file_of_the_users_under_one_of_our_names_is_kept(
+    run, train_flags, cli, tmp_path, command, name
+):
     (tmp_path / name).write_text("mine")
     flags = train_flags if command == "train" else ["--config", "demo", "--checkpoint", run]
-    assert f"your {tmp_path / name}" in cli.fails(command, *flags, "--output_dir", tmp_path, "--overwrite")
+    assert f"your {tmp_path / name}" in cli.fails(
+        command, *flags, "--output_dir", tmp_path, "--overwrite"
+    )
     assert (tmp_path / name).read_text() == "mine"
 
 
 @pytest.mark.parametrize(
-    ("fault", "status"), [("1 / 0", 1), ("os.kill(os.getpid(), 15); time.sleep(100)", 128 + signal.SIGTERM)]
+    ("fault", "status"),
+    [("1 / 0", 1), ("os.kill(os.getpid(), 15); time.sleep(100)", 128 + signal.SIGTERM)],
 )
-def test_a_reward_that_fails_or_hangs_leaves_the_finished_steps_saved(train_flags, cli, tmp_path, fault, status):
+def test_a_reward_that_fails_or_hangs_leaves_the_finished_steps_saved(
+    train_flags, cli, tmp_path, fault, status
+):
     (tmp_path / "late.py").write_text(
-        "import os, time\ndef reward(completions, trainer_state):\n    if trainer_state.global_step == 3:\n"
+        "import os, time\ndef reward(completions, trainer_state):\n"
+        "    if trainer_state.global_step == 3:\n"
         f"        {fault}\n    return list(map(len, completions))\n"
     )
-    flags = [*train_flags, "--reward", f"{tmp_path}/late.py:reward", "--steps", 9, "--output_dir", tmp_path / "run"]
+    flags = [
+        *train_flags,
+        "--reward",
+        f"{tmp_path}/late.py:reward",
+        "--steps",
+        9,
+        "--output_dir",
+        tmp_path / "run",
+    ]
     assert "saved at step 3" in cli("train", *flags, expected=status).err
     assert open_checkpoint(tmp_path / "run").manifest.step == 3
 
@@ -74,14 +98,30 @@ def test_an_edited_reward_warns_on_resume_and_loses_its_stored_scale(train_flags
     assert "has changed since step 3" in cli(*flags, "--steps", 4).err
 
 
-def test_more_steps_on_a_linear_schedule_never_raise_the_rate(train_flags, cli, tmp_path, monkeypatch):
+def test_more_steps_on_a_linear_schedule_never_raise_the_rate(
+    train_flags, cli, tmp_path, monkeypatch
+):
     shares = []
     monkeypatch.setattr(Optimizer, "set_rates", lambda self, share: shares.append(share))
     for steps in (2, 5):
-        cli("train", *train_flags, "--lr_schedule", "linear", "--steps", steps, "--resume", "--output_dir", tmp_path)
+        cli(
+            "train",
+            *train_flags,
+            "--lr_schedule",
+            "linear",
+            "--steps",
+            steps,
+            "--resume",
+            "--output_dir",
+            tmp_path,
+        )
     assert shares == pytest.approx([1, 0.5, 0.375, 0.25, 0.125])
 
 
 def test_running_out_of_memory_names_the_flag(assets, cli, monkeypatch):
-    monkeypatch.setattr("valuetree.decode.engine.Engine.step", lambda self: torch.empty(2**60, dtype=torch.uint8))
-    assert "--batch_size" in cli.fails("decode", "--model", assets.gpt2, "--prompt", "a", "--method", "sample")
+    monkeypatch.setattr(
+        "valuetree.decode.engine.Engine.step", lambda self: torch.empty(2**60, dtype=torch.uint8)
+    )
+    assert "--batch_size" in cli.fails(
+        "decode", "--model", assets.gpt2, "--prompt", "a", "--method", "sample"
+    )

@@ -1,21 +1,137 @@
-"""`valuetree run`."""
+"""`valuetree run`: a config's trainings, and then its comparison."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from valuetree.commands import Values
 from valuetree.commands.compare import run_comparison
-from valuetree.config.pipeline import plan_run
-from valuetree.workflows.running import check_stages, run_trainings
+from valuetree.commands.fit_critic import critic_settings
+from valuetree.commands.train import run_training
+from valuetree.config.pipeline import Training, plan_run
+from valuetree.config.sweeps import Comparison
+from valuetree.errors import ValuetreeError
+from valuetree.rewards.specs import stored_reward
+from valuetree.runtime.console import say
+from valuetree.runtime.files import refuse_missing_folder
+from valuetree.storage.checkpoints import BEST, REFIT, Checkpoint, checkpoints_in, open_checkpoint
+from valuetree.storage.manifest import Manifest
+from valuetree.storage.runs import copy_run, may_delete
+from valuetree.train.job import check_job
+from valuetree.train.settings import CriticSettings, FitSettings
+from valuetree.workflows.preflight import check_results_folder, read_rows
 
 
-def check(config: Values, flags: Values) -> tuple[Values, Values]:
-    return config, flags
+class Pipeline(NamedTuple):
+    """What `run` does, in order."""
+
+    trainings: list[Training]
+    comparison: Comparison
 
 
-def run(checked: tuple[Values, Values]) -> None:
-    config, flags = checked
+def check(config: Values, flags: Values) -> Pipeline:
+    """Refuse now whatever any training or the comparison would refuse before loading models."""
     trainings, comparison = plan_run(config, flags)
-    check_stages(trainings, comparison)
-    run_trainings(trainings)
-    run_comparison(comparison)
+    fits = [settings for training in trainings for settings in _fits(training)]
+    planned = _check_fits(fits)
+    _check_comparison(comparison, planned)
+    _refuse_lost_inputs(fits, comparison, planned)
+    return Pipeline(trainings, comparison)
 
 
+def run(pipeline: Pipeline) -> None:
+    """Run whatever is not yet finished."""
+    for number, training in enumerate(pipeline.trainings, 1):
+        say(f"training {number}/{len(pipeline.trainings)}: {training.settings.output_dir}")
+        _train(training)
+    run_comparison(pipeline.comparison)
+
+
+def _train(training: Training) -> None:
+    from valuetree.runtime.processes import World
+
+    settings = training.settings
+    if training.continues:
+        World(settings.loading.device).on_main(partial(_branch, training.continues, settings))
+        output = settings.output.model_copy(update={"overwrite": False})
+        settings = settings.model_copy(update={"resume": True, "output": output})
+    run_training(settings)
+    if training.refit is not None:
+        run_training(critic_settings(training.refit))
+
+
+def _branch(source: Path, settings: FitSettings) -> None:
+    folder = Path(settings.output_dir)
+    if settings.output.overwrite or not checkpoints_in(folder):
+        copy_run(source, folder)
+
+
+def _fits(training: Training) -> Iterator[FitSettings]:
+    """A training's settings, and its refit's as far as they are known before it has run."""
+    settings = training.settings
+    yield settings
+    if training.refit is not None:
+        defaults = {
+            "output_dir": Path(settings.output_dir, REFIT),
+            "reward": training.refit.get("reward") or stored_reward(settings.reward),
+        }
+        yield CriticSettings.parse(defaults | training.refit)
+
+
+def _check_fits(fits: Sequence[FitSettings]) -> dict[Path, Checkpoint]:
+    """Returns a stand-in for each checkpoint that they will write, by the folder that names it."""
+    planned: dict[Path, Checkpoint] = {}
+    for settings in fits:
+        if settings.critic_run and Path(settings.critic_run).resolve() not in planned:
+            open_checkpoint(settings.critic_run)
+        check_job(settings)
+        folder = Path(settings.output_dir).resolve()
+        if folder in planned:
+            raise ValuetreeError(
+                f"two trainings would write to {folder}: give each its own name, "
+                "and give fit-critic no output_dir"
+            )
+        known: dict[str, Any] = {"reward": settings.reward}
+        stand_in = Checkpoint(folder / "checkpoints/planned", Manifest.model_construct(**known))
+        planned[folder] = stand_in
+        if settings.eval_prompts:
+            planned[folder / BEST] = stand_in
+    return planned
+
+
+def _check_comparison(comparison: Comparison, planned: Mapping[Path, Checkpoint]) -> None:
+    check_results_folder(Path(comparison.settings.output_dir))
+    comparison, _ = read_rows(comparison, planned)
+    for name in _models_of(comparison):
+        path = Path(name).resolve()
+        if not planned.keys() & {path, *path.parents}:
+            refuse_missing_folder(name)
+
+
+def _models_of(comparison: Comparison) -> list[str]:
+    scoring = comparison.scoring
+    names = [scoring.fluency_model, scoring.coherence_model, scoring.mauve_model]
+    for entry in comparison.entries:
+        names += [entry.decode.model, entry.decode.critic, getattr(entry.method, "amateur", None)]
+    return [name for name in names if name]
+
+
+def _refuse_lost_inputs(
+    fits: Sequence[FitSettings], comparison: Comparison, planned: Mapping[Path, Checkpoint]
+) -> None:
+    """An overwritten run keeps only the checkpoints that its new training ends with."""
+    rows = [entry.decode.checkpoint for entry in comparison.entries]
+    for index, settings in enumerate(fits):
+        if not settings.output.overwrite:
+            continue
+        folder = Path(settings.output_dir)
+        last = (folder / f"checkpoints/step-{settings.last_step:06d}").resolve()
+        later = [name for fit in fits[index + 1 :] for name in (fit.model, fit.critic_run)]
+        for name in filter(None, [*later, *rows, *_models_of(comparison)]):
+            path = Path(name).resolve()
+            is_rewritten = path in planned or path.is_relative_to(last)
+            if may_delete(folder, path) and not is_rewritten:
+                raise ValuetreeError(
+                    f"--overwrite would delete {name} before it is used: copy it out of {folder}"
+                )

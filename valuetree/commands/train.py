@@ -1,19 +1,149 @@
-"""`valuetree train`."""
+"""`valuetree train`: check the input, load the models, and run the stages."""
 
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from valuetree.commands import Values
 from valuetree.config.layers import complete, layered, values_for
+from valuetree.config.settings import ModelSettings
+from valuetree.errors import ValuetreeError, out_of_memory
+from valuetree.rewards.specs import load_reward
+from valuetree.runtime.console import say, warn
+from valuetree.runtime.files import read_json
 from valuetree.runtime.settings import show_settings
-from valuetree.train.settings import PpoSettings
-from valuetree.workflows.training import run_training
+from valuetree.storage.checkpoints import Checkpoint, checkpoints_in, open_checkpoint
+from valuetree.storage.runs import LOCK
+from valuetree.train.job import TrainingJob, check_job
+from valuetree.train.settings import FitSettings, PpoSettings
+
+if TYPE_CHECKING:
+    from valuetree.runtime.processes import World
+    from valuetree.session import Session
+    from valuetree.train.trainer import TrainingInputs
+
+_MEMORY_REMEDY = "lower --batch_size, --max_new_tokens or --lora_r, or use --gradient_checkpointing"
 
 
-def check(config: Values, flags: Values) -> tuple[Values, Values]:
-    return config, flags
+def check(config: Values, flags: Values) -> TrainingJob:
+    """The training that the config and the flags describe."""
+    values = complete(layered(values_for("train", config), flags))
+    return check_training(PpoSettings.parse(values))
 
 
-def run(checked: tuple[Values, Values]) -> None:
-    config, flags = checked
-    run_training(PpoSettings.parse(complete(layered(values_for("train", config), flags))), announce=show_settings)
+def check_training(settings: FitSettings, **in_memory: Any) -> TrainingJob:
+    """Check a training that is about to run. `in_memory` is as `check_job` takes it."""
+    job = check_job(settings, **in_memory)
+    if settings.critic_run:
+        open_checkpoint(settings.critic_run)
+    for name in settings.unused:
+        warn(f"--{name} does nothing without --critic_steps")
+    show_settings(settings)
+    return job
 
 
+def run_training(settings: FitSettings, **in_memory: Any) -> Path:
+    """Check a training and run it. Returns its run directory."""
+    run(check_training(settings, **in_memory))
+    return Path(settings.output_dir)
+
+
+def run(job: TrainingJob) -> None:
+    """Train, or resume, to the last step."""
+    from valuetree.runtime.processes import World
+    from valuetree.train import start
+    from valuetree.train.loop import train
+    from valuetree.train.trainer import Trainer
+
+    world = World(job.settings.loading.device)
+    folder = Path(job.settings.output_dir)
+    with out_of_memory(_MEMORY_REMEDY), world.writing(folder, folder / LOCK):
+        is_resumed = job.settings.resume and checkpoints_in(folder)
+        latest = open_checkpoint(folder) if is_resumed else None
+        settings = _placed(job.settings, world, latest)
+        model = settings.model and start.surviving_model(settings.model, folder, latest)
+        if job.model is not None:
+            model = world.on_main(
+                lambda: start.store_model(job.model, job.tokenizer, folder, latest)
+            )
+        settings = settings.model_copy(update={"model": model})
+        session = _session(settings, world)
+        settings = _as_the_models_need(settings, session, world)
+        with start.held_policy(session.checkpoint, folder, world) as policy_folder:
+            inputs = _load(replace(job, settings=settings), session, world, latest)
+            train(Trainer(settings, replace(inputs, policy_folder=policy_folder), world))
+
+
+def _placed(settings: FitSettings, world: "World", latest: Checkpoint | None) -> FitSettings:
+    """The settings, with this process's device and a dtype for it. A resumed run keeps its own."""
+    stored = read_json(latest.run / "run.json")["identity"] if latest else {}
+    loading = world.place(settings.loading, stored.get("dtype"))
+    if loading.dtype == "float16":
+        raise ValuetreeError(
+            "training in float16 overflows: set accelerate's mixed_precision to bf16, "
+            "or pass --dtype"
+        )
+    sharding = f", sharded over {world.size} processes" if world.fsdp else ""
+    say(f"training on {loading.device} in {loading.dtype}{sharding}")
+    return settings.model_copy(update={"loading": loading})
+
+
+def _session(settings: FitSettings, world: "World") -> "Session":
+    from valuetree.session import Session
+
+    source = settings.loading.flat()
+    source.update(model=settings.model, checkpoint=settings.policy_run, critic=settings.critic_run)
+    if world.fsdp:  # The whole model stays on the host, and each process moves only its shard.
+        source["device"] = "cpu"
+    return Session(ModelSettings.parse(source))
+
+
+def _as_the_models_need(settings: FitSettings, session: "Session", world: "World") -> FitSettings:
+    """An earlier run decides whether the critic is an adapter, and whether weights are 4-bit."""
+    from valuetree.models.loading import adapter_config
+
+    if session.critic_checkpoint:
+        is_adapter = adapter_config(str(session.critic_checkpoint.path / "critic")) is not None
+        if settings.critic_run and is_adapter != settings.lora:
+            raise ValuetreeError(
+                f"--critic was trained with --lora {str(is_adapter).lower()}: use the same here"
+            )
+        settings = settings.model_copy(update={"lora": is_adapter})
+    if not session.in_4bit:
+        return settings
+    if world.fsdp or not settings.lora:
+        raise ValuetreeError(
+            "--load_in_4bit trains LoRA on whole models: drop it, or FSDP and --lora false"
+        )
+    loading = settings.loading.model_copy(update={"load_in_4bit": True})
+    return settings.model_copy(update={"loading": loading})
+
+
+def _load(
+    job: TrainingJob, session: "Session", world: "World", latest: Checkpoint | None
+) -> "TrainingInputs":
+    from valuetree.train import start
+    from valuetree.train.trainer import TrainingInputs
+
+    settings = job.settings
+    reward = load_reward(job.reward, settings.loading)
+    inputs = TrainingInputs(session.policy, session.tokenization, job.prompts, reward, job.held_out)
+    if session.checkpoint:
+        inputs = replace(inputs, kl_coef=session.checkpoint.manifest.kl_coef)
+
+    earlier = session.critic_checkpoint
+    is_named = bool(settings.critic_run)
+    critic_base = None
+    if earlier and (is_named or not latest or not start.began_afresh(latest)):
+        inherited = start.inherit(earlier, reward, is_named)
+        if inherited.critic:
+            inputs = replace(inputs, critic=session.critic, scale=inherited.scale)
+            critic_base = None if earlier.critic_base == session.base_name else earlier.critic_base
+
+    models = (session.base_name, session.reference_name, critic_base)
+    base, reference, critic_base = world.on_main(
+        lambda: start.manifest_names(models, Path(settings.output_dir), latest)
+    )
+    return replace(
+        inputs, base_model=str(base), reference_model=str(reference), critic_base_model=critic_base
+    )

@@ -3,12 +3,7 @@
 from typing import Any
 
 from valuetree.config.settings import TableFormat
-from valuetree.runtime.settings import (
-    Count,
-    Loading,
-    Output,
-    Width,
-)
+from valuetree.runtime.settings import Count, Loading, Output, Width
 
 
 class RunSettings(Loading, Output, TableFormat):
@@ -17,9 +12,9 @@ class RunSettings(Loading, Output, TableFormat):
     output_dir: str
     """Gets a run directory for each training, and results/."""
     trainings: dict[str, dict[str, Any]] | None = None
-    """In a config: each training's name and changes to the train section. By default, that section alone."""
+    """In a config: each training's name and its changes to the train section; by default one."""
     prompts: str | None = None
-    """The folder that fills {prompts} in the config; where it has no such blank, the comparison's prompts."""
+    """The folder that fills {prompts} in the config, or else the comparison's prompts."""
     limit: Count | None = None
     """Compare on only this many prompts."""
     samples: Width | None = None
@@ -30,5 +25,3 @@ class RunSettings(Loading, Output, TableFormat):
     """Per device. It changes only speed and memory."""
     seed: int | None = None
     """Fixes the trainings and every sample."""
-
-

@@ -1,0 +1,91 @@
+"""A training, checked as far as it can be without a model. Nothing here imports torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from valuetree.data.prompts import Prompt, as_chats, read_prompts
+from valuetree.errors import ValuetreeError
+from valuetree.rewards.parsing import FORMS, parse_spec
+from valuetree.rewards.specs import Spec, runs_code, stored_terms
+from valuetree.storage.checkpoints import is_run, open_checkpoint
+from valuetree.storage.runs import may_delete, refuse_to_clobber
+from valuetree.train.settings import FitSettings
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    """A training's settings, with its prompts read."""
+
+    settings: FitSettings
+    prompts: Sequence[Prompt]
+    held_out: Sequence[Prompt]
+    reward: Spec
+    model: Any = None
+    tokenizer: Any = None
+    """These two stand in for `settings.model`, if it is already in memory."""
+
+
+def check_job(
+    settings: FitSettings,
+    prompts: Sequence[Prompt] | None = None,
+    reward: Spec | None = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    eval_prompts: Sequence[Prompt] = (),
+) -> TrainingJob:
+    """Refuse what can be refused. Objects in memory stand in for the settings of the same name."""
+    if not settings.model and not settings.policy_run:
+        raise ValuetreeError("--model is required, or a preset such as --config demo")
+    if model is not None and tokenizer is None:
+        raise ValuetreeError("a model in memory needs its tokenizer too")
+    if reward is None:
+        reward = _named_reward(settings)
+    run = Path(settings.output_dir)
+    refuse_to_clobber(run, settings.resume, settings.output.overwrite)
+    for name in _sources(settings):
+        if may_delete(run, name):
+            raise ValuetreeError(
+                f"the run starts from {name}, which it would delete: choose another --output_dir"
+            )
+    prompts = prompts or [
+        prompt for name in settings.prompts for prompt in read_prompts(name, settings.selection)
+    ]
+    held_out = as_chats(eval_prompts or _read_held_out(settings), settings.chat)
+    return TrainingJob(
+        settings, as_chats(prompts, settings.chat), held_out, reward, model, tokenizer
+    )
+
+
+def _sources(settings: FitSettings) -> list[str]:
+    """The names of the models, checkpoints and prompts that a training reads."""
+    runs = [
+        str(open_checkpoint(name).path) if is_run(Path(name)) else name
+        for name in (settings.policy_run, settings.critic_run)
+        if name
+    ]
+    names = [settings.model, *runs, *settings.prompts, settings.eval_prompts]
+    return [name for name in names if name]
+
+
+def _named_reward(settings: FitSettings) -> Spec:
+    """A run's own reward is loaded by its stored parts, since its name may not parse as they do."""
+    if not settings.reward:
+        raise ValuetreeError(f"--reward is needed: {FORMS}")
+    if settings.policy_run and is_run(Path(settings.policy_run)):
+        manifest = open_checkpoint(settings.policy_run).manifest
+        stored = manifest.reward, manifest.reward_terms
+        if settings.reward == manifest.reward and not runs_code(*stored):
+            return stored_terms(*stored)
+    return parse_spec(settings.reward)
+
+
+def _read_held_out(settings: FitSettings) -> Sequence[Prompt]:
+    if settings.eval_prompts:
+        # --limit and --offset choose the training's rows alone.
+        whole_file = settings.selection.model_copy(update={"limit": None, "offset": 0})
+        return read_prompts(settings.eval_prompts, whole_file)
+    if settings.eval_steps != FitSettings.model_fields["eval_steps"].default:
+        raise ValuetreeError("--eval_steps needs --eval_prompts")
+    return ()
