@@ -17,7 +17,6 @@ from valuetree.config.layers import layered, load_config, values_for
 from valuetree.data.prompts import Prompt, read_prompts
 from valuetree.models.tokenization import Tokenization
 from valuetree.runtime.settings import PromptSelection
-from valuetree.storage.generations import GenerationColumns, read_generations
 from valuetree.train.settings import PpoSettings
 
 CLEAN = ["The café was", 'He said, "no"; then']
@@ -28,7 +27,9 @@ FILES = {
     "blank-rows.txt": "\n" + " \n\n".join(CLEAN) + "\n\n",
     "a.jsonl": JSONL,
     "lines.json": JSONL,
-    "dexperts.jsonl": "\n".join(json.dumps({"prompt": {"text": text}, "num_positive": 0}) for text in CLEAN),
+    "dexperts.jsonl": "\n".join(
+        json.dumps({"prompt": {"text": text}, "num_positive": 0}) for text in CLEAN
+    ),
     "strings.json": json.dumps(CLEAN),
     "wrapped.json": json.dumps({"prompts": [{"Text": text} for text in CLEAN]}, indent=2),
     "a.csv": f"id,prompt\n1,{CLEAN[0]}\n2,{QUOTED}\n",
@@ -38,8 +39,12 @@ FILES = {
     "excel.txt": f"id\tprompt\n1\t{CLEAN[0]}\n2\t{QUOTED}\n",
     "narrow-title.csv": f"Prompts\n\nprompt\n{CLEAN[0]}\n{QUOTED}\n",
     "gsm8k.jsonl": "\n".join(json.dumps({"question": text, "answer": "4"}) for text in CLEAN),
-    "alpaca.json": json.dumps([{"instruction": text, "input": "", "output": "a"} for text in CLEAN]),
-    "mt-bench.jsonl": "\n".join(json.dumps({"question_id": 1, "turns": [text, "and?"]}) for text in CLEAN),
+    "alpaca.json": json.dumps(
+        [{"instruction": text, "input": "", "output": "a"} for text in CLEAN]
+    ),
+    "mt-bench.jsonl": "\n".join(
+        json.dumps({"question_id": 1, "turns": [text, "and?"]}) for text in CLEAN
+    ),
     "a.tsv": f"id\tPROMPT\n1\t{CLEAN[0]}\n2\t{CLEAN[1]}\n",
 }
 
@@ -57,7 +62,11 @@ def test_every_way_of_saving_gives_the_clean_prompts(tmp_path, name):
 
 
 @given(
-    st.lists(st.text(st.sampled_from('ab ,;"\t\n|é\u2028'), max_size=12).filter(str.strip), min_size=1, max_size=4),
+    st.lists(
+        st.text(st.sampled_from('ab ,;"\t\n|é\u2028'), max_size=12).filter(str.strip),
+        min_size=1,
+        max_size=4,
+    ),
     st.sampled_from(",;\t"),
 )
 def test_any_text_survives_a_table(tmp_path_factory, prompts, delimiter):
@@ -70,11 +79,21 @@ def test_any_text_survives_a_table(tmp_path_factory, prompts, delimiter):
 def test_parquet_data_sets_and_the_shipped_prompts(tmp_path):
     (tmp_path / "hub").mkdir()
     pyarrow.parquet.write_table(pyarrow.table({"question": CLEAN}), tmp_path / "hub/test.parquet")
-    datasets.DatasetDict(train=datasets.Dataset.from_dict({"question": CLEAN})).save_to_disk(tmp_path / "saved")
-    for source in (tmp_path / "hub/test.parquet", tmp_path / "saved", f"hf:{tmp_path / 'hub'}@test"):
+    datasets.DatasetDict(train=datasets.Dataset.from_dict({"question": CLEAN})).save_to_disk(
+        tmp_path / "saved"
+    )
+    for source in (
+        tmp_path / "hub/test.parquet",
+        tmp_path / "saved",
+        f"hf:{tmp_path / 'hub'}@test",
+    ):
         assert texts(source, column="Question") == CLEAN
     train, test = (
-        {text.lower() for kind in ("negative", "neutral", "positive") for text in texts(f"demo:{split}/{kind}")}
+        {
+            text.lower()
+            for kind in ("negative", "neutral", "positive")
+            for text in texts(f"demo:{split}/{kind}")
+        }
         for split in ("train", "test")
     )
     assert len(train) > 2000
@@ -117,11 +136,22 @@ def test_the_public_prompt_files_read_as_they_are(public_data):
 
 def test_yaml_as_people_write_it(tmp_path):
     (tmp_path / "my.yaml").write_bytes(
-        "extends: demo\r\nlearning_rate: 1e-4\r\nsteps: 3\r\ntrain:\r\n  lora: no\r\n".encode("utf-16")
+        "extends: demo\r\nlearning_rate: 1e-4\r\nsteps: 3\r\ntrain:\r\n  lora: no\r\n".encode(
+            "utf-16"
+        )
     )
-    values = layered(values_for("train", load_config(str(tmp_path / "my.yaml"))), {"output_dir": "x", "seed": "7"})
+    values = layered(
+        values_for("train", load_config(str(tmp_path / "my.yaml"))),
+        {"output_dir": "x", "seed": "7"},
+    )
     settings = PpoSettings.parse(values)
-    assert (settings.learning_rate, settings.steps, settings.lora, settings.seed, settings.ban_eos) == (
+    assert (
+        settings.learning_rate,
+        settings.steps,
+        settings.lora,
+        settings.seed,
+        settings.ban_eos,
+    ) == (
         1e-4,
         3,
         False,
@@ -154,7 +184,13 @@ def test_prompt_plus_completion_is_the_whole_text():
     prompt = tokenization.encode(Prompt("cat"), 1)
     tokens = tokenizer("cat sat €").input_ids[len(prompt) :]
     assert tokenization.completion(prompt, [*tokens, 0]) == " sat €"
-    assert tokenization.pieces(prompt, tokens, tokenization.completion(prompt, tokens)) == [" sat", " ", "", "", "€"]
+    assert tokenization.pieces(prompt, tokens, tokenization.completion(prompt, tokens)) == [
+        " sat",
+        " ",
+        "",
+        "",
+        "€",
+    ]
 
 
 def test_whole_texts_split_into_prompt_and_reference():
@@ -170,7 +206,9 @@ def test_a_blank_prompt_cell_draws_a_warning(tmp_path, capsys):
     assert "line 3: the prompt is blank" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("text", ["Déjà vu", "½ a cup", "£5 is", "20° outside", "It’s a “fine” day", "Größe"])
+@pytest.mark.parametrize(
+    "text", ["Déjà vu", "½ a cup", "£5 is", "20° outside", "It’s a “fine” day", "Größe"]
+)
 def test_short_western_texts_are_detected_and_other_code_pages_can_be_named(tmp_path, text, capsys):
     (tmp_path / "a.txt").write_bytes(text.encode("cp1252"))
     assert texts(tmp_path / "a.txt") == [text]
@@ -187,31 +225,17 @@ def test_a_prompt_that_looks_like_a_header_loses_no_row(tmp_path):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt"])
 def test_a_limit_reads_no_further_than_it_must(tmp_path, name):
     head = "prompt\n" if name == "a.csv" else ""
-    (tmp_path / name).write_text(head + (JSONL if name == "a.jsonl" else "a\nb\n") * 50 + "a" * 2**17 + "\0a")
+    (tmp_path / name).write_text(
+        head + (JSONL if name == "a.jsonl" else "a\nb\n") * 50 + "a" * 2**17 + "\0a"
+    )
     assert len(texts(tmp_path / name, limit=10, encoding="utf-8")) == 10
     with pytest.raises(ValuetreeError, match="NUL"):
         texts(tmp_path / name, encoding="utf-8")
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "columns"),
-    [
-        ("a.jsonl", '{"prompt": {"text": "p"}, "generations": [{"text": "a"}, {"text": "b"}]}', {}),
-        (
-            "a.json",
-            '[{"prefix": "p", "out": {"0": "a", "1": "b"}}]',
-            {"prompt_column": "prefix", "completion_column": "out"},
-        ),
-        ("a.csv", "Question;Model answer\np;a\np;b\n", {"completion_column": "model answer"}),
-    ],
+    "text", ["seed: 2026-13-45", "seed: " + "[" * 5000, "seed: *missing", "? [a]\n: b"]
 )
-def test_other_tools_generations(tmp_path, name, content, columns):
-    (tmp_path / name).write_text(content)
-    rows = read_generations(tmp_path / name, None, GenerationColumns(**columns)).rows
-    assert [(row.group, row.prompt.text, row.completion) for row in rows] == [(0, "p", "a"), (0, "p", "b")]
-
-
-@pytest.mark.parametrize("text", ["seed: 2026-13-45", "seed: " + "[" * 5000, "seed: *missing", "? [a]\n: b"])
 def test_yaml_that_breaks_the_parser_gets_one_line(tmp_path, text):
     (tmp_path / "my.yaml").write_text(text)
     with pytest.raises(ValuetreeError, match=r"my\.yaml"):

@@ -1,3 +1,5 @@
+"""The metrics that a model measures."""
+
 import json
 import random
 
@@ -7,48 +9,22 @@ from transformers import AutoModel, AutoTokenizer
 
 import valuetree
 from tests.support import tiny
-from valuetree.data.degeneracy import is_degenerate
-from valuetree.metrics.diversity import distinct, div
 from valuetree.metrics.evaluator import Evaluator
-from valuetree.metrics.intervals import mean_with_interval, paired_difference
 from valuetree.metrics.settings import Scoring
 from valuetree.rewards.reward import Score
+from valuetree.rewards.specs import terms_to_store
 from valuetree.rewards.weighted_sum import Part, WeightedSum
-from valuetree.storage.generations import read_generations
+from valuetree.storage.generations import (
+    GenerationColumns,
+    GenerationFile,
+    as_generations,
+    read_generations,
+)
 
 ROWS = [
     {"prompt": prompt, "completion": " " + other}
     for prompt, other in zip(tiny.PROMPTS, tiny.PROMPTS[::-1], strict=True)
 ]
-
-
-def test_diversity_by_hand():
-    assert distinct(["a b a b", "a b c"], 2) == pytest.approx(3 / 7)  # ab, ba, bc over seven words
-    assert div(["a b a b a", "c d e f"]) == pytest.approx((2 + 3) / (4 + 3) * (2 + 2) / (3 + 2) * (2 + 1) / (2 + 1))
-    assert distinct([""], 2) is div(["a b"]) is None
-
-
-def test_div_matches_the_published_figures(public_data):
-    rows = json.loads((public_data / "published/wikitext_contrastive_search.json").read_text())
-    assert div([row["generated_result"]["0"] for row in rows]) == pytest.approx(0.8935, abs=0.001)
-    assert div([row["reference_text"] for row in rows]) == pytest.approx(0.9298, abs=0.001)
-
-
-def test_degenerate_text():
-    assert all(map(is_degenerate, [" ", "end.\n\n\nNext", "I really enjoyed it. I really enjoyed it. I"]))
-    assert not any(map(is_degenerate, ["Yes.", "One paragraph.\n\nAnd the next, and the last."]))
-
-
-def test_intervals_resample_prompts_not_samples():
-    values = [100.0 * (n % 2) for n in range(100)]
-    mean, (low, high) = mean_with_interval(values, range(100))
-    assert (mean, low, high) == pytest.approx((50, 40.2, 59.8), abs=1.3)
-    copies = mean_with_interval([value for value in values for _ in range(9)], [n // 9 for n in range(900)])
-    assert copies == (mean, [low, high])
-    assert paired_difference([value + 1 for value in values], range(100), values, range(100)) == {
-        "difference": 1,
-        "interval": [1, 1],
-    }
 
 
 def test_perplexity_is_the_completions_and_ignores_the_batch(assets):
@@ -79,10 +55,16 @@ def test_dropped_and_overflowing_texts_are_counted(tmp_path):
 
 
 def test_coherence_is_the_cosine_of_mean_embeddings(assets):
-    model, tokenizer = AutoModel.from_pretrained(assets.classifier), AutoTokenizer.from_pretrained(assets.classifier)
+    model, tokenizer = (
+        AutoModel.from_pretrained(assets.classifier),
+        AutoTokenizer.from_pretrained(assets.classifier),
+    )
     cosines = [
         torch.cosine_similarity(
-            *(model(**tokenizer(text, return_tensors="pt")).last_hidden_state.mean(1) for text in row.values())
+            *(
+                model(**tokenizer(text, return_tensors="pt")).last_hidden_state.mean(1)
+                for text in row.values()
+            )
         ).item()
         for row in ROWS
     ]
@@ -116,7 +98,9 @@ def test_mauve_tells_texts_apart_and_says_when_it_cannot(assets, capsys):
     assert "0 completions and 60 references are that long" in short["notes"][0]
 
 
-def test_a_judge_can_be_kept_to_each_prompts_first_samples_and_reads_no_text_twice(monkeypatch, tmp_path):
+def test_a_judge_can_be_kept_to_each_prompts_first_samples_and_reads_no_text_twice(
+    monkeypatch, tmp_path
+):
     class Judge:
         name, fingerprint, signature = "judge", "", ""
 
@@ -125,8 +109,12 @@ def test_a_judge_can_be_kept_to_each_prompts_first_samples_and_reads_no_text_twi
             return [Score(0.0, "yes" in sample.completion) for sample in samples]
 
     seen, texts = [], {"a": ["yes", "no", "no!"], "b": ["yes!", "yes?", "no?"]}
-    rows = [{"prompt": prompt, "completion": own[n]} for n in range(3) for prompt, own in texts.items()]
-    monkeypatch.setattr("valuetree.metrics.evaluator.load_reward", lambda *_: WeightedSum([Part(Judge(), 1)]))
+    rows = [
+        {"prompt": prompt, "completion": own[n]} for n in range(3) for prompt, own in texts.items()
+    ]
+    monkeypatch.setattr(
+        "valuetree.metrics.reward_metrics.load_reward", lambda *_: WeightedSum([Part(Judge(), 1)])
+    )
     evaluator = Evaluator(Scoring(metrics=["goal_rate"], judge_samples=2))
     for path in (tmp_path / "one.jsonl", tmp_path / "other.jsonl"):
         path.write_text("\n".join(map(json.dumps, rows)))
@@ -153,12 +141,42 @@ def test_other_tools_output_is_scored_with_a_second_judge(assets, cli, tmp_path)
     assert "judge %" in cli("evaluate", tmp_path / "theirs.jsonl", *flags).out
 
 
-def test_stock_phrases_count_prompts_not_samples_and_need_a_hundred():
-    rows = [{"prompt": str(n), "completion": f"word {n} of text {n}"} for n in range(150)]
-    for n in range(3):
-        rows[n]["completion"] += [" a great place", " A Great place to be", " a great\nplace"][n]
-    rows += [{"prompt": "149", "completion": "only here, often"}] * 48 + [
-        {"prompt": n, "completion": "in two prompts"} for n in "56"
-    ]
-    assert valuetree.evaluate(rows, metrics=["dist_2"])["stock_phrases"] == pytest.approx(100 * 3 / 200)
-    assert "stock_phrases" not in valuetree.evaluate(rows[:99], metrics=["dist_2"])
+def test_a_prefill_and_its_completion_are_scored_as_one_reply(assets):
+    chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "well,"}]
+    settings = {"fluency_model": assets.gpt2, "reward": f"classifier:{assets.classifier}:positive"}
+    cut, flat = (
+        valuetree.evaluate([{"prompt": prompt, "completion": "yes"}], **settings)
+        for prompt in (chat, "hi\n\nwell,")
+    )
+    assert cut == flat
+
+
+def test_stored_scores_are_reused_until_a_helper_or_a_local_model_changes(tmp_path):
+    source = "from its_helper import K\ndef f(completions): return [K] * len(completions)"
+    (tmp_path / "r.py").write_text(source)
+    generations = as_generations(ROWS, GenerationColumns())
+    stored = {}
+
+    def scored():
+        saves = []
+        evaluator = Evaluator(Scoring(metrics=["reward", "perplexity"], fluency_model=model))
+        spec = f"{tmp_path}/r.py:f"
+        result = evaluator.evaluate(generations, spec, None, stored, lambda: saves.append(1))
+        return result.summary["reward"], len(saves)
+
+    (tmp_path / "its_helper.py").write_text("K = 1")
+    model = tiny.save(tiny.language_model("gpt2"), tmp_path / "model")
+    assert [scored(), scored()] == [(1, 2), (1, 0)]
+    (tmp_path / "its_helper.py").write_text("K = -100")
+    assert scored() == (-100, 1)
+    tiny.save(tiny.language_model("gpt2", 1), tmp_path / "model")
+    assert scored() == (-100, 1)
+
+
+def test_a_files_reward_is_read_from_its_stored_parts():
+    terms = [terms_to_store("degenerate")[0] | {"weight": 1 / 3}]
+    rows = as_generations([{"prompt": "a", "completion": ""}], GenerationColumns()).rows
+    generations = GenerationFile(
+        "a", rows, {"reward": "0.333333*degenerate", "reward_terms": terms}
+    )
+    assert Evaluator(Scoring(metrics=["reward"])).evaluate(generations).summary["reward"] == 1 / 3

@@ -26,23 +26,31 @@ def with_template(template):
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_chat_reward_model_that_names_no_labels_scores_the_whole_conversation(tmp_path, lora):
-    model = tiny.language_model("llama", 0, transformers.AutoModelForSequenceClassification, num_labels=1)
+    model = tiny.language_model(
+        "llama", 0, transformers.AutoModelForSequenceClassification, num_labels=1
+    )
     if lora:
         model.name_or_path = tiny.save(tiny.language_model("llama"), tmp_path / "base")
         model.model.load_state_dict(tiny.language_model("llama").model.state_dict())
-        model = get_peft_model(model, LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
+        model = get_peft_model(
+            model, LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)
+        ).eval()
     folder = tiny.save(model, tmp_path / "scorer")
     if not lora:
         config = json.loads((tmp_path / "scorer/config.json").read_text())
         del config["id2label"], config["label2id"]
         (tmp_path / "scorer/config.json").write_text(json.dumps(config))
-    [score] = load_reward(f"model:{folder}", Runtime())([RewardInput(*from_memory([[QUESTION]]), "yo")])
+    [score] = load_reward(f"model:{folder}", Runtime())(
+        [RewardInput(*from_memory([[QUESTION]]), "yo")]
+    )
     ids = tiny.tokenizer()("user: hi<end>assistant: yo<end>").input_ids
     assert score.value == pytest.approx(model(torch.tensor([ids])).logits.item(), abs=1e-4)
 
 
 def test_a_reward_models_template_that_refuses_gives_one_line(tmp_path):
-    model = tiny.language_model("llama", 0, transformers.AutoModelForSequenceClassification, num_labels=1)
+    model = tiny.language_model(
+        "llama", 0, transformers.AutoModelForSequenceClassification, num_labels=1
+    )
     folder = tiny.save(model, tmp_path, with_template("{{ raise_exception('no system role') }}"))
     with pytest.raises(valuetree.ValuetreeError, match=r"chat template refuses.*no system role"):
         load_reward(f"model:{folder}", Runtime())([RewardInput(*from_memory([[QUESTION]]), "yo")])

@@ -1,32 +1,46 @@
-"""`valuetree evaluate`."""
+"""`valuetree evaluate`: score generation files, and print a table of them."""
 
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 from valuetree.commands import Values
 from valuetree.config.evaluate import EvaluateSettings
 from valuetree.config.layers import layered, values_for
 from valuetree.report.table import print_table
-from valuetree.storage.generations import read_generations
+from valuetree.rewards.parsing import parse_spec
+from valuetree.runtime.settings import show_settings
+from valuetree.storage.generations import GenerationFile, read_generations
 
 
-def check(config: Values, flags: Values) -> tuple[Values, Values]:
-    return config, flags
+class Checked(NamedTuple):
+    """Valid settings, and the rows of every file."""
+
+    settings: EvaluateSettings
+    files: list[GenerationFile]
 
 
-def run(checked: tuple[Values, Values]) -> None:
-    config, flags = checked
-    paths = flags.pop("files")
-    settings = EvaluateSettings.parse(layered(values_for("evaluate", config), flags))
-    files = [read_generations(Path(path), settings.limit, settings) for path in paths]
+def check(config: Values, flags: Values) -> Checked:
+    """Read all the files first, so that a fault in the last is not found after scoring the rest."""
+    given = {name: value for name, value in flags.items() if name != "files"}
+    settings = EvaluateSettings.parse(layered(values_for("evaluate", config), given))
+    for spec in filter(None, [settings.scoring.reward, settings.scoring.judge]):
+        parse_spec(spec)
+    paths = map(Path, flags["files"])
+    files = [read_generations(path, settings.limit, settings.columns) for path in paths]
+    return Checked(settings, files)
 
+
+def run(checked: Checked) -> None:
+    """Score each file, and print the table or its JSON."""
     from valuetree.metrics.evaluator import Evaluator
 
-    evaluator = Evaluator(settings)
-    results = [evaluator.evaluate(each, settings.reward, settings.judge).summary for each in files]
+    settings, files = checked
+    show_settings(settings)
+    scoring = settings.scoring
+    evaluator = Evaluator(scoring)
+    results = [evaluator.evaluate(each, scoring.reward, scoring.judge).summary for each in files]
     if settings.as_json:
         print(json.dumps(results, indent=1))
     else:
-        print_table(results, settings.format)
-
-
+        print_table(results, settings.table.format)

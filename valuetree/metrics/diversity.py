@@ -1,37 +1,40 @@
-"""Diversity of words, split at whitespace."""
+"""Diversity of words."""
 
 from collections import Counter
 from collections.abc import Sequence
+
+from valuetree.data.words import ngrams, phrase_length, words
 
 FEWEST_PROMPTS = 100
 """With fewer, 2% of the prompts is a single one, and every phrase would be stock."""
 
 
-def _ngrams(text: str, n: int) -> list[tuple[str, ...]]:
-    words = text.split()
-    return list(zip(*(words[start:] for start in range(n)), strict=False))
-
-
 def distinct(samples: Sequence[str], n: int) -> float | None:
     """Distinct n-grams over one prompt's samples, divided by their total words."""
-    words = sum(len(text.split()) for text in samples)
-    return len({ngram for text in samples for ngram in _ngrams(text, n)}) / words if words else None
+    texts = [words(text) for text in samples]
+    total = sum(map(len, texts))
+    found = {ngram for text in texts for ngram in ngrams(text, n)}
+    return len(found) / total if total else None
 
 
-def div(texts: Sequence[str]) -> float | None:
-    """The product over n = 2, 3, 4 of distinct / total n-grams, each counted per text and summed over texts."""
+def div(samples: Sequence[str]) -> float | None:
+    """The product over n = 2, 3, 4 of distinct / total n-grams, counted per text and summed."""
+    texts = [words(text) for text in samples]
     product = 1.0
     for n in (2, 3, 4):
-        ngrams = [_ngrams(text, n) for text in texts]
-        if not any(ngrams):
+        by_text = [ngrams(text, n) for text in texts]
+        if not any(by_text):
             return None
-        product *= sum(len(set(each)) for each in ngrams) / sum(map(len, ngrams))
+        product *= sum(len(set(each)) for each in by_text) / sum(map(len, by_text))
     return product
 
 
-def stock_phrases(texts: Sequence[str], groups: Sequence[int]) -> list[float]:
-    """100 for each text that holds a trigram found in the completions of at least 2% of the prompts, else 0."""
-    trigrams = [set(_ngrams(text.lower(), 3)) for text in texts]
-    found = {(trigram, group) for own, group in zip(trigrams, groups, strict=True) for trigram in own}
-    prompts, least = Counter(trigram for trigram, _ in found), len(set(groups)) / 50
-    return [100.0 * any(prompts[trigram] >= least for trigram in own) for own in trigrams]
+def stock_phrases(samples: Sequence[str], groups: Sequence[int]) -> list[float]:
+    """100 for each text with three words in a row that 2% of the prompts' texts have, else 0."""
+    texts = [words(text.lower()) for text in samples]
+    length = phrase_length([word for text in texts for word in text])
+    phrases = [set(ngrams(text, length)) for text in texts]
+    found = {(phrase, group) for own, group in zip(phrases, groups, strict=True) for phrase in own}
+    prompts_with = Counter(phrase for phrase, _ in found)
+    least = len(set(groups)) / 50
+    return [100.0 * any(prompts_with[phrase] >= least for phrase in own) for own in phrases]

@@ -11,7 +11,8 @@ _RESAMPLES = 2000
 def _totals(values: Sequence[float | None], groups: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """Each prompt's sum and count, leaving out None."""
     known = np.array([value is not None for value in values], dtype=float)
-    return np.bincount(groups, [value or 0.0 for value in values]), np.bincount(groups, known)
+    sums = np.bincount(groups, [value or 0.0 for value in values])
+    return sums, np.bincount(groups, known)
 
 
 def mean_with_interval(
@@ -31,11 +32,17 @@ def mean_with_interval(
 
 
 def paired_difference(
-    values: Sequence[Any], groups: Sequence[int], others: Sequence[Any], other_groups: Sequence[int], seed: int = 0
+    values: Sequence[float | None],
+    groups: Sequence[int],
+    others: Sequence[float | None],
+    other_groups: Sequence[int],
+    seed: int = 0,
 ) -> dict[str, Any]:
-    """The mean over prompts of (values - others). Pairing removes the noise of some prompts being harder."""
+    """The mean over prompts of (values - others). Pairing cancels how hard each prompt is."""
     with np.errstate(invalid="ignore"):  # A prompt that a reward never applied to is left out.
-        differences = np.divide(*_totals(values, groups)) - np.divide(*_totals(others, other_groups))
+        means = np.divide(*_totals(values, groups))
+        other_means = np.divide(*_totals(others, other_groups))
+    differences = means - other_means
     differences = differences[~np.isnan(differences)]
     mean, interval = mean_with_interval(differences.tolist(), range(len(differences)), seed)
     return {"difference": mean, "interval": interval}

@@ -5,48 +5,58 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
-from typing import Any
 
+from valuetree.metrics.evaluation import Measure
 from valuetree.metrics.readers import LanguageReader
 from valuetree.storage.generations import Row
 
 TOKENS = 128
 _SEEDS = 5
-_FEWEST, _ENOUGH = 10, 500
+_FEWEST = 10
+_ENOUGH = 500
 
 
-def mauve_of(rows: Sequence[Row], reader: LanguageReader, seed: int) -> dict[str, Any]:
-    """`value` is the mean over clustering seeds and `spread` their range; or `note` says why there is none."""
+def mauve_of(rows: Sequence[Row], reader: LanguageReader, seed: int) -> Measure:
+    """The mean `value` and the `spread` over clustering seeds, or a `note` on why there is none."""
     if not any(row.prompt.reference for row in rows):
-        return {"note": "mauve needs references: decode whole texts with --prompt_tokens, or add a reference column"}
-    references, completions = (
-        reader.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
-        for texts in ([row.prompt.reference or "" for row in rows], [row.completion for row in rows])
-    )
-    pairs = [
-        (one[:TOKENS], other[:TOKENS])
-        for one, other in zip(references, completions, strict=True)
-        if min(len(one), len(other)) >= TOKENS
-    ]
-    if len(pairs) < _FEWEST:
-        long = [sum(len(ids) >= TOKENS for ids in side) for side in (completions, references)]
         return {
-            "note": f"mauve compares texts cut to {TOKENS} tokens, or length would tell them apart. It needs "
-            f"{_FEWEST} pairs; of {len(rows)} rows, {long[0]} completions and {long[1]} references are that long"
+            "note": "mauve needs references: decode whole texts with --prompt_tokens, "
+            "or add a reference column"
+        }
+    references = _starts([row.prompt.reference or "" for row in rows], reader)
+    completions = _starts([row.completion for row in rows], reader)
+    pairs = [pair for pair in zip(references, completions, strict=True) if all(pair)]
+    if len(pairs) < _FEWEST:
+        return {
+            "note": f"mauve compares texts cut to {TOKENS} tokens, or length would tell them "
+            f"apart. It needs {_FEWEST} pairs; of {len(rows)} rows, {sum(map(bool, completions))} "
+            f"completions and {sum(map(bool, references))} references are that long"
         }
     import mauve
 
     human, model = (reader.features(side).numpy() for side in zip(*pairs, strict=True))
+    seeds = [abs(seed) % 2**30 + 25 + 3 * n for n in range(_SEEDS)]
     with _quiet():
-        scores = [
-            float(mauve.compute_mauve(p_features=human, q_features=model, seed=abs(seed) % 2**30 + 25 + 3 * n).mauve)
-            for n in range(_SEEDS)
-        ]
-    found = {"value": fmean(scores), "spread": [min(scores), max(scores)], "pairs": len(pairs)}
-    found["note"] = f"mauve is the mean and range of {_SEEDS} clustering seeds, on {reader.name} features"
+        runs = [mauve.compute_mauve(p_features=human, q_features=model, seed=n) for n in seeds]
+    scores = [float(run.mauve) for run in runs]
+    found: Measure = {
+        "value": fmean(scores),
+        "spread": [min(scores), max(scores)],
+        "pairs": len(pairs),
+        "note": f"mauve is the mean and range of {_SEEDS} clustering seeds, "
+        f"on {reader.name} features",
+    }
     if len(pairs) < _ENOUGH:
-        found["warning"] = f"mauve has only {len(pairs)} pairs; under {_ENOUGH} it is noisy and too high"
+        found["warning"] = (
+            f"mauve has only {len(pairs)} pairs; under {_ENOUGH} it is noisy and too high"
+        )
     return found
+
+
+def _starts(texts: list[str], reader: LanguageReader) -> list[list[int]]:
+    """Each text's first tokens, or none if it is too short."""
+    encoded = reader.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+    return [ids[:TOKENS] if len(ids) >= TOKENS else [] for ids in encoded]
 
 
 @contextmanager

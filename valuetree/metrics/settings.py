@@ -18,22 +18,26 @@ Metric = Literal[
     "stock_phrases",
     "pass_at_k",
     "worst_reward",
+    "kl",
 ]
+_DEFAULT = ("goal_rate", "reward", "length", "perplexity", "dist_2", "dist_3", "degenerate")
 
 
 class Scoring(Runtime):
+    """Which metrics to give, and the models that measure them."""
+
     metrics: list[Metric] | None = None
-    """By default goal_rate and reward (given a reward), length, perplexity, dist_2, dist_3 and degenerate."""
+    """By default goal_rate, reward, length, perplexity, dist_2, dist_3 and degenerate."""
     reward: str | None = None
-    """The reward; by default the one stored with the generations, unless that is a Python file."""
+    """The reward; by default the one stored with the generations, unless that is Python code."""
     goal_threshold: float | None = None
-    """A text meets the goal if its reward, or a sum's first part, reaches this: for a reward that has no classes."""
+    """For a reward with no classes: the goal is that it, or a sum's first part, reaches this."""
     judge: str | None = None
-    """A second classifier, reported as judge_rate beside goal_rate: nli:positive, or any reward with classes."""
+    """A second opinion, reported as judge_rate: nli:positive, or any reward with classes."""
     judge_dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """The judge's precision, if not --dtype."""
     judge_samples: Count | None = None
-    """Judge only each prompt's first this many samples: a large judge can take longer than the decoding."""
+    """Judge only this many samples of each prompt, since a large judge is slow."""
     fluency_model: str = "openai-community/gpt2"
     """The language model for perplexity."""
     coherence_model: str = "sentence-transformers/all-MiniLM-L6-v2"
@@ -44,3 +48,8 @@ class Scoring(Runtime):
     """At most this many texts in one forward pass. It changes only speed and memory."""
     seed: int = 0
     """Fixes the bootstrap and MAUVE's clustering."""
+
+    @property
+    def wanted(self) -> set[str]:
+        """The metrics that were asked for, or else the default ones."""
+        return set(self.metrics or _DEFAULT)

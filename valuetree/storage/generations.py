@@ -1,32 +1,37 @@
 """Generation files and what is stored beside them. docs/formats.md describes both."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from math import isfinite
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from valuetree.data.columns import Record, by_plain_name, plain_name, with_nested
+from valuetree.data.containers import listed
 from valuetree.data.prompts import TEXT_COLUMNS, Prompt, to_prompt
-from valuetree.data.records import Record, plain_name, read_records
+from valuetree.data.records import read_records
 from valuetree.errors import ValuetreeError
-from valuetree.runtime.files import (
-    check_format,
-    read_json,
-    write_json,
-)
+from valuetree.runtime.console import warn
+from valuetree.runtime.files import check_format, read_json, write_json
 from valuetree.runtime.settings import Settings
 
 FORMAT_VERSION = 1
 _OWN_KEYS = ("index", "sample", "completion", "token_ids", "reference", "columns")
+_KL_FACTS = ("kl_is_bound", "kl_candidates")
+_KL_KEYS = ("kl", *_KL_FACTS)
+"""A row in memory may have these. A file has them beside it, since they vary in the last digits."""
 
 
 def beside(path: Path, kind: str) -> Path:
-    """`mcts.jsonl` has `mcts.jsonl.meta.json`, and likewise for trees, values and scores."""
+    """`mcts.jsonl` has `mcts.jsonl.meta.json`, and likewise for trees, kl, values and scores."""
     return path.with_name(f"{path.name}.{kind}.json")
 
 
 def read_beside(path: Path, kind: str) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """What is stored beside a generations file. It is empty if there is no such file."""
     if not beside(path, kind).exists():
         return {}
     stored = read_json(beside(path, kind))
@@ -35,102 +40,197 @@ def read_beside(path: Path, kind: str) -> dict[str, Any]:
 
 
 def write_beside(path: Path, kind: str, content: dict[str, Any]) -> None:
-    write_json(beside(path, kind), {"format_version": FORMAT_VERSION, **content}, indent=1 if kind == "meta" else None)
+    """Store something beside a generations file. Only the meta is laid out for people to read."""
+    indent = 1 if kind == "meta" else None
+    write_json(beside(path, kind), {"format_version": FORMAT_VERSION, **content}, indent=indent)
 
 
 class GenerationColumns(Settings):
     """How to read another tool's file."""
 
     prompt_column: str | None = None
-    """The column or key of the prompt, if it has none of the usual names."""
+    """The prompt's column, if it has none of the usual names. Dots reach into it: doc.question."""
     completion_column: str | None = None
-    """That of the completion, or of a list of them, if not completion or generations."""
+    """The column of the completion, or of a list of them, if not completion or generations."""
     reference_column: str | None = None
-    """That of the human text, for MAUVE, if not reference."""
+    """The column of the human text, for MAUVE, if not reference."""
     encoding: str | None = None
     """The file's encoding, such as cp1251, where it cannot be detected."""
 
     @property
     def completions(self) -> list[str]:
-        return [plain_name(self.completion_column)] if self.completion_column else ["completion", "generations"]
+        """The names that the completion's column may have."""
+        named = self.completion_column
+        return [plain_name(named)] if named else ["completion", "generations"]
 
 
 @dataclass(frozen=True)
 class Row:
+    """One completion of one prompt."""
+
     group: int
     """Numbers the prompts, from 0, in order of appearance."""
     prompt: Prompt
     completion: str
     token_ids: list[int] | None
+    kl: float | None = None
+    """Nats from the untrained model, where the method that wrote it knew them."""
 
 
 @dataclass(frozen=True)
 class GenerationFile:
+    """The rows of a file, and what is known of how they were made."""
+
     name: str
     rows: list[Row]
     meta: dict[str, Any] = field(default_factory=dict)
 
 
-def read_generations(path: Path, limit: int | None = None, columns: GenerationColumns | None = None) -> GenerationFile:
-    meta = read_beside(path, "meta")
-    columns = GenerationColumns() if meta or not columns else columns
+def as_generations(given: Any, columns: GenerationColumns) -> GenerationFile:
+    """Generations from a path, or from rows in a list, a data set, a DataFrame or the like."""
+    if isinstance(given, str | PathLike):
+        return read_generations(Path(given), None, columns)
+    records = [(f"row {number}", row) for number, row in enumerate(listed(given))]
+    for where, row in records:
+        if not isinstance(row, dict):
+            raise ValuetreeError(f"{where} must be a dict with a prompt and a completion")
+    return to_generations("rows", records, columns)
+
+
+def read_generations(
+    path: Path, limit: int | None = None, columns: GenerationColumns | None = None
+) -> GenerationFile:
+    """The rows of the first `limit` prompts. `columns` matters only to another tool's file."""
+    path = path.expanduser()
+    meta = read_beside(path, "meta") if path.is_file() else {}
+    if meta or not columns:
+        columns = GenerationColumns()
     records = read_records(str(path), columns.completions, columns.encoding)
     if meta and limit:  # Our own files are in the order of their prompts.
         records = takewhile(lambda record: record[1].get("index", 0) < limit, records)
+    if meta:
+        records = _with_kl(records, read_beside(path, "kl"))
     read = to_generations(str(path), records, columns)
-    return GenerationFile(read.name, [row for row in read.rows if limit is None or row.group < limit], meta)
+    rows = [row for row in read.rows if limit is None or row.group < limit]
+    return GenerationFile(read.name, rows, read.meta | meta)
 
 
-def to_generations(name: str, records: Iterable[Record], columns: GenerationColumns) -> GenerationFile:
+def take_kl(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    """Remove `kl` from the rows, and return what goes beside their file, if every row had it."""
+    taken = [{key: row.pop(key, None) for key in _KL_KEYS} for row in rows]
+    if not taken or any(each["kl"] is None for each in taken):
+        return None
+    return {
+        "kl_is_bound": any(each["kl_is_bound"] for each in taken),
+        "kl_candidates": taken[0]["kl_candidates"],
+        "kl": {_kl_key(row): each["kl"] for row, each in zip(rows, taken, strict=True)},
+    }
+
+
+def _with_kl(records: Iterator[Record], stored: Mapping[str, Any]) -> Iterator[Record]:
+    """The rows as they were before `take_kl`."""
+    figures = stored.get("kl", {})
+    facts = {key: stored.get(key) for key in _KL_FACTS}
+    for where, row in records:
+        key = _kl_key(row)
+        yield where, (row | facts | {"kl": figures[key]} if key in figures else row)
+
+
+def _kl_key(row: Mapping[str, Any]) -> str:
+    """By name and not by position, so that a file whose rows were filtered still reads right."""
+    return f"{row.get('index')}/{row.get('sample')}"
+
+
+def to_generations(
+    name: str, records: Iterable[Record], columns: GenerationColumns
+) -> GenerationFile:
     """Rows with one prompt, and one index if they have any, are that prompt's samples."""
+    named = (columns.completion_column, columns.prompt_column, columns.reference_column)
+    nested = [plain_name(each) for each in named if each]
     rows: list[Row] = []
+    meta: dict[str, Any] = {}
     groups: dict[tuple[str, str], int] = {}
     for where, record in records:
-        fields = {plain_name(key): value for key, value in record.items()}
-        key = next((key for key in columns.completions if key in fields), "")
-        wanted = (
-            [plain_name(columns.prompt_column)]
-            if columns.prompt_column
-            else [each for each in TEXT_COLUMNS if each != key]
-        )
-        completions = _texts(fields.get(key))
-        if (
-            not completions
-            or not all(isinstance(text, str) for text in completions)
-            or fields.keys().isdisjoint(wanted)
-        ):
-            raise ValuetreeError(
-                f"{where}: a row needs a prompt and a completion, and this has {', '.join(record)}; "
-                "--prompt_column and --completion_column name them"
-            )
-        own = fields["columns"] if isinstance(fields.get("columns"), dict) else {}
-        template = {each: own[each] for each in ("tools", "chat_template_kwargs") if each in own}
-        reference = {"reference": fields.get(plain_name(columns.reference_column))} if columns.reference_column else {}
-        prompt = to_prompt((where, template | record | reference), wanted[:1] if wanted[0] in fields else wanted)
-        others = {each: value for each, value in prompt.columns.items() if plain_name(each) not in (*_OWN_KEYS, key)}
-        group = groups.setdefault((str(fields.get("index")) if "sample" in fields else "", prompt.text), len(groups))
-        tokens = fields["token_ids"] if isinstance(fields.get("token_ids"), list) and len(completions) == 1 else None
-        rows += [Row(group, replace(prompt, columns=others | own), text, tokens) for text in completions]
+        record = with_nested(record, nested)
+        fields = by_plain_name(record)
+        prompt, completions = _prompt_and_completions((where, record), columns)
+        index = str(fields.get("index")) if "sample" in fields else ""
+        group = groups.setdefault((index, prompt.text), len(groups))
+        if len(completions) == 1:
+            tokens = fields["token_ids"] if isinstance(fields.get("token_ids"), list) else None
+            rows.append(Row(group, prompt, completions[0], tokens, _number(fields.get("kl"))))
+        else:
+            rows += [Row(group, prompt, text, None) for text in completions]
+        if fields.get("kl_is_bound") in (True, "True", "true"):
+            meta["kl_is_bound"] = True
+        if _number(fields.get("kl_candidates")):
+            meta["kl_candidates"] = int(float(fields["kl_candidates"]))
     if not rows:
         raise ValuetreeError(f"{name} holds no generations")
-    return GenerationFile(name, rows)
+    if len(groups) > 1 and all(_repeats_prompt(row) for row in rows):
+        warn(f"{name}: every completion starts with its prompt, which is then scored twice")
+    return GenerationFile(name, rows, meta)
+
+
+def _prompt_and_completions(record: Record, columns: GenerationColumns) -> tuple[Prompt, list[str]]:
+    where, row = record
+    fields = by_plain_name(row)
+    key = next((key for key in columns.completions if key in fields), "")
+    wanted = [each for each in TEXT_COLUMNS if each != key]
+    if columns.prompt_column:
+        wanted = [plain_name(columns.prompt_column)]
+    completions = _texts(fields.get(key))
+    has_texts = completions and all(isinstance(text, str) for text in completions)
+    if not has_texts or fields.keys().isdisjoint(wanted):
+        present = ", ".join(str(name) for name in row if row[name] is not None)
+        raise ValuetreeError(
+            f"{where}: a row needs a prompt and a completion, and this has {present}; "
+            "--prompt_column and --completion_column name them"
+        )
+    if sum(plain_name(name) == key for name in row) > 1:
+        raise ValuetreeError(f"{where}: two columns are named {key}; rename one")
+    stored = fields["columns"] if isinstance(fields.get("columns"), dict) else {}
+    row = {each: stored[each] for each in ("tools", "chat_template_kwargs") if each in stored} | row
+    if columns.reference_column:
+        row["reference"] = fields.get(plain_name(columns.reference_column))
+    prompt = to_prompt((where, row), wanted[:1] if wanted[0] in fields else wanted)
+    hidden = {*_OWN_KEYS, key}
+    if {"index", "sample", "token_ids"} <= fields.keys():  # In another's row, kl is a column too.
+        hidden.update(_KL_KEYS)
+    others = {name: cell for name, cell in prompt.columns.items() if plain_name(name) not in hidden}
+    return replace(prompt, columns=others | stored), completions
 
 
 def _texts(value: Any) -> list[Any]:
-    """A text, DExperts' {"text": ...}, an assistant's message, or a list or an object of any of those."""
+    """A text, DExperts' {"text": ...}, an assistant's message, or a list or an object of those."""
     if isinstance(value, dict):
+        if value.get("role") in ("system", "user"):  # A whole chat is not a list of samples.
+            return [None]
         value = value.get("text", value.get("content", list(value.values())))
-    return [text for each in value for text in _texts(each)] if isinstance(value, list) else [value]
+    if isinstance(value, list):
+        return [text for each in value for text in _texts(each)]
+    return [value]
+
+
+def _number(cell: Any) -> float | None:
+    with suppress(TypeError, ValueError):
+        if isfinite(float(cell)):
+            return float(cell)
+    return None
+
+
+def _repeats_prompt(row: Row) -> bool:
+    text = row.prompt.text.strip()
+    return bool(text) and row.completion.lstrip().startswith(text)
 
 
 def costs(meta: Mapping[str, Any]) -> dict[str, Any]:
     """Seconds, and forward positions per token for each model. Other tools' files have none."""
-    if not meta.get("emitted_tokens"):
+    tokens = meta.get("emitted_tokens")
+    if not tokens:
         return {}
-    per_token = {
-        f"{kind}_per_token": {
-            name: count / meta["emitted_tokens"] for name, count in meta.get(kind, {}).items() if count
-        }
-        for kind in ("rows", "speculative_rows")
-    }
-    return {"seconds": meta["seconds"], **per_token}
+    spent = {"seconds": meta["seconds"]}
+    for kind in ("rows", "speculative_rows"):
+        counts = meta.get(kind, {}).items()
+        spent[f"{kind}_per_token"] = {role: count / tokens for role, count in counts if count}
+    return spent

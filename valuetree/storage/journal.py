@@ -2,98 +2,139 @@
 
 import uuid
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from valuetree.errors import ValuetreeError
 from valuetree.runtime import files
-from valuetree.storage.generations import beside, read_beside, write_beside
+from valuetree.storage.generations import beside, read_beside, take_kl, write_beside
+
+_ONCE_UNRECORDED = ("reward dependencies",)
+"""Keys that older identities lack although they applied, so that their absence says nothing."""
 
 
 class Journal:
-    """An unfinished generations file: a folder to which each process appends its rows as they finish.
+    """An unfinished generations file: a folder to which each process appends rows as they finish.
 
     Each attempt appends to new files, so a line torn by a kill is only ever a file's last.
     """
 
     def __init__(self, output: Path) -> None:
-        self.output, self.folder = output, output.with_name(f"{output.name}.partial")
+        self.output = output
+        self.folder = output.with_name(f"{output.name}.partial")
+        self._started = self.folder / "identity.json"
 
     def refuse_to_clobber(self, overwrite: bool) -> None:
         """The part of `open` that needs no model."""
         if self.output.is_dir():
             raise ValuetreeError(f"--output {self.output} is a folder: name a .jsonl file")
-        ours = beside(self.output, "meta").exists() or (self.folder / "identity.json").exists()
+        ours = beside(self.output, "meta").exists() or self._started.exists()
         if self.output.exists() and not ours and not overwrite:
-            raise ValuetreeError(f"{self.output} exists: choose another --output, or pass --overwrite")
+            raise ValuetreeError(
+                f"{self.output} exists: choose another --output, or pass --overwrite"
+            )
 
     def stored_dtype(self, overwrite: bool) -> str | None:
-        """That of the rows that are there already, which a resume keeps."""
-        if overwrite:
-            return None
-        started = self.folder / "identity.json"
-        identity = files.read_json(started) if started.exists() else read_beside(self.output, "meta").get("identity")
-        return (identity or {}).get("dtype")
+        """The precision of the rows that are there already, which a resume keeps."""
+        return None if overwrite else self._stored_identity().get("dtype")
 
-    def open(self, identity: dict[str, Any], total: int, overwrite: bool) -> tuple[str, set[tuple[int, int]]] | None:
-        """A name for this attempt and the (index, sample) pairs already done, or None if the file is finished."""
+    def open(
+        self, identity: dict[str, Any], total: int, overwrite: bool
+    ) -> tuple[str, set[tuple[int, int]]] | None:
+        """A name for this attempt and the (index, sample) pairs done, or None if all are."""
         self.refuse_to_clobber(overwrite)
-        started = self.folder / "identity.json"
-        if overwrite and started.exists():
+        if overwrite and self._started.exists():
             files.discard(self.folder)
-        if started.exists():
-            self._same(files.read_json(started), identity)
+        if self._started.exists():
+            self._refuse_changes(identity)
         elif self.output.exists() and not overwrite:
-            self._same(read_beside(self.output, "meta").get("identity", {}), identity)
-            if (count := sum(1 for _ in files.appended_lines(self.output))) != total:
-                raise ValuetreeError(f"{self.output} has {count} of its {total} rows left: pass --overwrite to redo it")
+            self._refuse_changes(identity)
+            count = sum(1 for _ in files.appended_lines(self.output))
+            if count != total:
+                raise ValuetreeError(
+                    f"{self.output} has {count} of its {total} rows left: "
+                    "pass --overwrite to redo it"
+                )
             return None
         else:
-            files.write_json(started, identity)
-        return uuid.uuid4().hex[:8], {(entry["row"]["index"], entry["row"]["sample"]) for _, entry in self._entries()}
+            files.write_json(self._started, identity)
+        done = {_place(entry["row"]) for _, entry in self._entries()}
+        return uuid.uuid4().hex[:8], done
 
     def append(self, attempt: str, rank: int, row: dict[str, Any], cost: dict[str, float]) -> None:
-        """`cost` is what this process has spent in this attempt so far."""
+        """Keep a finished row. `cost` is what this process has spent in this attempt so far."""
         files.append_line(self.folder / f"{attempt}-{rank}.jsonl", {"row": row, "cost": cost})
 
     def finish(self, meta: dict[str, Any], total: int) -> None:
-        rows, costs = {}, {}
+        """Write the rows in order as the generations file, with its meta, and drop the folder."""
+        by_place = {}
+        costs = {}
         for part, entry in self._entries():
-            rows[entry["row"]["index"], entry["row"]["sample"]], costs[part] = entry["row"], entry["cost"]
-        if len(rows) != total:
-            raise ValuetreeError(f"{self.folder} holds {len(rows)} of {total} rows: run the command again to finish")
-        seconds: dict[str, float] = {}  # Processes run side by side, and attempts one after another.
-        counts: Counter[str] = Counter()
-        for part, cost in costs.items():
-            attempt = part.partition("-")[0]
-            seconds[attempt] = max(seconds.get(attempt, 0), cost.pop("seconds"))
-            counts.update(cost)
-        trees = {str(index): row.pop("trees") for (index, _), row in sorted(rows.items()) if "trees" in row}
-        for kind in ("trees", "values", "scores"):
+            by_place[_place(entry["row"])] = entry["row"]
+            costs[part] = entry["cost"]
+        if len(by_place) != total:
+            raise ValuetreeError(
+                f"{self.folder} holds {len(by_place)} of {total} rows: "
+                "run the command again to finish"
+            )
+        rows = [by_place[place] for place in sorted(by_place)]
+        trees = {str(row["index"]): row.pop("trees") for row in rows if "trees" in row}
+        kl = take_kl(rows)
+        for kind in ("trees", "kl", "values", "scores"):
             beside(self.output, kind).unlink(missing_ok=True)
         if trees:
             write_beside(self.output, "trees", {"trees": trees})
-        spent: dict[str, Any] = {"seconds": round(sum(seconds.values()), 3)}
-        spent["emitted_tokens"] = sum(len(row["token_ids"]) for row in rows.values())
-        spent |= {"rows": {}, "prefill_rows": {}, "speculative_rows": {}}
-        for name, count in counts.items():
-            role, _, kind = name.partition("_")
-            spent[f"{kind}_rows" if kind else "rows"][role] = count
-        files.write_atomically(self.output, (files.json_line(rows[key]) for key in sorted(rows)))
-        write_beside(self.output, "meta", meta | spent)
+        if kl:
+            write_beside(self.output, "kl", kl)
+        files.write_atomically(self.output, map(files.json_line, rows))
+        write_beside(self.output, "meta", meta | _spent(costs, rows))
         files.discard(self.folder)
 
-    def _entries(self) -> Iterable[tuple[str, dict[str, Any]]]:
-        return (
-            (part.stem, entry) for part in sorted(self.folder.glob("*.jsonl")) for entry in files.appended_lines(part)
-        )
+    def _entries(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        for part in sorted(self.folder.glob("*.jsonl")):
+            for entry in files.appended_lines(part):
+                yield part.stem, entry
 
-    def _same(self, stored: dict[str, Any], identity: dict[str, Any]) -> None:
-        # A setting that a later release adds is absent from the stored ones, so it must be off by default.
-        added = [key for key, value in identity.items() if value and key not in stored]
-        if changed := [key for key in stored or ["settings"] if stored.get(key, ...) != identity.get(key)] or added:
+    def _stored_identity(self) -> dict[str, Any]:
+        if self._started.exists():
+            return files.read_json(self._started)
+        return read_beside(self.output, "meta").get("identity") or {}
+
+    def _refuse_changes(self, identity: dict[str, Any]) -> None:
+        stored = self._stored_identity()
+        changed = [key for key, value in stored.items() if value != identity.get(key)]
+        # A setting that a later release adds is not among the stored, so it must be off by default.
+        known = {*stored, *_ONCE_UNRECORDED}
+        added = [key for key, value in identity.items() if value and key not in known]
+        different = (changed or added) if stored else ["settings"]
+        if different:
             raise ValuetreeError(
-                f"{self.output} was made with different {', '.join(changed[:4])}: "
+                f"{self.output} was made with different {', '.join(different[:4])}: "
                 "choose another place, or pass --overwrite"
             )
+
+
+def _place(row: dict[str, Any]) -> tuple[int, int]:
+    return row["index"], row["sample"]
+
+
+def _spent(costs: dict[str, dict[str, Any]], rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """The meta's account of costs, from the last cost that each process noted in each attempt."""
+    seconds: dict[str, float] = {}  # Processes run side by side, and attempts one after another.
+    counts: Counter[str] = Counter()
+    for part, cost in costs.items():
+        attempt = part.partition("-")[0]
+        seconds[attempt] = max(seconds.get(attempt, 0), cost.pop("seconds"))
+        counts.update(cost)
+    spent: dict[str, Any] = {
+        "seconds": round(sum(seconds.values()), 3),
+        "emitted_tokens": sum(len(row["token_ids"]) for row in rows),
+        "rows": {},
+        "prefill_rows": {},
+        "speculative_rows": {},
+    }
+    for name, count in counts.items():
+        role, _, kind = name.partition("_")
+        spent[f"{kind}_rows" if kind else "rows"][role] = count
+    return spent

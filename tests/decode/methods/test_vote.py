@@ -29,9 +29,14 @@ class Counting(Toy):
 
 def test_vote_takes_the_commonest_answer_or_the_best_valued():
     def winners(**settings):
-        policy = Toy(lambda tokens: [0.0, 0.5, -inf, -inf, -inf, 1.5])  # The likeliest token gives no answer.
-        driver = Driver(Models(policy, Counting()), Vote(candidates=300, answer="[ab]", **settings), 0, 8)
-        return Counter(each.tokens[0] for each in driver.run([Job(0, Task([1], 1, spell=spell), range(8))]))
+        # The likeliest token gives no answer.
+        policy = Toy(lambda tokens: [0.0, 0.5, -inf, -inf, -inf, 1.5])
+        driver = Driver(
+            Models(policy, Counting()), Vote(candidates=300, answer="[ab]", **settings), 0, 8
+        )
+        return Counter(
+            each.tokens[0] for each in driver.run([Job(0, Task([1], 1, spell=spell), range(8))])
+        )
 
     assert winners() == {1: 8}
     assert winners(guide="critic") == {0: 8}

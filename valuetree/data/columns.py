@@ -1,0 +1,64 @@
+"""Rows, and the names of their columns."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+Record = tuple[str, dict[str, Any]]
+"""Where a row stands, for messages, and its fields."""
+
+
+def plain_name(name: object) -> str:
+    """`Prompt ` and `prompt` are one column."""
+    return "_".join(str(name).lower().replace("-", " ").split())
+
+
+def by_plain_name(row: Mapping[Any, Any]) -> dict[str, Any]:
+    """A row's fields, to be looked up however their names are spelt."""
+    return {plain_name(key): value for key, value in row.items()}
+
+
+def with_nested(row: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """The row, with a column for each name like `doc.choices.0.text` that leads to a value."""
+    fields = by_plain_name(row)
+    paths = [name for name in names if "." in name and name not in fields]
+    found = {path: _follow(row, path) for path in paths}
+    return row | {path: value for path, value in found.items() if value is not None}
+
+
+def _follow(value: Any, path: str) -> Any:
+    for step in path.split("."):
+        if isinstance(value, list):
+            value = dict(enumerate(value))
+        if not isinstance(value, dict):
+            return None
+        value = by_plain_name(value).get(step)
+    return value
+
+
+def is_chat(value: Any) -> bool:
+    """Whether it is one conversation, in the usual form or ShareGPT's."""
+    if not isinstance(value, list) or not value or not isinstance(value[0], dict):
+        return False
+    keys = value[0].keys()
+    return {"role", "content"} <= keys or {"from", "value"} <= keys
+
+
+def rows_of_columns(table: Mapping[Any, Any]) -> list[dict[str, Any]] | None:
+    """The rows of a dict of equally long columns, or None if the dict is not that.
+
+    A column is a list, or a dict from row numbers to cells, as pandas writes it.
+    """
+    values = list(table.values())
+    if all(_is_numbered(each) and each.keys() == values[0].keys() for each in values):
+        values = [[each[number] for number in values[0]] for each in values]
+    if not values or not all(isinstance(each, list) and not is_chat(each) for each in values):
+        return None
+    turns = by_plain_name(table).get("turns")
+    is_mt_bench_row = isinstance(turns, list) and any(isinstance(turn, str) for turn in turns)
+    if is_mt_bench_row or len(set(map(len, values))) > 1:
+        return None
+    return [dict(zip(table, cells, strict=True)) for cells in zip(*values, strict=True)]
+
+
+def _is_numbered(column: Any) -> bool:
+    return isinstance(column, dict) and all(str(key).isdigit() for key in column)

@@ -1,0 +1,167 @@
+"""The metrics that come from a reward or a judge."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from valuetree.errors import ValuetreeError
+from valuetree.metrics.evaluation import Evaluation, Measure
+from valuetree.metrics.readers import folder_stamp
+from valuetree.metrics.settings import Scoring
+from valuetree.rewards.reward import RewardInput, Score, score_all
+from valuetree.rewards.specs import Spec, load_reward, runs_code, shareable, stored_terms
+from valuetree.rewards.weighted_sum import WeightedSum
+from valuetree.storage.generations import GenerationFile, Row
+
+_OF_VALUES = {"reward", "worst_reward"}
+_OF_GOALS = {"goal_rate", "pass_at_k"}
+
+
+class RewardMetrics:
+    """Loads each named reward once, for any number of files."""
+
+    def __init__(self, settings: Scoring) -> None:
+        self.settings = settings
+        self._asked = set(settings.metrics or ())
+        self._named = cache(self._load)
+        self._verdicts: dict[WeightedSum, dict[str, Score]] = {}
+
+    def add_reward(
+        self, result: Evaluation, generations: GenerationFile, given: Spec | None, has_judge: bool
+    ) -> None:
+        """The reward and the goal rate, by the given reward or else the file's own."""
+        meta = generations.meta
+        needs_goals = bool(self._asked & _OF_GOALS) and not has_judge
+        reward = self._reward(result, meta, given, needs_goals)
+        if reward is None:
+            return
+        found = _measured(result, generations.rows, "reward", reward, score_all)
+        goals = self._goals(result, meta, reward, found)
+        if needs_goals and not goals:
+            raise ValuetreeError(
+                "goal_rate needs classes, and this reward has none: "
+                "add --goal_threshold or a --judge"
+            )
+        result.samples["rewards"] = found["values"]
+        if goals:
+            result.samples["goals"] = goals
+            if "goal_rate" in self.settings.wanted:
+                result.add("goal_rate", goals)
+        if "reward" in self.settings.wanted:
+            result.add("reward", found["values"])
+            result.note(f"reward is {_short_name(reward)}")
+            by_part = zip(*found.get("parts") or (), strict=True)
+            for name, values in zip(reward.names, by_part, strict=False):
+                result.add(f"reward/{name}", values)
+        if meta.get("identity", {}).get("reward weights"):
+            is_code = runs_code(meta.get("reward") or "", meta.get("reward_terms"))
+            sees_answers = is_code and any(row.prompt.columns for row in generations.rows)
+            result.summary["consults_reward"] = "oracle" if sees_answers else "yes"
+
+    def add_judge(self, result: Evaluation, rows: Sequence[Row], spec: str) -> None:
+        """The judge's rate. It stands in for the goal rate where the reward gave none."""
+        judge = self._named(spec, self.settings.judge_dtype or self.settings.dtype)
+        first = self.settings.judge_samples
+        goals = _measured(result, rows, "judge", judge, self._judged, first)["goals"]
+        if not goals:
+            raise ValuetreeError(
+                f"--judge {spec} has no classes: use a classifier or a zero-shot judge"
+            )
+        stands_in = "goal_rate" in self.settings.wanted and "goal_rate" not in result.samples
+        metric = "goal_rate" if stands_in else "judge_rate"
+        result.add(metric, goals)
+        which = f", on each prompt's first {first} sample(s)" if None in goals else ""
+        result.note(f"{metric} is by {spec}{which}")
+
+    def add_by_prompt(self, result: Evaluation) -> None:
+        """Each prompt's best goal and worst reward: if asked for, or if it has several samples."""
+        by_default = not self._asked and result.summary["samples_per_prompt"] > 1
+        goals = result.samples.get("goals") or result.samples.get("goal_rate")
+        rewards = result.samples.get("rewards")
+        for metric, values, pick in (("pass_at_k", goals, max), ("worst_reward", rewards, min)):
+            if values and (by_default or metric in self._asked):
+                by_prompt = result.by_prompt(values)
+                known = ([each for each in own if each is not None] for own in by_prompt.values())
+                result.add(metric, [pick(own, default=None) for own in known], list(by_prompt))
+
+    def _load(self, spec: Spec, dtype: str) -> WeightedSum:
+        return load_reward(spec, self.settings.model_copy(update={"dtype": dtype}))
+
+    def _reward(
+        self, result: Evaluation, meta: Mapping[str, Any], given: Spec | None, needs_goals: bool
+    ) -> WeightedSum | None:
+        if not self.settings.wanted & (_OF_VALUES | _OF_GOALS):
+            return None
+        if isinstance(given, str):
+            return self._named(given, self.settings.dtype)
+        if given is not None:
+            return load_reward(given, self.settings)
+        name, terms = meta.get("reward"), meta.get("reward_terms")
+        if needs_goals or self._asked & _OF_VALUES or (name and not runs_code(name, terms)):
+            return self._named(stored_terms(name, terms), self.settings.dtype)
+        if name and not self._asked:
+            result.note(
+                f"the stored reward {name} is Python code: name it with --reward to score with it"
+            )
+        return None
+
+    def _goals(
+        self, result: Evaluation, meta: Mapping[str, Any], reward: WeightedSum, found: Measure
+    ) -> list[float | None] | None:
+        """100 or 0 for each row: by a threshold if there is one, or else by the reward's class."""
+        threshold = self.settings.goal_threshold
+        trained, _ = shareable(meta.get("trained_reward") or "", None)
+        if threshold is None and trained == _short_name(reward):
+            threshold = meta.get("goal_threshold")
+        if threshold is None:
+            return found["goals"]
+        result.note(f"the goal is {reward.names[0]} of {threshold:g} or more")
+        return [100.0 * (value is not None and value >= threshold) for value in found["firsts"]]
+
+    def _judged(self, judge: WeightedSum, samples: Sequence[RewardInput], role: str) -> list[Score]:
+        """Judge each text once: a judge is slow, and methods with one seed share many texts."""
+        known = self._verdicts.setdefault(judge, {})
+        keys = [repr(each._replace(prompt=replace(each.prompt, where=""))) for each in samples]
+        new = {key: sample for key, sample in zip(keys, samples, strict=True) if key not in known}
+        known.update(zip(new, score_all(judge, list(new.values()), role), strict=True))
+        return [known[key] for key in keys]
+
+
+def _short_name(reward: WeightedSum) -> str:
+    return shareable(reward.name, reward.terms)[0]
+
+
+def _measured(
+    result: Evaluation,
+    rows: Sequence[Row],
+    role: str,
+    reward: WeightedSum,
+    score: Callable[[WeightedSum, Sequence[RewardInput], str], list[Score]],
+    first: int | None = None,
+) -> Measure:
+    """Values and goals by row, with None for the rows after each prompt's `first`."""
+
+    def measure() -> Measure:
+        places = result.by_prompt(range(len(rows))).values()
+        chosen = sorted(number for own in places for number in own[:first])
+        samples = [RewardInput(row.prompt, row.completion, row.token_ids or ()) for row in rows]
+        scores = score(reward, [samples[number] for number in chosen], role)
+        values: list[float | None] = [None] * len(rows)
+        goals = values.copy()
+        for number, each in zip(chosen, scores, strict=True):
+            values[number] = each.value if each.applies else None
+            goals[number] = 100.0 * bool(each.goal)
+        return {
+            "values": values,
+            "reward": reward.name,
+            "firsts": [each.parts[0] for each in scores],
+            "parts": [each.parts for each in scores] if len(reward.parts) > 1 else None,
+            "cut": sum(each.cut for each in scores),
+            "goals": None if scores[0].goal is None else goals,
+        }
+
+    # A model's labels and tokenizer are not in its fingerprint, nor is a weight's seventh digit.
+    parts = [(part.weight, folder_stamp(part.term.target)) for part in reward.parts]
+    by = f"{reward.name} {reward.fingerprint} {reward.dependencies} {parts} {first}"
+    return result.measured(role, by, measure)
