@@ -60,6 +60,9 @@ def test_text_that_yaml_reads_otherwise_gets_a_warning(read, capsys, text, warni
         ("seed: 1\nseed: 2", "line 2: seed is set twice"),
         ("seed: 1\n---\nlimit: 2", "line 2: expected a single document"),
         ("prompt: 2024-02-31", "quote this value"),
+        ("train:\n\tsteps: 2", "line 2: indent with spaces"),
+        ("seed:\xa01\nlimit: 2", "line 1: replace the no-break space"),
+        ("```yaml\nseed: 1\n```", "line 1: remove the Markdown fence"),
         ("- seed", "key: value"),
     ],
 )

@@ -26,7 +26,6 @@ from valuetree.config.prompts import PromptsSettings
 from valuetree.config.run import RunSettings
 from valuetree.config.settings import CompareSettings, DecodeSettings
 from valuetree.metrics.settings import Scoring
-from valuetree.report.sheets import SheetSettings
 from valuetree.runtime.settings import Settings
 from valuetree.train.settings import CriticSettings, PpoSettings
 
@@ -128,7 +127,7 @@ COMMANDS = {
     ),
     "ab-sheet": Command(
         ab_sheet,
-        [SheetSettings],
+        [ab_sheet.SheetSettings],
         common="output key",
         add_arguments=_ab_sheet_arguments,
         is_rare=True,

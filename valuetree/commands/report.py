@@ -1,4 +1,4 @@
-"""`valuetree report`."""
+"""`valuetree report`: one HTML page from whatever lies under a folder."""
 
 from pathlib import Path
 
@@ -6,14 +6,13 @@ from valuetree.commands import Values
 from valuetree.runtime.console import printable
 
 
-def check(config: Values, flags: Values) -> tuple[Values, Values]:
-    return config, flags
+def check(config: Values, flags: Values) -> Path:
+    """The folder to report on."""
+    return Path(flags["dir"])
 
 
-def run(checked: tuple[Values, Values]) -> None:
-    config, flags = checked
+def run(folder: Path) -> None:
+    """Write the page and print its path."""
     from valuetree.report.page import write_report
 
-    print(printable(str(write_report(Path(flags["dir"])))))
-
-
+    print(printable(str(write_report(folder))))

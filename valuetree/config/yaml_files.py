@@ -15,6 +15,12 @@ _FREE_TEXT = ("stop", "block_end", "answer", "system", "prompt", "exclude")
 _MAY_HOLD_LINE_BREAKS = ("stop", "block_end")
 _ROW_NAMES = ("name", "baseline")
 
+_CAUSES = {
+    r"^ *\t": "indent with spaces, not tabs",
+    r"^ *\xa0|:\xa0|\xa0:": "replace the no-break space with a plain one",
+    r"^```": "remove the Markdown fence",
+}
+
 
 class _Loader(yaml.SafeLoader):
     def __init__(self, text: str, path: Path) -> None:
@@ -76,15 +82,27 @@ def _problem(text: str, node: yaml.Node) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=text, problem_mark=node.start_mark)
 
 
+def _explained(error: yaml.MarkedYAMLError, path: Path, text: str) -> str:
+    """YAML's own words, unless a character that is hard to see is likely to be the cause."""
+    problem = ", ".join(filter(None, [error.context, error.problem]))
+    if not error.problem_mark:
+        return f"{path}: {problem}"
+    last = error.problem_mark.line + 1
+    lines = list(enumerate(text.split("\n"), 1))
+    for number, line in reversed(lines[max(last - 2, 0) : last]):
+        for pattern, cause in _CAUSES.items():
+            if re.search(pattern, line):
+                return f"{path}, line {number}: {cause} ({problem})"
+    return f"{path}, line {last}: {problem}"
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     """A file's `key: value` lines. Whatever is wrong with them becomes a one-line error."""
     text = "".join(read_lines(path))
     try:
         config = _Loader(text, path).get_single_data() or {}
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = ", ".join(filter(None, [error.context, error.problem]))
-        raise ValuetreeError(f"{path}{line}: {problem}") from None
+        raise ValuetreeError(_explained(error, path, text)) from None
     except yaml.YAMLError as error:
         raise ValuetreeError(f"{path}: {' '.join(str(error).split())}") from None
     except RecursionError:

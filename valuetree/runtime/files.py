@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from valuetree.errors import ValuetreeError, brief
 
 # The folders of a path that starts at the root, at ~ or at a dot. A hub name or a URL has none.
-_LOCAL_FOLDERS = re.compile(r"(?<![\w.~])(?<!:/)(?:~|\.\.?)?/(?:[^/:\n]*[^/:\s]/)+")
+_LOCAL_FOLDERS = re.compile(r"(?<![\w.~])(?<!:/)(?:~|\.\.?)?/(?:[^/:\s]+/|[^/:\n]*[^/:\s~.]/)+")
 
 
 def sync(path: Path) -> None:

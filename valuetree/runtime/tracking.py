@@ -1,52 +1,69 @@
-"""Logging to wandb: online when the user is logged in and connected, else offline. It never prompts or fails."""
+"""Logging to wandb: online if logged in and connected, else offline. It never prompts or fails."""
 
-import netrc
 import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 from urllib.parse import urlparse
 from urllib.request import getproxies
 
 from valuetree.errors import brief
 from valuetree.runtime.console import say, warn
 
+Rows = Sequence[Mapping[str, Any]]
+_CONNECT_SECONDS = 3
+
 
 def choose_mode() -> tuple[str, str]:
-    """wandb's mode, and why. Left to itself, wandb prompts for a key, or raises where there is no terminal."""
+    """wandb's mode, and why. Left to itself, wandb prompts for a key, or raises in a batch job."""
     if os.environ.get("WANDB_MODE", "online") != "online":
         return os.environ["WANDB_MODE"], "WANDB_MODE says so"
     import wandb
+    from wandb.sdk import wandb_setup
+    from wandb.sdk.lib import wbauth
 
-    stored = wandb.Settings()
-    stored.update_from_system_settings()  # Where `wandb offline` and `wandb disabled` leave their word.
-    if stored.mode in ("offline", "disabled") and "WANDB_MODE" not in os.environ:
-        return stored.mode, "wandb's settings say so"
-    server = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai"))
-    if not (os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE") or _in_netrc(server.netloc)):
-        return "offline", "not logged in"
-    first_hop = urlparse(getproxies().get(server.scheme, "")) if server.scheme in getproxies() else server
     try:
-        port = first_hop.port or (80 if first_hop.scheme == "http" else 443)
-        socket.create_connection((first_hop.hostname, port), timeout=3).close()
-    except OSError:
-        return "offline", f"{server.hostname} cannot be reached"
+        settings_file = wandb_setup.singleton().settings.settings_system
+        settings = wandb.Settings(settings_system=settings_file, silent=True)
+        settings.update_from_system_settings()  # `wandb offline` and `login --host` write these.
+        settings.update_from_env_vars(dict(os.environ))
+        if settings.mode in ("offline", "disabled"):
+            return settings.mode, "wandb's settings say so"
+        # Unlike wandb.login, this neither prints nor changes the session.
+        credentials = wbauth.authenticate_session(
+            host=settings.base_url, source="valuetree", prompt=False, update_session=False
+        )
+    except (wandb.Error, ValueError) as error:
+        return "offline", brief(error)
+    if credentials is None:
+        return "offline", "not logged in"
+    if not _can_reach(settings.base_url):
+        return "offline", f"{urlparse(settings.base_url).hostname} cannot be reached"
     return "online", "logged in"
 
 
-def _in_netrc(host: str) -> bool:
+def _can_reach(url: str) -> bool:
+    """Whether the server, or the proxy before it, accepts a connection."""
+    first_hop = urlparse(getproxies().get(urlparse(url).scheme, url))
+    port = first_hop.port or (80 if first_hop.scheme == "http" else 443)
     try:
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
+        socket.create_connection((first_hop.hostname, port), timeout=_CONNECT_SECONDS).close()
+    except OSError:
         return False
+    return True
 
 
 class Tracker:
     """One wandb run, to be opened by the main process only."""
 
     def __init__(
-        self, folder: Path, project: str, job: str, config: Mapping[str, Any], run_id: str | None = None
+        self,
+        folder: Path,
+        project: str,
+        job: str,
+        config: Mapping[str, Any],
+        run_id: str | None = None,
     ) -> None:
         self._run: Any = None
         mode, reason = choose_mode()
@@ -65,37 +82,47 @@ class Tracker:
                     resume="allow" if run_id and attempt == "online" else None,
                     dir=str(folder),
                     config=dict(config),
-                    mode=cast(Any, attempt),
+                    mode=attempt,
                     reinit="create_new",
                     settings=wandb.Settings(silent=True, console="off", init_timeout=30),
                 )
             except Exception as error:
                 reason = brief(error)
                 continue
-            offline = f"offline ({reason}); `wandb sync {folder / 'wandb' / 'latest-run'}` uploads it"
-            say(f"wandb: {self._run.url if attempt == 'online' else offline}")
+            if attempt == "online":
+                say(f"wandb: {self._run.url}")
+            else:
+                latest = folder / "wandb" / "latest-run"
+                say(f"wandb: offline ({reason}); `wandb sync {latest}` uploads it")
             return
         warn(f"wandb could not start, so results go to files only ({reason})")
 
-    def log(self, values: Mapping[str, Any], **tables: Sequence[Mapping[str, Any]]) -> None:
-        """At our own `step`, if there is one: an offline resume would restart wandb's count at 0."""
+    def log(self, values: Mapping[str, Any], **tables: Rows) -> None:
+        """Log at our own `step`, if there is one, since an offline resume would count from 0."""
 
-        def content() -> dict[str, Any]:
-            made = {}
-            for name, rows in tables.items():
-                columns = list(dict.fromkeys(key for row in rows for key in row))
-                made[name] = self._wandb.Table(
-                    columns=columns, data=[[row.get(key) for key in columns] for row in rows]
-                )
-            return {**values, **made}
+        def send() -> None:
+            made = {name: self._table(rows) for name, rows in tables.items()}
+            self._run.log({**values, **made}, step=values.get("step"), commit=True)
 
-        self._attempt(lambda: self._run.log(content(), step=values.get("step"), commit=True))
+        self._attempt(send)
 
     def log_page(self, name: str, path: Path) -> None:
-        self._attempt(lambda: self._run.log({name: self._wandb.Html(path.read_text(encoding="utf-8"), inject=False)}))
+        """Log an HTML file as it is."""
+
+        def send() -> None:
+            page = self._wandb.Html(path.read_text(encoding="utf-8"), inject=False)
+            self._run.log({name: page})
+
+        self._attempt(send)
 
     def close(self) -> None:
+        """Finish the run, which waits for its uploads."""
         self._attempt(lambda: self._run.finish())
+
+    def _table(self, rows: Rows) -> Any:
+        columns = list(dict.fromkeys(key for row in rows for key in row))
+        data = [[row.get(key) for key in columns] for row in rows]
+        return self._wandb.Table(columns=columns, data=data)
 
     def _attempt(self, action: Callable[[], None]) -> None:
         if self._run is None:

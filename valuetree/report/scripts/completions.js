@@ -2,7 +2,12 @@
 
 const PROMPTS_A_PAGE = 5;
 const SAMPLES_AT_FIRST = 4;
-const OUTCOMES = { "": () => true, met: (sample) => sample.met, failed: (sample) => sample.met === false, trees: (sample) => sample.trees };
+const OUTCOMES = {
+  "": () => true,
+  met: (sample) => sample.met,
+  failed: (sample) => sample.met === false,
+  trees: (sample) => sample.trees,
+};
 let matching = [];
 let terms = [];
 
@@ -11,12 +16,15 @@ function marked(pieces) {
   const whole = pieces.join("");
   const found = new Uint8Array(whole.length);
   for (const term of terms) {
-    for (const match of whole.matchAll(term)) found.fill(1, match.index, match.index + match[0].length);
+    for (const match of whole.matchAll(term)) {
+      found.fill(1, match.index, match.index + match[0].length);
+    }
   }
   let start = 0;
   return pieces.map((piece) => {
     const nodes = [];
-    for (const end = start + piece.length; start < end;) {
+    const end = start + piece.length;
+    while (start < end) {
       const change = found.subarray(start, end).indexOf(1 - found[start]);
       const text = whole.slice(start, change < 0 ? end : start + change);
       nodes.push(found[start] ? make("mark", {}, visible(text)) : visible(text));
@@ -26,26 +34,33 @@ function marked(pieces) {
   });
 }
 
+function makeExplorable(token, open) {
+  token.classList.add("searched");
+  Object.assign(token, { role: "button", tabIndex: 0, onclick: open });
+  token.onkeydown = (event) => {
+    if (event.key !== "Enter" && event.key !== " ") return;
+    event.preventDefault();
+    open();
+  };
+}
+
 function completion(prompt, sample) {
   const tokens = marked(sample.pieces).map((nodes, position) => {
     const token = make("span", { className: "token" }, ...nodes);
     if (sample.values) {
-      tinted(token, sample.values[position + 1]).title = `value ${signed(sample.values[position + 1])}`;
+      const value = sample.values[position + 1];
+      tinted(token, value);
+      token.title = `value ${signed(value)}`;
     }
-    if (sample.trees) {
-      const open = () => explore(prompt, sample, position);
-      Object.assign(token, { className: "token searched", role: "button", tabIndex: 0, onclick: open });
-      token.onkeydown = (event) => {
-        if (event.key !== "Enter" && event.key !== " ") return;
-        event.preventDefault();
-        open();
-      };
-    }
+    if (sample.trees) makeExplorable(token, () => explore(prompt, sample, position));
     return token;
   });
-  const reward = sample.reward === undefined ? "" : make("small", {}, ` reward\u00a0${sample.reward.toFixed(2)}`);
-  const failed = sample.met === false ? make("span", { className: "badge failed" }, "failed") : "";
-  return make("p", { className: "text" }, ...tokens, reward, failed);
+  const paragraph = make("p", { className: "text" }, ...tokens);
+  if (sample.reward !== undefined) {
+    paragraph.append(make("small", {}, ` reward\u00a0${sample.reward.toFixed(2)}`));
+  }
+  if (sample.met === false) paragraph.append(make("span", { className: "badge failed" }, "failed"));
+  return paragraph;
 }
 
 function column(prompt, method, samples) {
@@ -64,41 +79,66 @@ function column(prompt, method, samples) {
   return make("div", {}, make("h3", {}, swatch, method.name), ...shown);
 }
 
+function article(prompt) {
+  const columns = data.methods.flatMap((method, number) => {
+    const samples = prompt.samples.filter((sample) => sample.method === number);
+    return samples.length ? [column(prompt, method, samples)] : [];
+  });
+  const text = make("p", { className: "text" }, ...marked([prompt.text])[0]);
+  const methods = make("div", { className: "methods" }, ...columns);
+  return make("article", { className: "prompt" }, text, methods);
+}
+
 function showPage(page) {
   const pages = Math.max(1, Math.ceil(matching.length / PROMPTS_A_PAGE));
   $("page").textContent = matching.length ? `${page + 1} of ${pages}` : "nothing matches";
   enable($("previous"), page > 0 && (() => showPage(page - 1)));
   enable($("next"), page < pages - 1 && (() => showPage(page + 1)));
-  $("prompts").replaceChildren(...matching.slice(page * PROMPTS_A_PAGE, (page + 1) * PROMPTS_A_PAGE).map((prompt) => {
-    const columns = data.methods
-      .map((method, number) => [method, prompt.samples.filter((sample) => sample.method === number)])
-      .filter(([, samples]) => samples.length)
-      .map(([method, samples]) => column(prompt, method, samples));
-    return make("article", { className: "prompt" },
-      make("p", { className: "text" }, ...marked([prompt.text])[0]), make("div", { className: "methods" }, ...columns));
-  }));
+  const shown = matching.slice(page * PROMPTS_A_PAGE, (page + 1) * PROMPTS_A_PAGE);
+  $("prompts").replaceChildren(...shown.map(article));
 }
 
-// A sample matches if every word, or phrase in quotation marks, is in it or in its prompt.
+// A pattern for each word, and for each phrase in quotation marks.
+function termsOf(query) {
+  return [...query.matchAll(/"([^"]+)"|[^\s"]+/g)].map((match) => {
+    const escaped = (match[1] ?? match[0]).replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+    return new RegExp(escaped, "gi");
+  });
+}
+
+// Samples with no reward come last, whichever way the others are sorted.
+function byReward(sign) {
+  return (one, other) => {
+    const unscored = (one.reward === undefined) - (other.reward === undefined);
+    return unscored || sign * (one.reward - other.reward) || 0;
+  };
+}
+
+// A sample matches if every term is in it or in its prompt.
 function select() {
-  terms = [...$("filter").value.matchAll(/"([^"]+)"|[^\s"]+/g)]
-    .map((match) => new RegExp((match[1] ?? match[0]).replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "gi"));
-  const [method, outcome, sign] = [$("method").value, OUTCOMES[$("outcome").value], Number($("order").value)];
-  const byReward = (one, other) => (one.reward === undefined) - (other.reward === undefined) || sign * (one.reward - other.reward) || 0;
-  matching = data.prompts.map(({ text, samples }) => {
+  terms = termsOf($("filter").value);
+  const method = $("method").value;
+  const hasOutcome = OUTCOMES[$("outcome").value];
+  const sign = Number($("order").value);
+  const order = byReward(sign);
+  matching = data.prompts.flatMap(({ text, samples }) => {
     const lacking = terms.filter((term) => text.search(term) < 0);
-    const kept = samples.filter((sample) => (!method || sample.method === Number(method)) && outcome(sample)
-      && lacking.every((term) => sample.pieces.join("").search(term) >= 0));
-    return { text, samples: sign ? kept.sort(byReward) : kept };
-  }).filter((prompt) => prompt.samples.length);
-  if (sign) matching.sort((one, other) => byReward(one.samples[0], other.samples[0]));
+    const kept = samples
+      .filter((sample) => !method || sample.method === Number(method))
+      .filter(hasOutcome)
+      .filter((sample) => lacking.every((term) => sample.pieces.join("").search(term) >= 0));
+    if (sign) kept.sort(order);
+    return kept.length ? [{ text, samples: kept }] : [];
+  });
+  if (sign) matching.sort((one, other) => order(one.samples[0], other.samples[0]));
   showPage(0);
 }
 
-$("method").append(...data.methods.map((method, number) => make("option", { value: number }, method.name)));
+data.methods.forEach((method, value) => $("method").append(make("option", { value }, method.name)));
 for (const id of ["filter", "method", "outcome", "order"]) $(id).oninput = select;
-const recorded = data.prompts.filter((prompt) => prompt.samples.some((sample) => sample.trees)).length;
+const recorded = data.prompts.filter((prompt) => prompt.samples.some(OUTCOMES.trees)).length;
 $("recorded").textContent = recorded
-  ? `The choice behind each token was recorded for the first ${recorded} prompt(s) (--trees). Click an underlined token, or press Enter on it.`
+  ? `The choice behind each token was recorded for the first ${recorded} prompt(s) (--trees). ` +
+    "Click an underlined token, or press Enter on it."
   : "No search was recorded.";
 select();

@@ -2,43 +2,66 @@
 
 function copied(form) {
   const { lines, head } = data.copies[form];
-  const rows = [...$("results").tBodies[0].rows].map((row) => lines[head + Number(row.dataset.row)]);
+  const shown = [...$("results").tBodies[0].rows];
+  const rows = shown.map((row) => lines[head + Number(row.dataset.row)]);
   return [...lines.slice(0, head), ...rows, ...lines.slice(head + rows.length)].join("\n");
 }
 
-function sortBy(heading) {
-  const sign = heading.ariaSort === "descending" || (!heading.ariaSort && !heading.cellIndex) ? 1 : -1;
-  for (const other of heading.parentElement.cells) other.ariaSort = null;
-  heading.ariaSort = sign > 0 ? "ascending" : "descending";
-  const body = $("results").tBodies[0];
-  body.append(...[...body.rows].sort((...rows) => {
-    const [one, other] = rows.map((row) => row.cells[heading.cellIndex]);
-    const blank = !one.textContent - !other.textContent;
-    const numeric = one.dataset.value - other.dataset.value;
-    return blank || sign * (Number.isNaN(numeric) ? one.textContent.localeCompare(other.textContent, "en", { numeric: true }) : numeric);
-  }));
+// Cells with no figure come last, whichever way the others are sorted.
+function compareCells(one, other, sign) {
+  const isBlank = (cell) => ["", "–"].includes(cell.textContent);
+  if (isBlank(one) !== isBlank(other)) return isBlank(one) ? 1 : -1;
+  const difference = one.dataset.value - other.dataset.value;
+  if (!Number.isNaN(difference)) return sign * difference;
+  return sign * one.textContent.localeCompare(other.textContent, "en", { numeric: true });
 }
 
-if ($("results")) {
-  for (const heading of $("results").tHead.rows[0].cells) heading.firstChild.onclick = () => sortBy(heading);
+// Names start in ascending order, and figures with the highest.
+function sortBy(heading) {
+  const column = heading.cellIndex;
+  const ascending = heading.ariaSort ? heading.ariaSort === "descending" : column === 0;
+  for (const other of heading.parentElement.cells) other.ariaSort = null;
+  heading.ariaSort = ascending ? "ascending" : "descending";
+  const sign = ascending ? 1 : -1;
+  const body = $("results").tBodies[0];
+  const rows = [...body.rows];
+  rows.sort((one, other) => compareCells(one.cells[column], other.cells[column], sign));
+  body.append(...rows);
+}
 
-  // A page opened from a file may not have the clipboard's API, so the buttons raise a copy event too.
+function selectionIsOfTheTable() {
+  const selection = getSelection();
+  const rows = [...$("results").rows].filter((row) => selection.containsNode(row, true));
+  if (rows.length < 2) return false;
+  return $("results").closest("section").contains(selection.getRangeAt(0).commonAncestorContainer);
+}
+
+// A page opened from a file may lack the clipboard's API, so the buttons raise a copy event too.
+function enableCopying() {
   let asked = null;
   for (const button of document.querySelectorAll("[data-copy]")) {
     button.onclick = () => {
       asked = button.dataset.copy;
-      $("copied").textContent = document.execCommand("copy") ? "Copied." : "The browser refused to copy.";
+      const worked = document.execCommand("copy");
+      $("copied").textContent = worked ? "Copied." : "The browser refused to copy.";
       asked = null;
     };
   }
   document.addEventListener("copy", (event) => {
-    const rows = [...$("results").rows].filter((row) => getSelection().containsNode(row, true));
-    const inside = rows.length > 1 && $("results").closest("section").contains(getSelection().getRangeAt(0).commonAncestorContainer);
-    if (!asked && !inside) return;
+    if (!asked && !selectionIsOfTheTable()) return;
     event.clipboardData.setData("text/plain", copied(asked ?? "sheet"));
     event.preventDefault();
   });
+}
 
+if ($("results")) {
+  for (const heading of $("results").tHead.rows[0].cells) {
+    heading.firstElementChild.onclick = () => sortBy(heading);
+  }
+  enableCopying();
   const frame = $("results").parentElement;
-  new ResizeObserver(() => ($("more").hidden = frame.scrollWidth <= frame.clientWidth)).observe(frame);
+  const observer = new ResizeObserver(() => {
+    $("more").hidden = frame.scrollWidth <= frame.clientWidth;
+  });
+  observer.observe(frame);
 }

@@ -1,0 +1,64 @@
+"""`kl` beside the goal rate, in every form of the table and in the first chart."""
+
+import csv
+
+import pytest
+
+from valuetree.report import charts
+from valuetree.report.columns import for_sharing
+from valuetree.report.table import latex_table, print_table, spreadsheet, table_rows
+
+SIZE = {"prompts": 9, "seconds": 1.0}
+RESULTS = [
+    {"name": "guided", "goal_rate": 90.0, "kl": 18.04, "kl_candidates": 50, **SIZE},
+    {"name": "best", "goal_rate": 80.0, "kl": 1.4, "kl_is_bound": True, **SIZE},
+    {"name": "old", "goal_rate": 5.0, **SIZE},
+]
+RESULTS[0]["intervals"] = {"kl": [17.0, 19.5]}
+RESULTS[0]["versus"] = {"baseline": "old", "goal_rate": {"difference": 85.0}}
+
+
+def test_kl_stands_beside_the_goal_rate():
+    rows = table_rows(RESULTS)
+    assert list(rows[0])[:5] == ["method", "goal %", "kl", "kl candidates", "goal gain"]
+    assert [row["kl"] for row in rows] == ["18.0 [17.0, 19.5]", "≤ 1.4", "–"]
+    assert [row["kl candidates"] for row in rows] == ["50", "all", "–"]
+    assert table_rows(RESULTS[2:])[0]["kl"] == "–"
+    assert "kl" not in table_rows([{"name": "unscored", **SIZE}])[0]
+
+
+def test_latex_and_spreadsheets_keep_the_marks_in_their_own_ways():
+    latex = latex_table(table_rows(RESULTS))
+    assert r"80.0 & $\leq$ 1.4 & all &" in latex
+    assert "5.0 & -- & -- &" in latex
+    assert latex.isascii()
+    rows = list(csv.DictReader(spreadsheet(RESULTS).splitlines()))
+    assert [row["kl"] for row in rows] == ["18.04", "1.4", ""]
+    assert [row["kl is a bound"] for row in rows] == ["", "yes", ""]
+    assert (rows[0]["kl low"], rows[0]["kl high"]) == ("17.0", "19.5")
+
+
+def test_a_wide_table_is_never_split_between_the_goal_rate_and_kl(capsys):
+    print_table([RESULTS[0] | {"name": "x" * 115}])
+    assert capsys.readouterr().out.split()[:4] == ["method", "goal", "%", "kl"]
+
+
+def test_the_first_chart_is_goal_rate_against_kl():
+    first = charts.trade_offs(RESULTS, charts.colours_of(RESULTS))[0]
+    assert first["title"] == "Goal rate against KL"
+    assert [(each["x"], each["y"]) for each in first["data"]] == [([18.04], [90]), ([1.4], [80])]
+    assert [each["marker"]["symbol"] for each in first["data"]] == [["circle"], ["triangle-left"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "shared"),
+    [
+        ("by /home/me/My Models/encoder and ~/b/c", "by encoder and c"),
+        ("reward/classifier:/home/me/judge:positive", "reward/classifier:judge:positive"),
+        ("reward//home/me/mine.py:f", "reward/mine.py:f"),
+        ("by owner/name and other/name", "by owner/name and other/name"),
+        ("http://localhost:8000/v1/models", "http://localhost:8000/v1/models"),
+    ],
+)
+def test_what_is_shared_names_no_local_folder(text, shared):
+    assert for_sharing({"notes": [text], text: 1}) == {"notes": [shared], shared: 1}

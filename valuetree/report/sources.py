@@ -1,0 +1,166 @@
+"""What a report is made from: the results, generations and training logs under a folder."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from valuetree.report.charts import Predictions
+from valuetree.report.columns import Result, for_sharing
+from valuetree.report.explain import chosen_child, with_chances
+from valuetree.rewards.reward import without_folders
+from valuetree.rewards.weighted_sum import Scale
+from valuetree.runtime.files import appended_lines, check_format, read_json
+from valuetree.storage.checkpoints import PartScale
+from valuetree.storage.generations import (
+    FORMAT_VERSION,
+    GenerationFile,
+    costs,
+    read_beside,
+    read_generations,
+)
+
+_DEPTH = 4
+
+
+@dataclass
+class ReportRow:
+    """One row of the table, and the generations file behind it, which may have been deleted."""
+
+    path: Path
+    summary: Result
+
+    @cached_property
+    def generations(self) -> GenerationFile:
+        """Its texts."""
+        return read_generations(self.path)
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        """The critic's values of its texts, if they were stored."""
+        return read_beside(self.path, "values")
+
+    @cached_property
+    def scores(self) -> dict[str, Any]:
+        """What the reward said of its texts, if they were scored."""
+        stored = read_beside(self.path, "scores")
+        scores = stored.get("measures", {}).get("reward") or {}
+        return scores | {"goals": stored["goals"]} if stored.get("goals") else scores
+
+
+def _visible(folder: Path, pattern: str) -> list[Path]:
+    found = []
+    for depth in range(_DEPTH):
+        for path in sorted(folder.glob("*/" * depth + pattern)):
+            parts = path.relative_to(folder).parts
+            if not any(part.startswith(".") or part == "wandb" for part in parts):
+                found.append(path)
+    return found
+
+
+def rows_under(folder: Path) -> list[ReportRow]:
+    """Comparisons' rows, and then the files that `decode` wrote, which have only their cost."""
+    summaries = {}
+    tables = _visible(folder, "results.json")
+    for table in tables:
+        stored = read_json(table)
+        check_format(stored, FORMAT_VERSION, table)
+        prefix = f"{table.parent.name}: " if len(tables) > 1 else ""
+        for result in stored["results"]:
+            names = {key: prefix + result[key] for key in ("name", "series")}
+            summaries[table.parent / result["file"]] = for_sharing(result | names)
+    for meta in _visible(folder, "*.meta.json"):
+        path = meta.with_name(meta.name.removesuffix(".meta.json"))
+        if path.exists() and path.parent.parent / "results.json" not in tables:
+            read = read_generations(path)
+            name = path.relative_to(folder).with_suffix("").as_posix()
+            summaries[path] = {"name": name, "prompts": read.rows[-1].group + 1, **costs(read.meta)}
+    return [ReportRow(path, summary) for path, summary in summaries.items()]
+
+
+def training_logs(folder: Path, rows: Iterable[ReportRow]) -> dict[str, list[Result]]:
+    """The logs under the folder, and under the runs that its generations came from, by run."""
+    used = dict.fromkeys(row.generations.meta.get("run") for row in rows)
+    places = [folder, *(Path(run) for run in used if run)]
+    paths = [path.resolve() for place in places for path in _visible(place, "metrics.jsonl")]
+    if not paths:
+        return {}
+    above = os.path.commonpath([path.parent.parent for path in paths])
+    logs = {}
+    for path in dict.fromkeys(paths):
+        log = [for_sharing(step) for step in appended_lines(path)]
+        if log and all("step" in step for step in log):
+            logs[path.parent.relative_to(above).as_posix()] = log
+    return logs
+
+
+def _normalised_rewards(row: ReportRow) -> list[float] | None:
+    """On the critic's scale. Another reward's scores say nothing of the critic's calibration."""
+    scores = row.scores
+    stored = row.values["scale"] or {}
+    rewards = {without_folders(each["reward"]) for each in (scores, stored) if "reward" in each}
+    if "values" not in scores or len(rewards) > 1:
+        return None
+    only = {"name": "", "weight": 1, "mean": stored.get("mean", 0), "std": stored.get("std", 1)}
+    parts = [PartScale(**part) for part in stored.get("parts") or [only]]
+    by_part = scores.get("parts")
+    if by_part is None:
+        by_part = [[value and value / parts[0].weight] for value in scores["values"]]
+    if len(by_part[0]) != len(parts):
+        return None
+    scale = Scale(parts)
+    return [scale.total(sample, stored.get("mix")) for sample in by_part]
+
+
+def predictions(rows: Iterable[ReportRow]) -> dict[str, Predictions]:
+    """By the row's name, starting with the row that is most like training's own sampling."""
+
+    def distance_from_rollouts(row: ReportRow) -> tuple[bool, bool, float]:
+        settings = row.generations.meta.get("settings", {})
+        is_steered = settings.get("method") != "sample"
+        return is_steered, bool(settings.get("untrained")), -(settings.get("top_p") or 0)
+
+    found = {}
+    for row in sorted(rows, key=distance_from_rollouts):
+        rewards = _normalised_rewards(row) if row.values else None
+        if rewards:
+            values = [sample["values"] for sample in row.values["rows"]]
+            found[row.summary["name"]] = Predictions(values, rewards)
+    return found
+
+
+def samples_by_prompt(rows: Sequence[ReportRow]) -> list[dict[str, Any]]:
+    """Each prompt with every method's samples of it, as the page's scripts read them."""
+    prompts: dict[str, list[dict[str, Any]]] = {}
+    for method, row in enumerate(rows):
+        recorded = read_beside(row.path, "trees").get("trees", {})
+        rewards = row.scores.get("values")
+        goals = row.scores.get("goals")
+        for number, text in enumerate(row.generations.rows):
+            sample: dict[str, Any] = {"method": method, "pieces": [text.completion]}
+            trees = recorded.pop(str(text.group), None)  # Only a prompt's first sample has them.
+            if trees:
+                sample |= _search(trees, text.token_ids or [], row.generations.meta["settings"])
+            if row.values:
+                sample |= row.values["rows"][number]
+            if rewards and rewards[number] is not None:
+                sample["reward"] = round(rewards[number], 3)
+            if goals:
+                sample["met"] = bool(goals[number])
+            prompts.setdefault(text.prompt.text, []).append(sample)
+    return [{"text": text, "samples": samples} for text, samples in prompts.items()]
+
+
+def _search(
+    trees: list[dict[str, Any]], tokens: list[int], settings: dict[str, Any]
+) -> dict[str, Any]:
+    trees = with_chances(trees, settings)
+    chosen = [chosen_child(tree, token) for tree, token in zip(trees, tokens, strict=True)]
+    return {
+        "trees": trees,
+        "tokens": tokens,
+        "pieces": [child["text"] for child in chosen],
+        "values": [trees[0]["value"], *(child["value"] for child in chosen)],
+    }
