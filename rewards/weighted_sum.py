@@ -59,7 +59,7 @@ class WeightedSum:
 
     @property
     def dependencies(self) -> str:
-        """Changes when a module or data file that a Python part uses does. Empty if it has none."""
+        """Changes with a Python part's file, and the modules and data files that this uses."""
         return " ".join(filter(None, (each.dependencies for each in self._functions())))
 
     def has_parts(self, stored: Sequence[PartScale]) -> bool:

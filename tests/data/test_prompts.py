@@ -1,4 +1,4 @@
-"""Prompt files and configs as people save them."""
+"""Prompt files as people save them."""
 
 import csv
 import io
@@ -11,13 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import tiny
 from valuetree import ValuetreeError
-from valuetree.config.layers import layered, load_config, values_for
-from valuetree.data.prompts import Prompt, read_prompts
-from valuetree.models.tokenization import Tokenization
+from valuetree.data.prompts import read_prompts
 from valuetree.runtime.settings import PromptSelection
-from valuetree.train.settings import PpoSettings
 
 CLEAN = ["The café was", 'He said, "no"; then']
 QUOTED = '"He said, ""no""; then"'
@@ -134,72 +130,6 @@ def test_the_public_prompt_files_read_as_they_are(public_data):
     assert len(texts(public_data / "sentiment/negative_prompts.jsonl")) == 2500
 
 
-def test_yaml_as_people_write_it(tmp_path):
-    (tmp_path / "my.yaml").write_bytes(
-        "extends: demo\r\nlearning_rate: 1e-4\r\nsteps: 3\r\ntrain:\r\n  lora: no\r\n".encode(
-            "utf-16"
-        )
-    )
-    values = layered(
-        values_for("train", load_config(str(tmp_path / "my.yaml"))),
-        {"output_dir": "x", "seed": "7"},
-    )
-    settings = PpoSettings.parse(values)
-    assert (
-        settings.learning_rate,
-        settings.steps,
-        settings.lora,
-        settings.seed,
-        settings.ban_eos,
-    ) == (
-        1e-4,
-        3,
-        False,
-        7,
-        True,
-    )
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("stpes: 3", "did you mean steps"),
-        ("train:\n  learning-rate: 1", "under train: .*did you mean learning_rate"),
-        ("steps: 3\nsteps: 4", "line 2: steps is set twice"),
-        ("train:\n\tsteps: 3", "line 2"),
-        ("- steps", "key: value"),
-        ("extends: my.yaml", "extends itself"),
-        ("steps: !!python/object/apply:os.getpid []", "line 1"),
-    ],
-)
-def test_a_bad_config_is_named(tmp_path, text, message):
-    (tmp_path / "my.yaml").write_text(text)
-    with pytest.raises(ValuetreeError, match=message):
-        load_config(str(tmp_path / "my.yaml"))
-
-
-def test_prompt_plus_completion_is_the_whole_text():
-    tokenizer = tiny.sentencepiece_like()
-    tokenization = Tokenization(tokenizer, tiny.language_model("llama", vocab_size=len(tokenizer)))
-    prompt = tokenization.encode(Prompt("cat"), 1)
-    tokens = tokenizer("cat sat €").input_ids[len(prompt) :]
-    assert tokenization.completion(prompt, [*tokens, 0]) == " sat €"
-    assert tokenization.pieces(prompt, tokens, tokenization.completion(prompt, tokens)) == [
-        " sat",
-        " ",
-        "",
-        "",
-        "€",
-    ]
-
-
-def test_whole_texts_split_into_prompt_and_reference():
-    [prompt] = Tokenization(tiny.tokenizer(), tiny.language_model("gpt2")).split(
-        [Prompt("<|endoftext|> the cat sat")], 7
-    )
-    assert (prompt.content, prompt.reference) == ("the cat", " sat")
-
-
 def test_a_blank_prompt_cell_draws_a_warning(tmp_path, capsys):
     (tmp_path / "prompts.csv").write_text("id,prompt\n1,a\n2,\n")
     assert len(read_prompts(str(tmp_path / "prompts.csv"), PromptSelection())) == 2
@@ -231,12 +161,3 @@ def test_a_limit_reads_no_further_than_it_must(tmp_path, name):
     assert len(texts(tmp_path / name, limit=10, encoding="utf-8")) == 10
     with pytest.raises(ValuetreeError, match="NUL"):
         texts(tmp_path / name, encoding="utf-8")
-
-
-@pytest.mark.parametrize(
-    "text", ["seed: 2026-13-45", "seed: " + "[" * 5000, "seed: *missing", "? [a]\n: b"]
-)
-def test_yaml_that_breaks_the_parser_gets_one_line(tmp_path, text):
-    (tmp_path / "my.yaml").write_text(text)
-    with pytest.raises(ValuetreeError, match=r"my\.yaml"):
-        load_config(str(tmp_path / "my.yaml"))

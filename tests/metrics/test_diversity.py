@@ -13,6 +13,7 @@ def test_each_character_is_a_word_in_a_script_with_no_spaces():
     found = valuetree.evaluate(rows, metrics=["dist_2"])
     assert found["dist_2"] == pytest.approx(3 / 7)
     assert "each character as a word" in str(found["notes"])
+    assert distinct(["the city of 北京 is old"], 2) == pytest.approx(5 / 6)
 
 
 def test_diversity_by_hand():

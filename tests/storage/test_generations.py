@@ -74,3 +74,9 @@ def test_a_whole_chat_is_not_taken_for_several_samples():
 def test_completions_that_repeat_their_prompts_draw_a_warning(capsys):
     as_generations({"prompt": ["p", "q"], "completion": ["p a", "q b"]}, GenerationColumns())
     assert "starts with its prompt" in capsys.readouterr().err
+
+
+def test_a_row_with_no_prompt_draws_a_warning(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("prompt,completion,time\n,,seconds\np,a,3\n")
+    read_generations(tmp_path / "a.csv")
+    assert "line 2: the prompt is blank" in capsys.readouterr().err

@@ -11,24 +11,26 @@ _SHARES = {
     r"\p{Hiragana}\p{Katakana}ー": 0.35,
     r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}": 0.25,
 }
-UNSPACED = "".join(_SHARES)
-"""Those scripts, as the inside of a character class of the `regex` library."""
-_UNSPACED_CHARACTER = regex.compile(f"[{UNSPACED}]")
-_WORD_OR_MARK = regex.compile(rf"[^\W{UNSPACED}]+|\S")
+_UNSPACED = "".join(_SHARES)
+_UNSPACED_CHARACTER = regex.compile(f"[{_UNSPACED}]")
+_WORD_OR_MARK = regex.compile(rf"[^\W{_UNSPACED}]+|\S")
 
 
-def has_unspaced_script(text: str) -> bool:
-    """Whether some of the text is in a script whose words cannot be told apart by spaces."""
-    return _UNSPACED_CHARACTER.search(text) is not None
+def is_unspaced(text: str) -> bool:
+    """Whether a third or more of the text is in scripts whose words no spaces tell apart."""
+    count = len(_UNSPACED_CHARACTER.findall(text))
+    return count > 0 and 3 * count >= len(text)
 
 
 def words(text: str) -> list[str]:
-    """What whitespace separates. In a script with no spaces, each character stands for a word."""
-    return _UNSPACED_CHARACTER.sub(r" \g<0> ", text).split()
+    """What whitespace separates. In an unspaced text, each character stands for a word."""
+    if is_unspaced(text):
+        text = _UNSPACED_CHARACTER.sub(r" \g<0> ", text)
+    return text.split()
 
 
 def words_and_marks(text: str) -> list[str]:
-    """Like `words`, with each punctuation mark by itself."""
+    """Words, with each punctuation mark and each character of an unspaced script by itself."""
     return _WORD_OR_MARK.findall(text)
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from valuetree.data.words import ngrams, phrase_length, words
+from valuetree.data.words import is_unspaced, ngrams, phrase_length, words
 
 FEWEST_PROMPTS = 100
 """With fewer, 2% of the prompts is a single one, and every phrase would be stock."""
@@ -19,7 +19,9 @@ def distinct(samples: Sequence[str], n: int) -> float | None:
 
 def div(samples: Sequence[str]) -> float | None:
     """The product over n = 2, 3, 4 of distinct / total n-grams, counted per text and summed."""
-    texts = [words(text) for text in samples]
+    # Published figures split at whitespace, even where a few texts stray into Japanese.
+    split = words if is_unspaced("".join(samples)) else str.split
+    texts = [split(text) for text in samples]
     product = 1.0
     for n in (2, 3, 4):
         by_text = [ngrams(text, n) for text in texts]

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from valuetree.data.degeneracy import has_blank_run, is_degenerate, loops
-from valuetree.data.words import has_unspaced_script
+from valuetree.data.words import is_unspaced
 from valuetree.metrics.diversity import FEWEST_PROMPTS, distinct, div, stock_phrases
 from valuetree.metrics.evaluation import Evaluation
 from valuetree.storage.generations import GenerationFile, Row
@@ -32,8 +32,11 @@ def add_text_metrics(result: Evaluation, rows: Sequence[Row], metrics: Collectio
         references = [row.prompt.reference for row in rows if row.prompt.reference]
         if references:
             result.summary["reference_div"] = div(references)
-    if (sizes or "div" in metrics) and any(map(has_unspaced_script, texts)):
-        result.note("in a script with no spaces, dist and div count each character as a word")
+    if (sizes or "div" in metrics) and any(map(is_unspaced, texts)):
+        result.note(
+            "in a text with no spaces, dist counts each character as a word; "
+            "so does div, if such text is a third of the file"
+        )
 
 
 def add_kl(result: Evaluation, generations: GenerationFile) -> None:

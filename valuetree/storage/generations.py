@@ -150,10 +150,13 @@ def to_generations(
     rows: list[Row] = []
     meta: dict[str, Any] = {}
     groups: dict[tuple[str, str], int] = {}
+    blank: list[str] = []
     for where, record in records:
         record = with_nested(record, nested)
         fields = by_plain_name(record)
         prompt, completions = _prompt_and_completions((where, record), columns)
+        if not prompt.text.strip() and "token_ids" not in fields:  # Decoding warned of ours.
+            blank.append(where)
         index = str(fields.get("index")) if "sample" in fields else ""
         group = groups.setdefault((index, prompt.text), len(groups))
         if len(completions) == 1:
@@ -167,6 +170,8 @@ def to_generations(
             meta["kl_candidates"] = int(float(fields["kl_candidates"]))
     if not rows:
         raise ValuetreeError(f"{name} holds no generations")
+    if blank:
+        warn(f"{blank[0]}: the prompt is blank ({len(blank)} in all), and the row is still scored")
     if len(groups) > 1 and all(_repeats_prompt(row) for row in rows):
         warn(f"{name}: every completion starts with its prompt, which is then scored twice")
     return GenerationFile(name, rows, meta)
