@@ -18,8 +18,14 @@ set -u
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 
 main_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-# The rank is in single quotes so that each node fills in its own.
-srun --kill-on-bad-exit=1 bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' _ \
+# This is in single quotes so that each node fills in its own rank and network interface.
+# Left alone, gloo binds to the address of the node's name, which is often loopback. So it gets the
+# interface of the default route, unless you export GLOO_SOCKET_IFNAME yourself.
+on_each_node='
+interface=${GLOO_SOCKET_IFNAME:-$(awk "\$2 == \"00000000\" { print \$1; exit }" /proc/net/route)}
+if [ -n "$interface" ]; then export GLOO_SOCKET_IFNAME=$interface; fi
+exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"'
+srun --kill-on-bad-exit=1 bash -c "$on_each_node" _ \
     --config_file configs/accelerate/many-nodes.yaml \
     --num_machines "$SLURM_NNODES" \
     --num_processes "$((SLURM_NNODES * SLURM_GPUS_ON_NODE))" \

@@ -10,7 +10,7 @@ from valuetree.decode.backends.base import Counters
 from valuetree.decode.engine import Engine, Finished, Job
 from valuetree.decode.methods.base import Method
 from valuetree.decode.prefix import Task
-from valuetree.decode.streaming import _settled
+from valuetree.decode.streaming import TextStream
 from valuetree.decode.tasks import reward_input
 from valuetree.errors import out_of_memory
 from valuetree.rewards.reward import Reward, RewardInput, Score
@@ -48,18 +48,15 @@ class Driver:
 
     def stream(self, task: Task, number: int = 0) -> Iterator[str]:
         """The first sample's completion, in pieces, as the method decides it."""
-        sent, depth = 0, 0
+        stream = TextStream(task)
         for engine, finished in self._steps([Job(number, task, [0])]):
             decided = engine.decided()
             if finished:
-                text = task.completion(finished[0].tokens)
-            elif decided and decided.depth > depth:
-                depth, text = decided.depth, _settled(task.completion(decided.tokens()), task.stop_texts)
+                piece = stream.piece(finished[0].tokens, finished=True)
             else:
-                continue
-            if text[sent:]:
-                yield text[sent:]
-                sent = len(text)
+                piece = stream.piece(decided.tokens()) if decided else ""
+            if piece:
+                yield piece
 
     def _steps(self, jobs: Iterable[Job]) -> Iterator[tuple[Engine, list[Finished]]]:
         engine = Engine(self.models, self.method, self.seed, self.batch_size, self.kv_budget_gb)

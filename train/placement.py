@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from valuetree.decode.backends.choose import verified
 from valuetree.decode.backends.runner import BackendFactory, Runner
-from valuetree.decode.backends.stock import rope_switch
 from valuetree.errors import ValuetreeError
 from valuetree.models.cpu import PackedWeight, speed_up
 from valuetree.models.critics import CriticModel
 from valuetree.models.structure import backbone, text_config, twin
+from valuetree.models.texts import rope_switch
 from valuetree.runtime.devices import device_of, resolved
 from valuetree.runtime.processes import World
 from valuetree.train.rollouts import Episode, hidden_states, microbatches

@@ -1,4 +1,4 @@
-"""Adapters as people save them give the logits that stock peft gives, before training and from our checkpoint."""
+"""Adapters as people save them give stock peft's logits, before training and after."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 import valuetree
 from tests.support import decoding, plain, tiny
 from valuetree.config.settings import ModelSettings
-from valuetree.models.adapters import load_lm
+from valuetree.models.adapters import load_lm, merged
 from valuetree.runtime.settings import Runtime
 from valuetree.session import Session
 from valuetree.storage.checkpoints import open_checkpoint
@@ -40,14 +40,20 @@ def save_adapter(folder, config, extra_tokens=0):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_adapter_survives_training_and_leaves_its_base_alone(kind, tmp_path):
-    config = LoraConfig(**{"target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM"} | KINDS[kind])
+    config = LoraConfig(
+        **{"target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM"} | KINDS[kind]
+    )
     adapter, expected = save_adapter(tmp_path, config, 2 * (kind == "added tokens"))
     base = load_lm(str(tmp_path / "base"), Runtime())
     before = plain.logits(base, TEXT)
-    torch.testing.assert_close(plain.logits(load_lm(adapter, Runtime(), base), TEXT), expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        plain.logits(load_lm(adapter, Runtime(), base), TEXT), expected, atol=1e-5, rtol=0
+    )
     assert plain.logits(base, TEXT).equal(before)
 
-    run = valuetree.train_ppo(adapter, tiny.PROMPTS, tiny.vowels, tmp_path / "run", **tiny.QUICK | {"learning_rate": 0})
+    run = valuetree.train_ppo(
+        adapter, tiny.PROMPTS, tiny.vowels, tmp_path / "run", **tiny.QUICK | {"learning_rate": 0}
+    )
     assert tiny.rows(run / "metrics.jsonl")[-1]["kl"] == pytest.approx(0, abs=1e-4)
     assert decoding.probe(run)[0] == pytest.approx(float(expected.log_softmax(0)[7]), abs=1e-4)
     ours = Session(ModelSettings(checkpoint=str(run))).policy
@@ -57,14 +63,44 @@ def test_an_adapter_survives_training_and_leaves_its_base_alone(kind, tmp_path):
 
 def test_an_adapter_of_another_kind_decodes_and_is_told_to_merge_for_training(tmp_path):
     adapter, expected = save_adapter(tmp_path, IA3Config(task_type="CAUSAL_LM"))
-    torch.testing.assert_close(plain.logits(load_lm(adapter, Runtime()), TEXT), expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        plain.logits(load_lm(adapter, Runtime()), TEXT), expected, atol=1e-5, rtol=0
+    )
     with pytest.raises(valuetree.ValuetreeError, match="not LoRA"):
         valuetree.train_ppo(adapter, tiny.PROMPTS, tiny.vowels, tmp_path / "run", **tiny.QUICK)
+
+
+@pytest.mark.parametrize(
+    ("options", "stays_tied"),
+    [
+        ({"target_modules": ["q_proj"]}, True),
+        ({"target_modules": ["q_proj", "lm_head"]}, False),
+        ({"target_modules": ["embed_tokens"]}, False),
+        ({"target_modules": ["embed_tokens", "lm_head"]}, False),
+        ({"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, None),
+        ({"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}, False),
+        ({"target_modules": ["q_proj"], "trainable_token_indices": [4, 5]}, True),
+    ],
+)
+def test_a_merged_model_with_tied_embeddings_gives_the_same(options, stays_tied, tmp_path):
+    base = tiny.language_model("llama", tie_word_embeddings=True)
+    model = get_peft_model(base, LoraConfig(**options)).eval()
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.2 * torch.randn_like(weight)
+    expected = plain.logits(model, TEXT)
+    merged(model).save_pretrained(tmp_path)
+    reloaded = load_lm(str(tmp_path), Runtime())
+    torch.testing.assert_close(plain.logits(reloaded, TEXT), expected, atol=1e-4, rtol=0)
+    assert stays_tied in (None, reloaded.config.tie_word_embeddings)
+    assert plain.logits(model, TEXT).equal(expected)
 
 
 def test_an_adapter_that_matches_nothing_is_an_error(tmp_path):
     adapter, _ = save_adapter(tmp_path, LoraConfig(target_modules=["q_proj"]))
     path = f"{adapter}/adapter_model.safetensors"
-    save_file({key.replace("layers", "blocks"): each for key, each in load_file(path).items()}, path)
+    save_file(
+        {key.replace("layers", "blocks"): each for key, each in load_file(path).items()}, path
+    )
     with pytest.raises(valuetree.ValuetreeError, match="lacks the weights"):
         load_lm(adapter, Runtime())

@@ -1,4 +1,4 @@
-"""Devices, dtypes and loading: the simulated GPU, accelerate's precision, 4-bit weights, and hub revisions."""
+"""Devices and loading: the simulated GPU, precision, 4-bit weights, and hub revisions."""
 
 import json
 import os
@@ -13,33 +13,56 @@ import torch
 
 import valuetree
 from tests.support import tiny
+from valuetree.models.loading import load_model
+from valuetree.runtime.settings import Runtime
 from valuetree.runtime.tracking import choose_mode
 from valuetree.storage.checkpoints import open_checkpoint
 
 
 def test_on_a_simulated_gpu(tmp_path):
     command = [sys.executable, "-m", "tests.support.on_sim", tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"}
+    )
     assert done.returncode == 0, done.stdout + done.stderr
-    found, check = (json.loads((tmp_path / name).read_text()) for name in ("found.json", "check.json"))
+    found, check = (
+        json.loads((tmp_path / name).read_text()) for name in ("found.json", "check.json")
+    )
     assert 1 <= found["weights"] <= 1.2
     assert found["rows"][0] == found["rows"][1]
     assert found["budget"] == 5
-    assert [name for name, each in check["checks"].items() if each.get("passed")] == [
-        "back_ends",
-        "training_and_resume",
-        "operations",
-    ]
-    assert check["checks"]["speed"]["mcts, tree"] > 0
+    assert max(found["split"]) < 1e-4
+    assert check["passed"] == ["back_ends", "training_and_resume", "operations"]
+    assert check["skipped"] == ["hybrid_model", "model_on_two_gpus", "qlora", "nccl", "fsdp2"]
+    assert f"skipped: {', '.join(check['skipped'])}" in done.stdout
+    assert check["checks"]["speed"]["mcts, tree"]["first"] > 0
 
 
-def test_auto_follows_accelerate_and_a_resume_keeps_its_dtype(train_flags, assets, cli, tmp_path, monkeypatch):
+def test_loading_fetches_no_kernels(assets):
+    assert not load_model(assets.llama, Runtime()).use_kernels
+
+
+def test_auto_follows_accelerate_and_a_resume_keeps_its_dtype(
+    train_flags, assets, cli, tmp_path, monkeypatch
+):
     train = ["train", *train_flags, "--output_dir", tmp_path, "--resume"]
-    decode = ["decode", "--checkpoint", tmp_path, "--prompt", "a", "--method", "mcts", "--output", tmp_path / "a.jsonl"]
+    decode = [
+        "decode",
+        "--checkpoint",
+        tmp_path,
+        "--prompt",
+        "a",
+        "--method",
+        "mcts",
+        "--output",
+        tmp_path / "a.jsonl",
+    ]
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
     assert "on cpu in bfloat16" in cli(*train).err
     assert "on cpu in bfloat16" in cli(*decode).err
-    assert json.loads((tmp_path / "a.jsonl.meta.json").read_text())["settings"]["dtype"] == "bfloat16"
+    assert (
+        json.loads((tmp_path / "a.jsonl.meta.json").read_text())["settings"]["dtype"] == "bfloat16"
+    )
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
     assert "already finished" in cli(*decode).err
     assert "in float32" in cli(*decode, "--overwrite").err
@@ -50,19 +73,28 @@ def test_auto_follows_accelerate_and_a_resume_keeps_its_dtype(train_flags, asset
 
 @pytest.mark.skipif(not find_spec("bitsandbytes"), reason="it needs the 4bit extra")
 def test_qlora_trains_and_decoding_inherits_it(tmp_path):
-    model = tiny.save(tiny.language_model("llama", hidden_size=64, intermediate_size=64), tmp_path / "model")
-    run = valuetree.train_ppo(model, tiny.PROMPTS, tiny.vowels, tmp_path / "run", load_in_4bit=True, **tiny.QUICK)
+    model = tiny.save(
+        tiny.language_model("llama", hidden_size=64, intermediate_size=64), tmp_path / "model"
+    )
+    run = valuetree.train_ppo(
+        model, tiny.PROMPTS, tiny.vowels, tmp_path / "run", load_in_4bit=True, **tiny.QUICK
+    )
     first, second = tiny.rows(run / "metrics.jsonl")
     assert abs(first["kl"]) < 1e-3 < abs(second["kl"])
     inherited, whole = valuetree.Decoder(run), valuetree.Decoder(run, load_in_4bit=False)
     assert inherited.decode(tiny.PROMPTS, "mcts") != whole.decode(tiny.PROMPTS, "mcts")
     roles = inherited._bundle.policy, inherited._bundle.critic.model
-    ours, critics = ({each.data_ptr() for each in role.parameters() if each.dtype == torch.uint8} for role in roles)
+    ours, critics = (
+        {each.data_ptr() for each in role.parameters() if each.dtype == torch.uint8}
+        for role in roles
+    )
     assert len(ours) == 14
     assert ours == critics
 
 
-def test_a_cached_model_opens_offline_at_the_revision_that_was_trained(assets, tmp_path, monkeypatch):
+def test_a_cached_model_opens_offline_at_the_revision_that_was_trained(
+    assets, tmp_path, monkeypatch
+):
     repository = tmp_path / "hub/models--team--gated"
     (repository / "refs").mkdir(parents=True)
     for name, commit, source in (("main", "a" * 40, assets.amateur), ("v1", "b" * 40, assets.gpt2)):

@@ -13,16 +13,55 @@ SLIDING = HEADS | {"sliding_window": 3, "layer_types": ["sliding_attention", "fu
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 SHARED = EXPERTS | {"shared_expert_intermediate_size": 16}
 LOCAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
-LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+LINEAR = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
 HYBRID = HEADS | LINEAR | {"layer_types": ["linear_attention", "full_attention"]}
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
-MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": [2, 1, 1]}
-LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0, 1.0], "long_factor": [3.0, 5.0]}
-INDEXER = {"indexer_n_heads": 2, "indexer_head_dim": 8, "indexer_budget": 8, "hc_count": 2, "hc_lowrank": 4}
-VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+MROPE = {
+    "rope_type": "default",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 1.0,
+    "mrope_section": [2, 1, 1],
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0, 1.0],
+    "long_factor": [3.0, 5.0],
+}
+INDEXER = {
+    "indexer_n_heads": 2,
+    "indexer_head_dim": 8,
+    "indexer_budget": 8,
+    "hc_count": 2,
+    "hc_lowrank": 4,
+}
+VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 
 TREE = {
-    **{kind: {} for kind in ["gpt2", "opt", "llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "gpt_neox"]},
+    **{
+        kind: {}
+        for kind in [
+            "gpt2",
+            "opt",
+            "llama",
+            "qwen2",
+            "qwen3",
+            "mistral",
+            "gemma2",
+            "gemma3_text",
+            "gpt_neox",
+        ]
+    },
     **{kind: GROUPED for kind in ("olmo2", "phi3", "starcoder2", "smollm3", "cohere")},  # noqa: C420
     "gemma": HEADS,
     "phi": {"intermediate_size": 32},
@@ -40,8 +79,14 @@ STOCK = {
     "gpt_oss": SLIDING | LOCAL,
     "llama4_text": HEADS
     | LOCAL
-    | {"intermediate_size_mlp": 32, "attention_chunk_size": 4, "no_rope_layers": [1, 0], "floor_scale": 14},
-    "phi3 longrope": GROUPED | {"original_max_position_embeddings": 12, "rope_parameters": LONGROPE},
+    | {
+        "intermediate_size_mlp": 32,
+        "attention_chunk_size": 4,
+        "no_rope_layers": [1, 0],
+        "floor_scale": 14,
+    },
+    "phi3 longrope": GROUPED
+    | {"original_max_position_embeddings": 12, "rope_parameters": LONGROPE},
     "qwen3_next": HYBRID | SHARED,
     "qwen3_5_text": HYBRID | {"rope_parameters": MROPE},
     "qwen3_5_moe_text": HYBRID | SHARED | {"rope_parameters": MROPE},
@@ -67,10 +112,19 @@ STOCK = {
 }
 WRAPPERS = {
     "gemma3": ("gemma3_text", VISION | {"image_size": 8, "patch_size": 4}),
-    "mistral3": ("mistral", VISION | {"model_type": "pixtral", "head_dim": 4, "image_size": 8, "patch_size": 4}),
+    "mistral3": (
+        "mistral",
+        VISION | {"model_type": "pixtral", "head_dim": 4, "image_size": 8, "patch_size": 4},
+    ),
     "qwen3_5": (
         "qwen3_5_text",
-        {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 2, "out_hidden_size": 16},
+        {
+            "hidden_size": 8,
+            "intermediate_size": 8,
+            "depth": 1,
+            "num_heads": 2,
+            "out_hidden_size": 16,
+        },
     ),
 }
 ALL = TREE | STOCK
@@ -85,4 +139,6 @@ def build(family):
         kind, text_config=tiny.config(text, **changes).to_dict(), vision_config=dict(vision)
     )
     torch.manual_seed(0)
-    return transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    return transformers.AutoModelForImageTextToText.from_config(
+        config, attn_implementation="eager"
+    ).eval()

@@ -1,4 +1,4 @@
-"""The methods straight from their definitions: no cache, no batch, and no code shared with the engine."""
+"""The methods straight from their definitions: no cache, no batch, and none of the engine."""
 
 from math import exp, inf, log, sqrt
 
@@ -25,7 +25,8 @@ def mcts(prompt, length, stop, policy, value, score, reference, settings, beta, 
     tokens = list(prompt)
 
     def terminal(state):
-        return len(state) > len(prompt) and (len(state) == len(prompt) + length or state[-1] in stop)
+        written = len(state) - len(prompt)
+        return written > 0 and (written == length or state[-1] in stop)
 
     def evaluate(state):
         by_reward = settings.guide == "reward" or (settings.terminal_reward and terminal(state))
@@ -34,7 +35,9 @@ def mcts(prompt, length, stop, policy, value, score, reference, settings, beta, 
         if not terminal(state):
             own = policy(state)
             priors = (own / settings.prior_temperature).softmax(0)
-            kl = own.log_softmax(0) - reference(state).log_softmax(0) if settings.kl_term else torch.zeros(len(own))
+            kl = torch.zeros(len(own))
+            if settings.kl_term:
+                kl = own.log_softmax(0) - reference(state).log_softmax(0)
             for token in own.argsort(descending=True)[: settings.branching].tolist():
                 node["edges"][token] = {
                     "p": float(priors[token]),
@@ -51,16 +54,17 @@ def mcts(prompt, length, stop, policy, value, score, reference, settings, beta, 
         if not terminal(state):
             bonus = settings.c_puct * sqrt(node["N"])
             token, edge = max(
-                node["edges"].items(), key=lambda item: item[1]["Q"] + bonus * item[1]["p"] / (1 + visits(item[1]))
+                node["edges"].items(),
+                key=lambda item: item[1]["Q"] + bonus * item[1]["p"] / (1 + visits(item[1])),
             )
             if edge["to"]:
                 simulate(edge["to"], [*state, token])
             else:
                 edge["to"] = evaluate([*state, token])
             edge["Q"] = edge["r"] + gamma * edge["to"]["mean"]
-            terms = [(visits(each), each["Q"]) for each in node["edges"].values()] + [
-                (1, node["V"])
-            ] * settings.count_own_value
+            terms = [(visits(each), each["Q"]) for each in node["edges"].values()]
+            if settings.count_own_value:
+                terms.append((1, node["V"]))
             node["mean"] = sum(n * q for n, q in terms) / sum(n for n, _ in terms)
         node["N"] += 1
 
@@ -70,12 +74,15 @@ def mcts(prompt, length, stop, policy, value, score, reference, settings, beta, 
             simulate(root, tokens)
         counts = {token: visits(edge) for token, edge in root["edges"].items() if edge["to"]}
         assert sum(counts.values()) == settings.simulations
-        heat = settings.visit_temperature * (1 - (len(tokens) - len(prompt)) / length if settings.anneal else 1)
+        heat = settings.visit_temperature
+        if settings.anneal:
+            heat *= 1 - (len(tokens) - len(prompt)) / length
         most = max(counts.values())
         if heat == 0:
             tokens.append(min(token for token, count in counts.items() if count == most))
         else:
-            tokens += rng.choices(list(counts), [exp(log(count / most) / heat) for count in counts.values()])
+            weights = [exp(log(count / most) / heat) for count in counts.values()]
+            tokens += rng.choices(list(counts), weights)
     return tokens[len(prompt) :]
 
 
@@ -84,7 +91,9 @@ def contrastive_scores(expert, amateur, prompt, new, settings):
     context = prompt[-1:] if settings.amateur_context == "last-token" else prompt
     weak = (logits(amateur, context + new) / settings.amateur_temperature).softmax(0)
     return {
-        token: log(p / weak[token]) for token, p in enumerate(strong.tolist()) if p >= settings.alpha * strong.max()
+        token: log(p / weak[token])
+        for token, p in enumerate(strong.tolist())
+        if p >= settings.alpha * strong.max()
     }
 
 
@@ -96,10 +105,8 @@ def contrastive_decoding(expert, amateur, prompt, length, stop, settings):
             if new and new[-1] in stop:
                 longer.append((total, new))
             else:
-                longer += [
-                    (total + score, [*new, token])
-                    for token, score in contrastive_scores(expert, amateur, prompt, new, settings).items()
-                ]
+                scores = contrastive_scores(expert, amateur, prompt, new, settings)
+                longer += [(total + score, [*new, token]) for token, score in scores.items()]
         beams = sorted(longer, reverse=True)[: settings.num_beams]
     return beams[0][1]
 
@@ -112,6 +119,7 @@ def contrastive_search(model, prompt, length, stop, settings):
         for token in probabilities.topk(settings.branching).indices.tolist():
             hidden = states(model, [*prompt, *new, token])
             likeness = F.cosine_similarity(hidden[-1:], hidden[:-1]).max()
-            scores[token] = (1 - settings.penalty_alpha) * probabilities[token] - settings.penalty_alpha * likeness
+            alpha = settings.penalty_alpha
+            scores[token] = (1 - alpha) * probabilities[token] - alpha * likeness
         new.append(max(scores, key=scores.get))
     return new

@@ -1,7 +1,8 @@
-"""A second device, "sim", that computes on the CPU but refuses what CUDA refuses. Import it before anything is moved.
+"""A second device, "sim", that computes on the CPU but refuses what CUDA refuses.
 
-Its tensors are plain torch.Tensors whose storage is host memory labelled "sim", so Parameter, .data, views, deepcopy,
-inference_mode, autograd and safetensors behave as they do on a GPU.
+Import it before anything is moved. Its tensors are plain torch.Tensors whose storage is host memory
+labelled "sim", so Parameter, .data, views, deepcopy, inference_mode, autograd and safetensors
+behave as they do on a GPU.
 """
 
 import re
@@ -22,10 +23,15 @@ class _Module(backend_registration._DummyBackendModule):
 
 backend_registration._setup_privateuseone_for_python_backend("sim", _Module())
 torch.autograd.set_multithreading_enabled(False)  # No worker thread for the device.
-SIM, CPU = torch.device("sim:0"), torch.device("cpu")
-aten, Key = torch.ops.aten, torch._C.DispatchKey
+torch.accelerator.empty_cache = lambda: None  # It has no allocator, and so no cache.
+SIM = torch.device("sim:0")
+CPU = torch.device("cpu")
+aten = torch.ops.aten
+Key = torch._C.DispatchKey
 _CPU_KEYS = torch._C.DispatchKeySet(Key.CPU)
-ops, memory, float64 = Counter(), Counter(), set()
+ops = Counter()
+memory = Counter()
+float64 = set()
 
 
 def _storage(tensor, device):
@@ -50,22 +56,27 @@ def _adopt(host, into=None):
     memory["now"] += storage.nbytes()
     memory["peak"] = max(memory["peak"], memory["now"])
     weakref.finalize(storage.keep, memory.subtract, {"now": storage.nbytes()})
-    return _point(torch._C._acc.create_empty_tensor((0,), host.dtype) if into is None else into, storage, host)
+    return _point(
+        torch._C._acc.create_empty_tensor((0,), host.dtype) if into is None else into, storage, host
+    )
 
 
 def _run(op, *args, **kwargs):
-    name, seen = op.overloadpacket.__name__, {}
+    name = op.overloadpacket.__name__
+    seen = {}
     ops[op.name()] += 1
     # As on CUDA: copies cross devices, indices may be on the host, and so may a 0-d tensor.
-    checked = (
-        []
-        if name == "copy_"
-        else [args[0], *args[2:]]
-        if re.fullmatch("index|_index_put_impl_", name)
-        else [args, kwargs]
-    )
-    if any(isinstance(t, torch.Tensor) and t.device == CPU and t.dim() for t in tree_leaves(checked)):
-        raise RuntimeError(f"Expected all tensors to be on the same device, but found sim:0 and cpu in {op}")
+    checked = [args, kwargs]
+    if name == "copy_":
+        checked = []
+    elif name in ("index", "_index_put_impl_"):
+        checked = [args[0], *args[2:]]
+    if any(
+        isinstance(t, torch.Tensor) and t.device == CPU and t.dim() for t in tree_leaves(checked)
+    ):
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but found sim:0 and cpu in {op}"
+        )
 
     def down(value):
         if isinstance(value, torch.Tensor) and value.device.type == "sim":
@@ -87,7 +98,7 @@ def _run(op, *args, **kwargs):
         return original if original.shape == value.shape else _adopt(value, original)
 
     args, kwargs = tree_map(down, (args, kwargs))
-    # A Python number that torch had wrapped as a tensor arrives unwrapped, and then needs another overload.
+    # A Python number that torch had wrapped as a tensor arrives bare, and needs another overload.
     numbers = any(
         str(own.type) == "Tensor" and not torch.is_tensor(arg)
         for own, arg in zip(op._schema.arguments, args, strict=False)
@@ -110,8 +121,14 @@ for _name in {*torch._C._dispatch_get_registrations_for_dispatch_key("CPU"), "at
             _library.impl(_op, partial(_run, _op), "PrivateUse1")
 # As on CUDA, moving a module keeps its Parameter objects, and so its tied weights.
 for _key in ("PrivateUse1", "AutogradPrivateUse1"):
-    _library.impl("_has_compatible_shallow_copy_type", lambda one, other: not (one.is_meta or other.is_meta), _key)
-_clone = torch.UntypedStorage.clone  # deepcopy asks for an allocator, which a Python backend cannot have.
+    _library.impl(
+        "_has_compatible_shallow_copy_type",
+        lambda one, other: not (one.is_meta or other.is_meta),
+        _key,
+    )
+_clone = (
+    torch.UntypedStorage.clone
+)  # deepcopy asks for an allocator, which a Python backend cannot have.
 
 
 def _clone_storage(storage):
@@ -127,7 +144,11 @@ torch.UntypedStorage.clone = _clone_storage
 # CUDA's autocast policy, which differs from the CPU's, read from torch's own header.
 def _autocast(op, dtype, *args, **kwargs):
     def cast(value):
-        fits = isinstance(value, torch.Tensor) and value.device.type == "sim" and value.is_floating_point()
+        fits = (
+            isinstance(value, torch.Tensor)
+            and value.device.type == "sim"
+            and value.is_floating_point()
+        )
         return value.to(dtype or torch.get_autocast_dtype("sim")) if fits else value
 
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(Key.AutocastPrivateUse1)):
@@ -137,7 +158,11 @@ def _autocast(op, dtype, *args, **kwargs):
 _others = torch.library.Library("_", "IMPL")
 _others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 _header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text()
-for _list, _dtype in (("LOWER_PRECISION_FP", None), ("FP32", torch.float32), ("FP32_SET_OPT_DTYPE", torch.float32)):
+for _list, _dtype in (
+    ("LOWER_PRECISION_FP", None),
+    ("FP32", torch.float32),
+    ("FP32_SET_OPT_DTYPE", torch.float32),
+):
     _body = re.search(rf"#define AT_FORALL_{_list}\(_\)(.*?)\n\n", _header, re.S)[1]
     for _packet, _suffix in re.findall(r"_\((\w+)(?:, (\w+))?\)", _body):
         if (_op := _overload(f"{_packet}.{_suffix}")) is not None:

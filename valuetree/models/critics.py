@@ -17,23 +17,33 @@ from torch import Tensor, nn
 from valuetree.errors import ValuetreeError
 from valuetree.models.adapters import adapter_tensors, as_in_base, attach, save_adapter
 from valuetree.models.heads import TokenHead
-from valuetree.models.loading import adapter_config, base_of, find_file, load_model, load_model_config, loading
-from valuetree.models.structure import backbone, embed, twin, unwrapped
+from valuetree.models.loading import (
+    adapter_config,
+    base_of,
+    find_file,
+    load_model,
+    load_model_config,
+    loading,
+)
+from valuetree.models.structure import backbone, embed, input_embeddings, twin, unwrapped
 from valuetree.runtime.settings import Runtime
 
 # TRL's old wrapper; TRL 1.12, reward models, OpenRLHF and verl; OpenRLHF; verl.
 HEADS = ("v_head.summary", "score", "value_head", "classifier")
-_HEAD_KEY = re.compile(rf"(?:base_model\.model\.)?({'|'.join(map(re.escape, HEADS))})\.(weight|bias)")
+_ANY_HEAD = "|".join(map(re.escape, HEADS))
+_HEAD_KEY = re.compile(rf"(?:base_model\.model\.)?({_ANY_HEAD})\.(weight|bias)")
 
 
 @dataclass(frozen=True)
 class CriticModel:
+    """A critic's network, and the heads that read its last hidden state."""
+
     model: Any
     """Only its backbone is used."""
     head: nn.Linear
     """In fp32, with one output."""
     parts: Tensor | None = None
-    """[parts, width]: a value head for each part of the reward. `head` is their sum, weighted by `mix`."""
+    """[parts, width]: a head for each part of the reward. `head` is their sum, by `mix`."""
     mix: Tensor | None = None
     token_head: TokenHead | None = None
 
@@ -41,29 +51,33 @@ class CriticModel:
         """The same critic with other weights on its parts."""
         parts = self.head.weight if self.parts is None else self.parts
         if len(mix) != len(parts):
-            raise ValuetreeError(f"--mix has {len(mix)} weights, and this critic's reward has {len(parts)} part(s)")
+            raise ValuetreeError(
+                f"--mix has {len(mix)} weights, and this critic's reward has {len(parts)} part(s)"
+            )
         weights = parts.new_tensor(mix)
-        return replace(
-            self, head=linear_head(weights[None] @ parts, weights[0] * self.head.bias, parts.device), mix=weights
-        )
+        head = linear_head(weights[None] @ parts, weights[0] * self.head.bias, parts.device)
+        return replace(self, head=head, mix=weights)
 
     def advantages(self, hidden: Tensor, tokens: Tensor) -> Tensor:
         """[N, K]: what each of K next tokens would add to the value of each of N states."""
         if self.token_head is None or self.mix is None:
-            raise ValuetreeError("this critic has no all-token head: fit one with `valuetree fit-critic`")
+            raise ValuetreeError(
+                "this critic has no all-token head: fit one with `valuetree fit-critic`"
+            )
         return self.token_head(hidden, embed(self.model, tokens)) @ self.mix
 
 
 def critic_from(model: Any) -> CriticModel:
     """The critic in a model that is already in memory."""
     inner = unwrapped(twin(model))
-    tensors = {re.sub(r"\.modules_to_save\.\w+", "", key): value for key, value in inner.state_dict().items()}
+    stored = inner.state_dict()
+    tensors = {re.sub(r"\.modules_to_save\.\w+", "", key): stored[key] for key in stored}
     body = getattr(inner, "pretrained_model", inner)
     return _assemble(body, tensors, unwrapped(body).config, type(model).__name__)
 
 
 def load_critic(name: str, runtime: Runtime, base: Any | None = None) -> CriticModel:
-    """A critic from a folder or the hub. For an adapter, `base` spares loading its base model again."""
+    """A critic from a folder or the hub. For an adapter, `base` spares loading its base again."""
     config = adapter_config(name)
     if config is None:
         tensors = _head_tensors(name)
@@ -73,14 +87,16 @@ def load_critic(name: str, runtime: Runtime, base: Any | None = None) -> CriticM
     tensors = adapter_tensors(name)
     _head_name(tensors, name)
     config.task_type = None  # It goes on a language model, and the head is read apart.
-    config.modules_to_save = [each for each in config.modules_to_save or () if each not in HEADS] or None
+    others = [module for module in config.modules_to_save or () if module not in HEADS]
+    config.modules_to_save = others or None
     model = attach(base or load_model(base_of(config), runtime), name, config, strict=True)
     return _with_our_heads(_assemble(model, tensors, unwrapped(model).config, name), name)
 
 
 def load_classifier(name: str, runtime: Runtime) -> Any:
-    """A sequence classifier, or an adapter that makes one. Its head decides how many labels it has, not its config."""
-    adapter, tensors = adapter_config(name), {}
+    """A sequence classifier, or an adapter that makes one. Its head gives its number of labels."""
+    adapter = adapter_config(name)
+    tensors = {}
     with suppress(ValuetreeError):  # Loading says what is wrong, or reads a form that this cannot.
         tensors = adapter_tensors(name) if adapter else _head_tensors(name)
     base = base_of(adapter) if adapter else name
@@ -97,43 +113,56 @@ def _with_our_heads(critic: CriticModel, name: str) -> CriticModel:
     path = find_file(name, "heads.safetensors")
     if path is None:
         return critic
+    device = critic.head.weight.device
     with loading(name):
-        tensors, device = load_file(path), critic.head.weight.device
-        parts, mix = tensors.pop("parts").to(device), tensors.pop("mix").to(device)
+        tensors = load_file(path)
+        parts = tensors.pop("parts").to(device)
+        mix = tensors.pop("mix").to(device)
         token_head = TokenHead(parts.shape[1], tensors["centre"][None], len(parts))
         token_head.load_state_dict(tensors)
-    return replace(critic, parts=parts, mix=mix, token_head=token_head.to(device).requires_grad_(False))
+    token_head.to(device).requires_grad_(False)
+    return replace(critic, parts=parts, mix=mix, token_head=token_head)
 
 
 def _head_tensors(name: str) -> dict[str, Tensor]:
     """Read the head alone, from whichever shards hold it."""
+    tensors = {}
     with loading(name):
-        for whole in ("model.safetensors", "pytorch_model.bin"):
-            shards = {whole}
-            if index := find_file(name, f"{whole}.index.json"):
-                places = json.loads(Path(index).read_text())["weight_map"]
-                shards = {shard for key, shard in places.items() if _HEAD_KEY.fullmatch(key)}
-            elif find_file(name, whole) is None:
-                continue
-            if whole.endswith(".bin"):
-                raise ValuetreeError(f"the critic {name} is a pickle ({whole}): convert it to safetensors")
-            tensors: dict[str, Tensor] = {}
-            for shard in shards:
-                with safe_open(find_file(name, shard) or shard, "pt") as file:
-                    tensors |= {key: file.get_tensor(key) for key in file.keys() if _HEAD_KEY.fullmatch(key)}  # noqa: SIM118
-            return tensors
+        for shard in _head_shards(name):
+            with safe_open(find_file(name, shard) or shard, "pt") as file:
+                for key in filter(_HEAD_KEY.fullmatch, file.keys()):
+                    tensors[key] = file.get_tensor(key)
+    return tensors
+
+
+def _head_shards(name: str) -> set[str]:
+    index = find_file(name, "model.safetensors.index.json")
+    if index:
+        places = json.loads(Path(index).read_text())["weight_map"]
+        return {shard for key, shard in places.items() if _HEAD_KEY.fullmatch(key)}
+    if find_file(name, "model.safetensors"):
+        return {"model.safetensors"}
+    if find_file(name, "pytorch_model.bin.index.json") or find_file(name, "pytorch_model.bin"):
+        raise ValuetreeError(
+            f"the critic {name} is a pickle (pytorch_model.bin): convert it to safetensors"
+        )
     raise ValuetreeError(f"the critic {name} has no model.safetensors")
 
 
 def _head_name(tensors: dict[str, Tensor], name: str) -> str:
-    found = [key.removesuffix(".weight") for key in tensors if _HEAD_KEY.fullmatch(key) and key.endswith(".weight")]
+    """The name of the one head among the tensors, provided that it has one output."""
+    keys = filter(_HEAD_KEY.fullmatch, tensors)
+    found = [key.removesuffix(".weight") for key in keys if key.endswith(".weight")]
     if not found:
-        raise ValuetreeError(f"the critic {name} has no value head: none of {', '.join(f'{h}.weight' for h in HEADS)}")
+        known = ", ".join(f"{head}.weight" for head in HEADS)
+        raise ValuetreeError(f"the critic {name} has no value head: none of {known}")
     if len(found) > 1:
         raise ValuetreeError(f"the critic {name} has several heads ({', '.join(found)}): keep one")
-    if (outputs := tensors[f"{found[0]}.weight"].shape[0]) != 1:
+    labels = len(tensors[f"{found[0]}.weight"])
+    if labels != 1:
         raise ValuetreeError(
-            f"the critic {name} has {outputs} labels, and a critic has one; a classifier is a --reward"
+            f"the critic {name} has {labels} labels, and a critic has one; "
+            "a classifier is a --reward"
         )
     return found[0]
 
@@ -144,19 +173,25 @@ def _assemble(model: Any, tensors: dict[str, Tensor], config: Any, name: str) ->
     bias = tensors.get(f"{prefix}.bias", torch.zeros(1)).float()
     # OpenRLHF stores its normalisation in the config, and applies it unless told not to.
     if getattr(config, "normalize_reward", True) and getattr(config, "std", None):
-        weight, bias = weight / config.std, (bias - getattr(config, "mean", 0.0)) / config.std
-    return CriticModel(model, linear_head(weight, bias, backbone(model).device))
+        weight = weight / config.std
+        bias = (bias - getattr(config, "mean", 0.0)) / config.std
+    return CriticModel(model, linear_head(weight, bias, input_embeddings(model).device))
 
 
 def linear_head(weight: Tensor, bias: Tensor, device: torch.device) -> nn.Linear:
+    """A frozen layer with this weight [1, width] and bias [1]."""
     head = nn.Linear(weight.shape[1], 1, device="meta")
-    head.weight, head.bias = nn.Parameter(weight.to(device), False), nn.Parameter(bias.to(device), False)
+    head.weight = nn.Parameter(weight.to(device), requires_grad=False)
+    head.bias = nn.Parameter(bias.to(device), requires_grad=False)
     return head
 
 
-def save_with_heads(model: Any, parts: Tensor, mix: Tensor, token_head: TokenHead, folder: Path) -> None:
-    """Store a backbone and the parts' weighted sum as a stock one-label classifier, with our own heads beside it."""
-    parts, mix = parts.detach().cpu(), mix.cpu()
+def save_with_heads(
+    model: Any, parts: Tensor, mix: Tensor, token_head: TokenHead, folder: Path
+) -> None:
+    """Store a critic as a stock classifier of the parts' weighted sum, with our heads beside it."""
+    parts = parts.detach().cpu()
+    mix = mix.cpu()
     save_critic(model, (mix[:, None] * parts).sum(0, keepdim=True), folder)
     save_file({"parts": parts, "mix": mix, **token_head.state_dict()}, folder / "heads.safetensors")
 
@@ -166,10 +201,12 @@ def save_critic(model: Any, weight: Tensor, folder: Path) -> None:
     folder.mkdir()
     if isinstance(model, PeftModel):
         modules = [*(model.active_peft_config.modules_to_save or ()), "score"]
-        save_adapter(model, folder, {"score.weight": weight}, task_type="SEQ_CLS", modules_to_save=modules)
+        head = {"score.weight": weight}
+        save_adapter(model, folder, head, task_type="SEQ_CLS", modules_to_save=modules)
         return
     body = backbone(model)
-    tensors = {f"{body.base_model_prefix}.{key}": value.contiguous() for key, value in body.state_dict().items()}
+    prefix = body.base_model_prefix
+    tensors = {f"{prefix}.{key}": value.contiguous() for key, value in body.state_dict().items()}
     save_file({**tensors, "score.weight": weight}, folder / "model.safetensors", {"format": "pt"})
     config = type(body.config).from_dict(body.config.to_dict())
     config.num_labels = 1

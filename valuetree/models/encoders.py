@@ -18,45 +18,67 @@ from valuetree.runtime.settings import Runtime
 
 
 class Reader:
+    """A frozen model and its tokenizer, which count the tokens that they read in `rows`."""
+
     def __init__(self, name: str, model: Any, runtime: Runtime, batch_size: int | None) -> None:
-        self.name, self.batch_size, self.rows = name, batch_size, 0
+        self.name = name
+        self.batch_size = batch_size
+        self.rows = 0
         self.signature = digest(model, dtype=torch.bfloat16)
-        self.tokenizer, self.model = load_tokenizer(name, runtime), for_inference(model)
+        self.tokenizer = load_tokenizer(name, runtime)
+        self.model = for_inference(model)
         self.window = scorer_window(self.model, self.tokenizer)
 
-    def states(self, texts: Sequence[Sequence[int]], label: str | None) -> Iterator[tuple[list[int], Any]]:
-        """Batches of indices into `texts`, each with the model's output."""
-        self.rows += sum(map(len, texts))
-        with progress(label, len(texts)) if label else nullcontext(lambda done: None) as advance:
-            for batch in by_length(list(map(len, texts)), self.model.device, self.batch_size):
-                inputs = padded([texts[i] for i in batch], self.model.device)
+    def states(
+        self, texts: Sequence[Sequence[int]], label: str | None
+    ) -> Iterator[tuple[list[int], Any]]:
+        """Batches of indices into `texts`, each with the model's output. `label` shows progress."""
+        lengths = [len(text) for text in texts]
+        self.rows += sum(lengths)
+        shown = progress(label, len(texts)) if label else nullcontext(lambda done: None)
+        with shown as advance:
+            for batch in by_length(lengths, self.model.device, self.batch_size):
+                inputs = padded([texts[index] for index in batch], self.model.device)
                 yield batch, backbone(self.model)(**inputs, use_cache=False)
                 advance(len(batch))
 
 
 class SentenceEncoder(Reader):
-    """Pools as the encoder was trained to: by its sentence-transformers config, SimCSE's pooler, or the mean."""
+    """Embeds a text as one vector, pooled as the encoder was trained to."""
 
     def __init__(self, name: str, runtime: Runtime, batch_size: int | None = None) -> None:
         super().__init__(name, load_model(name, runtime, "AutoModel"), runtime, batch_size)
-        self.pooling = "pooler" if "simcse" in name.lower() else "mean"
-        if config := find_file(name, "1_Pooling/config.json"):
-            stored = json.loads(Path(config).read_text())
-            self.pooling = (
-                "cls" if stored.get("pooling_mode_cls_token") or stored.get("pooling_mode") == "cls" else "mean"
-            )
+        self.pooling = _pooling_of(name)
 
     @torch.inference_mode()
-    def cosines(self, pairs: Sequence[tuple[str, str]], label: str | None = None) -> tuple[list[float], list[bool]]:
+    def cosines(
+        self, pairs: Sequence[tuple[str, str]], label: str | None = None
+    ) -> tuple[list[float], list[bool]]:
         """The cosine of each pair of texts, and whether either was cut."""
         texts = list(dict.fromkeys(text for pair in pairs for text in pair))
         encoded = self.tokenizer(texts, truncation=True, max_length=self.window)
-        cut = {text for text, each in zip(texts, encoded.encodings or [], strict=False) if each.overflowing}
-        embeddings = {}
+        encodings = zip(texts, encoded.encodings or [], strict=False)
+        cut = {text for text, encoding in encodings if encoding.overflowing}
+        vectors = {}
         for batch, output in self.states(encoded.input_ids, label):
-            for n, index in enumerate(batch):
-                states = output.last_hidden_state[n, : 1 if self.pooling == "cls" else len(encoded.input_ids[index])]
-                pooled = output.pooler_output[n] if self.pooling == "pooler" else states.mean(0)
-                embeddings[texts[index]] = pooled.float().cpu()
-        cosines = [float(F.cosine_similarity(embeddings[one], embeddings[other], dim=0)) for one, other in pairs]
-        return cosines, [bool(cut & set(pair)) for pair in pairs]
+            for row, index in enumerate(batch):
+                pooled = self._pooled(output, row, len(encoded.input_ids[index]))
+                vectors[texts[index]] = pooled.float().cpu()
+        cosines = [F.cosine_similarity(vectors[one], vectors[other], dim=0) for one, other in pairs]
+        return list(map(float, cosines)), [not cut.isdisjoint(pair) for pair in pairs]
+
+    def _pooled(self, output: Any, row: int, length: int) -> torch.Tensor:
+        if self.pooling == "pooler":
+            return output.pooler_output[row]
+        states = output.last_hidden_state[row]
+        return states[0] if self.pooling == "cls" else states[:length].mean(0)
+
+
+def _pooling_of(name: str) -> str:
+    """As its sentence-transformers config says. Without one: SimCSE's pooler, or the mean."""
+    path = find_file(name, "1_Pooling/config.json")
+    if path is None:
+        return "pooler" if "simcse" in name.lower() else "mean"
+    stored = json.loads(Path(path).read_text())
+    by_first_token = stored.get("pooling_mode_cls_token") or stored.get("pooling_mode") == "cls"
+    return "cls" if by_first_token else "mean"

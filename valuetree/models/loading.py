@@ -12,16 +12,17 @@ from peft import PeftConfig
 from transformers.utils import cached_file
 
 from valuetree.errors import ValuetreeError, brief, out_of_memory
-from valuetree.runtime.devices import resolved
+from valuetree.runtime.devices import avoid_cudnn_attention, resolved
 from valuetree.runtime.files import refuse_missing_folder
 from valuetree.runtime.settings import Runtime
 
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
-    """Turns whatever the hub and the loaders raise into one line. Their reports are silenced: we check the keys."""
+    """Turns whatever the hub and the loaders raise into one line, and silences their reports."""
     logging = transformers.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
@@ -32,8 +33,10 @@ def loading(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         if "trust_remote_code" in str(error):
-            raise ValuetreeError(f"{name} ships its own code; pass --trust_remote_code if you trust it") from error
-        raise ValuetreeError(f"cannot load {name}: check the name or folder ({brief(error)})") from error
+            problem = f"{name} ships its own code; pass --trust_remote_code if you trust it"
+        else:
+            problem = f"cannot load {name}: check the name or folder ({brief(error)})"
+        raise ValuetreeError(problem) from error
     finally:
         logging.set_verbosity(verbosity)
         if bars:
@@ -42,7 +45,8 @@ def loading(name: str) -> Iterator[None]:
 
 def absolute(name: str) -> str:
     """A hub name as it is, and a folder so that it means the same from anywhere."""
-    return str(Path(name).expanduser().resolve()) if Path(name).expanduser().is_dir() else name
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else name
 
 
 def located(name: str) -> dict[str, Any]:
@@ -54,68 +58,105 @@ def located(name: str) -> dict[str, Any]:
 def find_file(name: str, filename: str) -> str | None:
     """The local path of one file of a model folder or hub repository, if it has that file.
 
-    Offline, or without a gated model's token, the cache is all there is. Loading the model says if that is not enough.
+    Offline, or without a gated model's token, the cache is all there is. Loading the model says if
+    that is not enough.
     """
     repository, revision = located(name).values()
-    lenient = {
-        f"_raise_exceptions_for_{each}": False for each in ("missing_entries", "gated_repo", "connection_errors")
-    }
     with loading(name):
-        return cached_file(repository, filename, revision=revision, **lenient)
+        return cached_file(
+            repository,
+            filename,
+            revision=revision,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_gated_repo=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
 
 
-def base_of(adapter: Any) -> str:
+def base_of(adapter: PeftConfig) -> str:
     """The name of the model under an adapter, given its config."""
     name = absolute(adapter.base_model_name_or_path)
     return f"{name}@{adapter.revision}" if adapter.revision and not Path(name).exists() else name
 
 
-def adapter_config(name: str) -> Any | None:
+def adapter_config(name: str) -> PeftConfig | None:
     """The peft config, if `name` is an adapter rather than a whole model."""
     if find_file(name, "adapter_config.json") is None:
         return None
     with loading(name):
         config = PeftConfig.from_pretrained(**located(name))
-    if getattr(config, "megatron_config", None):  # peft would import whichever module the file names.
+    if getattr(config, "megatron_config", None):  # peft would import any module that it names.
         raise ValuetreeError(f"{name} is a Megatron adapter, which is not supported")
+    # An export names a base that it holds by a path from the adapter's own folder.
+    base = config.base_model_name_or_path or ""
+    if base.startswith(".") and (Path(name) / base).is_dir():
+        config.base_model_name_or_path = str((Path(name) / base).resolve())
     return config
 
 
-def load_model_config(name: str, runtime: Runtime) -> Any:
+def load_model_config(name: str, runtime: Runtime) -> transformers.PreTrainedConfig:
+    """A whole model's config, without its weights."""
     with loading(name):
-        return transformers.AutoConfig.from_pretrained(**located(name), trust_remote_code=runtime.trust_remote_code)
+        return transformers.AutoConfig.from_pretrained(
+            **located(name), trust_remote_code=runtime.trust_remote_code
+        )
+
+
+def load_generation_config(name: str) -> transformers.GenerationConfig | None:
+    """That of a model or of an adapter's base, if it has one."""
+    adapter = adapter_config(name)
+    if adapter:
+        name = base_of(adapter)
+    if find_file(name, "generation_config.json") is None:
+        return None
+    repository, revision = located(name).values()
+    with loading(name):
+        return transformers.GenerationConfig.from_pretrained(repository, revision=revision)
 
 
 def load_model(
-    name: str, runtime: Runtime, kind: str = "AutoModelForCausalLM", supplied: Collection[str] = (), **options: Any
+    name: str,
+    runtime: Runtime,
+    kind: str = "AutoModelForCausalLM",
+    supplied: Collection[str] = (),
+    **options: Any,
 ) -> Any:
-    """A whole model, frozen. Weights that transformers would make up are an error, unless they will be `supplied`."""
+    """A whole model, frozen. A weight that its files lack is an error, unless it is `supplied`."""
     runtime = resolved(runtime)
+    avoid_cudnn_attention()
     if kind == "AutoModelForCausalLM" and _is_only_multimodal(load_model_config(name, runtime)):
         kind = "AutoModelForImageTextToText"
+    if runtime.device != "cpu":  # The weights go straight there, with no whole copy on the host.
+        options.setdefault("device_map", {"": runtime.device})
     with loading(name):
         model, report = getattr(transformers, kind).from_pretrained(
             **located(name),
             dtype=getattr(torch, runtime.dtype),
             trust_remote_code=runtime.trust_remote_code,
             output_loading_info=True,
+            # The hub's kernels need a network, and are picked for inference though we may train.
+            use_kernels=False,
             **options,
         )
+    absent = sorted(set(report["missing_keys"]).difference(supplied))
     # Sentence encoders are often saved without the pooler that they do not use.
-    missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler.") and key not in supplied)
+    missing = [key for key in absent if not key.startswith("pooler.")]
     if missing:
-        raise ValuetreeError(f"{name} lacks the weights {', '.join(missing[:4])}: it is not the kind of model needed")
-    for layer in model.modules():  # bitsandbytes would repack a weight for inference, under those who train on it.
+        raise ValuetreeError(
+            f"{name} lacks the weights {', '.join(missing[:4])}: it is not the kind of model needed"
+        )
+    for layer in model.modules():
+        # bitsandbytes would repack a weight for inference, under those who train on it.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
     model.hub_revision = located(name)["revision"]
-    with loading(name):
-        return (model if "device_map" in options else model.to(runtime.device)).eval().requires_grad_(False)
+    return model.eval().requires_grad_(False)
 
 
-def _is_only_multimodal(config: Any) -> bool:
-    causal, multimodal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return type(config) not in causal and type(config) in multimodal
+def _is_only_multimodal(config: transformers.PreTrainedConfig) -> bool:
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return False
+    return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 def four_bit(runtime: Runtime) -> dict[str, Any]:
@@ -133,12 +174,15 @@ def four_bit(runtime: Runtime) -> dict[str, Any]:
 
 
 def load_tokenizer(name: str, runtime: Runtime) -> Any:
-    if find_file(name, "tokenizer_config.json") is None and (config := adapter_config(name)):
-        name = base_of(config)
+    """The model's tokenizer. An adapter that has none takes its base's."""
+    if find_file(name, "tokenizer_config.json") is None:
+        adapter = adapter_config(name)
+        name = base_of(adapter) if adapter else name
     with loading(name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             **located(name), trust_remote_code=runtime.trust_remote_code
         )
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers builds when the files are missing.
+    # When the files are missing, transformers builds a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValuetreeError(f"{name} has no tokenizer files: save the tokenizer beside the model")
     return tokenizer

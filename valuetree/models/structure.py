@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from peft import PeftModel
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -28,6 +29,10 @@ def twin(model: Any) -> Any:
             shared[id(weight.quant_state)] = weight.quant_state
         else:
             shared[id(weight)] = nn.Parameter(weight.data, requires_grad=False)
+    for module in model.modules():
+        if isinstance(module, LoraLayer):  # One that is tied keeps views, which cannot be copied.
+            views = module.kwargs.get("tied_adapter") or {}
+            shared |= {id(view): view for view in views.values()}
     return copy.deepcopy(model, shared).eval()
 
 
@@ -75,7 +80,7 @@ def project(model: Any, hidden: Tensor) -> Tensor:
     def replace(child: nn.Module) -> nn.Module:
         if child in entries:
             return _stand_in(child, replace, lambda *arguments, **options: states)
-        return _with_fp32_outputs(child) if child is output_layer else child
+        return with_fp32_outputs(child) if child is output_layer else child
 
     tokens = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)
     # The instance's `forward` may be a wrapper that is bound to the real model.
@@ -103,11 +108,11 @@ def _stand_in(
     return other
 
 
-def _with_fp32_outputs(layer: Any) -> nn.Module:
-    """A stand-in for a linear layer, or for an adapter around one."""
+def with_fp32_outputs(layer: Any) -> nn.Module:
+    """A stand-in for a linear layer, or for an adapter around one, that rounds no output."""
     if type(layer) in (nn.Linear, FrozenLinear):
-        return _stand_in(layer, _with_fp32_outputs, partial(in_fp32, layer))
-    return _stand_in(layer, _with_fp32_outputs)
+        return _stand_in(layer, with_fp32_outputs, partial(in_fp32, layer))
+    return _stand_in(layer, with_fp32_outputs)
 
 
 def window_of(config: Any, tokenizer: Any | None = None) -> int | None:

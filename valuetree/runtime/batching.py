@@ -20,39 +20,66 @@ class Sizes(NamedTuple):
     tree_rows: int
     """Tree positions in one forward pass."""
     free_rows: int
-    """Below this, a pass spends so much on reading the weights that a fair guess pays for its row."""
+    """Below this, reading the weights is most of a pass, so a fair guess pays for its row."""
     path_positions: int
     """A tree pass's rows times its longest path, which its temporary tensors grow with."""
     launches_cost: bool
     """Whether an operation's launch costs more than some padding does."""
 
 
+_CPU = Sizes(
+    enough_tokens=224,
+    most_tokens=768,
+    logit_rows=96,
+    tree_rows=512,
+    free_rows=64,
+    path_positions=2**17,
+    launches_cost=False,
+)
+_ACCELERATOR = Sizes(
+    enough_tokens=4096,
+    most_tokens=16_384,
+    logit_rows=1024,
+    tree_rows=8192,
+    free_rows=192,
+    path_positions=2**18,
+    launches_cost=True,
+)
+_MOST_PADDING = 1.15  # In a batch that fills the device: its longest text over its shortest.
+
+
 def sizes_for(device: torch.device) -> Sizes:
-    if device.type == "cpu":
-        return Sizes(224, 768, 96, 512, 64, 2**17, launches_cost=False)
-    return Sizes(4096, 16_384, 1024, 8192, 192, 2**18, launches_cost=True)
+    """One set of sizes serves every CPU, and another every accelerator."""
+    return _CPU if device.type == "cpu" else _ACCELERATOR
 
 
-def by_length(lengths: Sequence[int], device: torch.device, size: int | None = None) -> list[list[int]]:
-    """Indices in batches of similar length. Once a batch fills the device, it takes no text that would pad it much."""
-    enough, most = sizes_for(device)[:2]
-    batches: list[list[int]] = [[]] if lengths else []
+def by_length(
+    lengths: Sequence[int], device: torch.device, size: int | None = None
+) -> list[list[int]]:
+    """Indices in batches of similar length, with at most `size` in each."""
+    sizes = sizes_for(device)
+
+    def has_room(batch: list[int], length: int) -> bool:
+        tokens = (len(batch) + 1) * length
+        if len(batch) == size or tokens > sizes.most_tokens:
+            return False
+        return tokens <= sizes.enough_tokens or length <= _MOST_PADDING * lengths[batch[0]]
+
+    batches: list[list[int]] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        batch = batches[-1]
-        if batch:
-            tokens = (len(batch) + 1) * lengths[index]
-            if len(batch) == size or tokens > most or (tokens > enough and lengths[index] > 1.15 * lengths[batch[0]]):
-                batches.append([])
+        if not batches or not has_room(batches[-1], lengths[index]):
+            batches.append([])
         batches[-1].append(index)
     return batches
 
 
 def padded(rows: Sequence[Sequence[int]], device: torch.device, pad: int = 0) -> dict[str, Tensor]:
-    """Model inputs, padded on the right so that every token keeps its position. The mask comes from lengths."""
+    """Model inputs, padded on the right so that every token keeps its position."""
     width = max(map(len, rows))
     ids = torch.tensor([[*row, *[pad] * (width - len(row))] for row in rows], device=device)
     lengths = torch.tensor([len(row) for row in rows], device=device)
-    return {"input_ids": ids, "attention_mask": (torch.arange(width, device=device) < lengths[:, None]).long()}
+    real = torch.arange(width, device=device) < lengths[:, None]
+    return {"input_ids": ids, "attention_mask": real.long()}
 
 
 def even_slices(count: int, most: int) -> list[slice]:

@@ -16,6 +16,7 @@ _CPU_KV_BYTES = 2 * 2**30
 
 
 def device_of(runtime: Runtime) -> torch.device:
+    """The device that the settings name, with its index. One that is absent is an error."""
     name = runtime.device
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -33,28 +34,46 @@ def resolved(settings: R, stored_dtype: str | None = None) -> R:
 
 
 def _best_dtype(device: torch.device) -> str:
-    asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()  # The launcher exports "no" if none is set.
-    if asked != "no":
-        if asked not in _MIXED_PRECISION:
-            raise ValuetreeError(f"accelerate's mixed_precision {asked} is not supported: use bf16, or pass --dtype")
+    # The launcher exports "no" if none is set.
+    asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    if asked in _MIXED_PRECISION:
         return _MIXED_PRECISION[asked]
-    emulated = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    return "float32" if device.type == "cpu" or emulated else "bfloat16"
+    if asked != "no":
+        raise ValuetreeError(
+            f"accelerate's mixed_precision {asked} is not supported: use bf16, or pass --dtype"
+        )
+    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return "float32"
+    return "float32" if device.type == "cpu" else "bfloat16"
+
+
+def avoid_cudnn_attention() -> None:
+    """Keep SDPA off cuDNN, in the whole process.
+
+    torch prefers it on recent GPUs. But it plans anew for each shape, and decoding makes a new
+    shape at every token.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def default_kv_budget(device: torch.device) -> float:
-    """In bytes: half of an accelerator's free memory, with what torch holds idle. 2 GB where that is not known."""
+    """In bytes: half of an accelerator's free memory, or 2 GB where that is not known."""
+    free = None if device.type == "cpu" else _free_bytes(device)
+    return _CPU_KV_BYTES if free is None else free / 2
+
+
+def _free_bytes(device: torch.device) -> int | None:
+    """What torch holds idle counts as free."""
     module: Any = torch.get_device_module(device)
     if device.type == "mps":
-        return (module.recommended_max_memory() - module.current_allocated_memory()) / 2
-    sources = [] if device.type == "cpu" else [(module, "mem_get_info"), (torch.accelerator, "get_memory_info")]
-    for source, query in sources:
+        return module.recommended_max_memory() - module.current_allocated_memory()
+    for source, query in ((module, "mem_get_info"), (torch.accelerator, "get_memory_info")):
         with suppress(AttributeError, RuntimeError):
             free = getattr(source, query)(device)[0]
             with suppress(AttributeError, RuntimeError):
                 free += source.memory_reserved(device) - source.memory_allocated(device)
-            return free / 2
-    return _CPU_KV_BYTES
+            return free
+    return None
 
 
 def hardware(runtime: Runtime) -> str:
@@ -62,4 +81,6 @@ def hardware(runtime: Runtime) -> str:
     device = device_of(runtime)
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{platform.machine()} CPU, {torch.get_num_threads()} threads" if device.type == "cpu" else str(device)
+    if device.type == "cpu":
+        return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    return str(device)

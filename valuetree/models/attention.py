@@ -1,0 +1,168 @@
+"""Our own attention, plugged into stock transformers models through `AttentionInterface`.
+
+The model sees one sequence of unrelated rows, so no layer computes on padding. Only a `Pass` knows
+which rows belong together.
+"""
+
+from collections.abc import Sequence
+from math import inf
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "valuetree_paths"
+_QUERY_BLOCK = 256
+
+
+class Pass(Protocol):
+    """The layout of one forward pass's rows."""
+
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None,
+        cap: float | None,
+    ) -> Tensor:
+        """Each tensor, and the result, is [rows, heads, width]. The queries are already scaled."""
+
+
+class TextsPass:
+    """Whole texts laid end to end, each attending to itself. Gradients pass through."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        sizes = np.array(lengths)[:, None]
+        places = np.arange(max(lengths))
+        # Past its end a text repeats its last row, where causal attention never looks.
+        rows = sizes.cumsum(0) - sizes + np.minimum(places, sizes - 1)
+        self._shape = rows.shape
+        self._rows = torch.from_numpy(rows.ravel()).to(device)
+        self._real = torch.from_numpy(np.flatnonzero(places < sizes)).to(device)
+        self.positions = self._real % len(places)
+
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None,
+        cap: float | None,
+    ) -> Tensor:
+        """Pad the texts for attention alone, and lay the result end to end again."""
+        mixed = causal(self._padded(query), self._padded(key), self._padded(value), window, cap)
+        return mixed.transpose(1, 2).flatten(0, 1).index_select(0, self._real.to(mixed.device))
+
+    def _padded(self, rows: Tensor) -> Tensor:
+        padded = rows.index_select(0, self._rows.to(rows.device))
+        return padded.unflatten(0, self._shape).transpose(1, 2)
+
+
+def causal(
+    query: Tensor, key: Tensor, value: Tensor, window: int | None, cap: float | None
+) -> Tensor:
+    """Causal attention on [texts, heads, tokens, width]. No scores are kept for the backward pass.
+
+    A query sees `window` tokens, its own included. The queries are already scaled.
+    """
+    groups = query.shape[1] // key.shape[1]
+    if groups > 1:
+        key = key.repeat_interleave(groups, 1)
+        value = value.repeat_interleave(groups, 1)
+    length = key.shape[2]
+    window = min(window or length, length)
+    if cap is None and window == length:
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=1)
+    if cap is None:
+        band = _band(range(length), range(length), window, query)
+        return F.scaled_dot_product_attention(query, key, value, band, scale=1)
+    # No fused kernel caps its scores, so they are made a block at a time, and again for gradients.
+    blocks = []
+    for start in range(0, length, _QUERY_BLOCK):
+        arguments = (query, key, value, start, window, cap)
+        if torch.is_grad_enabled():
+            blocks.append(checkpoint(_capped_block, *arguments, use_reentrant=False))
+        else:
+            blocks.append(_capped_block(*arguments))
+    return torch.cat(blocks, 2)
+
+
+def _capped_block(
+    query: Tensor, key: Tensor, value: Tensor, start: int, window: int, cap: float
+) -> Tensor:
+    end = min(start + _QUERY_BLOCK, key.shape[2])
+    first = max(start - window + 1, 0)
+    scores = capped((query[:, :, start:end] @ key[:, :, first:end].mT).float(), cap)
+    scores += _band(range(start, end), range(first, end), window, scores)
+    return scores.softmax(-1).to(value.dtype) @ value[:, :, first:end]
+
+
+def _band(queries: range, keys: range, window: int, like: Tensor) -> Tensor:
+    """An additive mask [queries, keys]: 0 at a query's own place and just before it."""
+    blocked = like.new_full((len(queries), len(keys)), -inf)
+    own = queries.start - keys.start
+    return blocked.triu(own + 1) + blocked.tril(own - window)
+
+
+def capped(scores: Tensor, cap: float | None) -> Tensor:
+    """Scores squeezed smoothly into (-cap, cap), as Gemma 2 has them."""
+    return scores if cap is None else cap * torch.tanh(scores / cap)
+
+
+def layer_windows(config: Any) -> list[int | None]:
+    """How far back each layer looks. `NotImplementedError` says why our attention will not do."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    ropes = [each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)]
+    if "dynamic" in ropes or "longrope" in ropes:
+        raise NotImplementedError("its rotary embedding changes with the length of the text")
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    strange = set(kinds) - {"full_attention", "sliding_attention"}
+    if strange:
+        raise NotImplementedError(f"it has {', '.join(sorted(strange))} layers")
+    window = getattr(config, "sliding_window", None) or None
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def run_rows(
+    body: Any, tokens: Tensor, positions: Tensor, layout: Pass, windows: Sequence[int | None]
+) -> Tensor:
+    """Last hidden states [rows, width], from a backbone that has our `IMPLEMENTATION`."""
+    output = body(
+        input_ids=tokens[None],
+        position_ids=positions[None],
+        use_cache=False,
+        tree_pass=layout,
+        tree_windows=windows,
+    )
+    return output.last_hidden_state[0].to(tokens.device)
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    tree_pass: Pass,
+    tree_windows: Sequence[int | None],
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if options.get("s_aux") is not None:
+        raise NotImplementedError("it has attention sinks")
+    query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+    query = query * (query.shape[-1] ** -0.5 if scaling is None else scaling)
+    layer = module.layer_idx
+    return tree_pass.attend(layer, query, key, value, tree_windows[layer], softcap)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
