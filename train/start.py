@@ -15,7 +15,7 @@ from valuetree.rewards.weighted_sum import Scale, WeightedSum
 from valuetree.runtime.console import warn
 from valuetree.runtime.processes import World
 from valuetree.storage.checkpoints import COPY_MARK, TRAINER_STATE, Checkpoint, copy_model
-from valuetree.storage.runs import is_borrowed, lasting_name, new_copy
+from valuetree.storage.runs import is_borrowed, lasting_name, located, new_copy, point_at_base
 
 
 class Inheritance(NamedTuple):
@@ -103,7 +103,10 @@ def manifest_names(
     for model in models:
         if model and model not in names:
             names[model] = lasting_name(model, run)
-    return [names[model] if model else None for model in models]
+    base, reference, critic_base = (names[model] if model else None for model in models)
+    if base and reference and (located(reference, run) / COPY_MARK).exists():
+        point_at_base(located(reference, run), base, run)
+    return [base, reference, critic_base]
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """`valuetree run`."""
 
 import json
+import shutil
 
 import pytest
 import yaml
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 from tests.support import training
 from valuetree.config.layers import load_config, values_for
 from valuetree.config.pipeline import plan_run
+from valuetree.storage.checkpoints import open_checkpoint
 
 
 @pytest.mark.parametrize("place", ["train", "run"])
@@ -153,3 +155,41 @@ def test_run_checks_every_stage_before_it_trains(assets, cli, tmp_path, rows, me
         "run", "--config", tmp_path / "my.yaml", "--output_dir", tmp_path / "out"
     )
     assert not (tmp_path / "out").exists()
+
+
+def test_run_refuses_to_overwrite_what_it_needs_later(run, assets, cli, tmp_path):
+    def fails(changes, *flags):
+        config = {
+            "prompts": assets.prompts,
+            "reward": "degenerate",
+            "train": {"model": assets.gpt2, "steps": 1},
+            "compare": {"methods": [{"method": "sample"}]},
+        }
+        (tmp_path / "my.yaml").write_text(yaml.safe_dump(config | changes))
+        return cli.fails("run", "--config", tmp_path / "my.yaml", "--output_dir", tmp_path, *flags)
+
+    shutil.copytree(run, tmp_path / "ppo")
+    row = {"method": "sample", "checkpoint": "{output_dir}/ppo/checkpoints/step-000002"}
+    assert "would delete" in fails({"compare": {"methods": [row]}}, "--overwrite")
+    shared = {
+        "fit-critic": {"output_dir": str(tmp_path / "critic")},
+        "run": {"trainings": {"a": {"refit": True}, "b": {"refit": True}}},
+    }
+    assert "two trainings would write" in fails(shared)
+
+
+def test_a_continued_training_gets_its_own_copy_of_the_starting_model(run, assets, cli, tmp_path):
+    start = {"model": open_checkpoint(run).policy, "steps": 1, "calibration_episodes": 4}
+    config = {
+        "prompts": assets.prompts,
+        "reward": "degenerate",
+        "train": start | {"episodes_per_step": 4, "max_new_tokens": 4},
+        "run": {"trainings": {"short": {}, "long": {"continues": "short", "steps": 2}}},
+        "compare": {"metrics": ["length"], "methods": [{"method": "sample"}]},
+    }
+    (tmp_path / "my.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    cli("run", "--config", tmp_path / "my.yaml", "--output_dir", tmp_path, "--limit", 1)
+    shutil.rmtree(tmp_path / "short")
+    long = open_checkpoint(tmp_path / "long")
+    assert long.manifest.reference_model == "../../base"
+    cli("decode", "--checkpoint", long.run, "--untrained", "--prompt", "a", "--method", "greedy")

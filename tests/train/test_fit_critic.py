@@ -7,10 +7,11 @@ import torch
 from peft import AutoPeftModelForSequenceClassification
 
 import valuetree
-from tests.support import decoding, tiny, training
+from tests.support import decoding, plain, tiny, training
+from valuetree.commands import train
 from valuetree.storage.checkpoints import checkpoints_in, open_checkpoint, recent_explained_variance
 from valuetree.train import ppo
-from valuetree.train.fit_critic import update_critic
+from valuetree.train.fit_critic import Objective, update_critic
 
 
 def spaces(completions):
@@ -21,6 +22,7 @@ def spaces(completions):
 
 
 REWARD = {tiny.vowels: 1, spaces: -0.5}
+ONE_STEP = {"steps": 1, "episodes_per_step": 4, "calibration_episodes": 4}
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +93,9 @@ def test_critic_steps_freeze_the_policy_and_resume_exactly(train_flags, run, cli
     )
     (logprob, value), before = decoding.probe(parts), decoding.probe(run)
     assert (logprob, value != before[1]) == (before[0], True)
-    assert "pass --steps 2" in cli.fails(*flags, parts, "--steps", 6)
+    for steps in (4, 6):
+        assert "pass --steps 2" in cli.fails(*flags, parts, "--steps", steps)
+    assert "already trained 5 steps" in cli(*flags, parts).err
 
 
 def test_a_model_never_trained_with_ppo_gets_a_critic(assets, tmp_path):
@@ -148,3 +152,91 @@ def test_refitting_goes_on_from_the_critic_and_keeps_the_policy(run, assets, cli
     assert value != decoding.probe(run)[1]
     assert len(checkpoints_in(tmp_path / "run")) == 1
     cli(*decode)
+
+
+def critic_stage(**changes):
+    """A stage of critic steps after one of PPO, with a critic whose all-token head has opinions."""
+    trainer = training.trainer(critic_steps=1, ban_eos=True, episodes_per_step=32, **changes)
+    first, stage = ppo.ppo_stages(trainer, trainer.settings)
+    first.calibrate()
+    torch.nn.init.normal_(trainer.critic.token_head.up, generator=torch.Generator().manual_seed(0))
+    return first, stage
+
+
+def ranks(stage):
+    """How many tokens the policy finds likelier than each one that the stage samples."""
+    found = []
+    for episode in stage.rollout(3).episodes[:8]:
+        for position, token in enumerate(episode.tokens):
+            text = [*episode.prompt_ids, *episode.tokens[:position]]
+            logits = plain.logits(stage.trainer.inputs.model, text)
+            logits[tiny.EOS] = -torch.inf
+            found.append(int((logits > logits[token]).sum()))
+    return found
+
+
+@pytest.mark.parametrize("strength", [0, 0.01])
+def test_critic_top_k_narrows_the_critic_steps_alone(strength):
+    first, stage = critic_stage(critic_top_k=3, critic_strength=strength)
+    assert set(ranks(stage)) == {0, 1, 2}
+    assert max(ranks(first)) > 2
+
+
+@torch.no_grad()
+def mean_advantage(stage):
+    critic = stage.trainer.critic
+    gains = []
+    for episode in stage.rollout(3).episodes:
+        hidden, _ = critic([episode])
+        gains.append(critic.token_head(hidden[:-1], critic.embeddings()[episode.tokens][:, None]))
+    return float(torch.cat(gains).mean())
+
+
+def test_critic_strength_samples_the_tokens_that_the_critic_favours():
+    first, steered = critic_stage(critic_top_k=20, critic_strength=5)
+    plain_first, unsteered = critic_stage(critic_top_k=20)
+    assert mean_advantage(steered) > mean_advantage(unsteered) + 1
+    assert first.rollout(1).episodes == plain_first.rollout(1).episodes
+
+
+def test_critic_sampling_without_critic_steps_draws_a_warning(tmp_path, capsys):
+    values = {"model": "m", "prompts": "demo:test/negative", "reward": "degenerate"}
+    values |= {"output_dir": tmp_path, "critic_top_k": 4}
+    train.check({}, values | {"critic_steps": 1})
+    assert "does nothing" not in capsys.readouterr().err
+    train.check({}, values)
+    assert "--critic_top_k does nothing without --critic_steps" in capsys.readouterr().err
+
+
+def test_prefixes_that_an_objective_leaves_out_teach_nothing():
+    def weights_after(ignored_target):
+        _, stage = critic_stage()
+        rollout = stage.rollout(3)
+        targets = stage.objective(rollout).targets.clone()
+        targets[:, :2] = ignored_target
+        learnt = torch.ones(targets.shape[:2], dtype=torch.bool)
+        learnt[:, :2] = False
+        update_critic(stage.trainer, 3, rollout.episodes, Objective(targets, learnt))
+        return training.snapshot(stage)
+
+    torch.testing.assert_close(weights_after(0), weights_after(100), atol=0, rtol=0)
+
+
+def test_a_checkpoint_records_what_its_critic_predicts(assets, tmp_path):
+    def records(folder):
+        """As it is stored, and as it is derived for format 2."""
+        stored = open_checkpoint(folder)
+        path = stored.path / "manifest.json"
+        path.write_text(stored.manifest.model_dump_json(exclude={"critic"}))
+        return stored.critic_record, open_checkpoint(folder).critic_record
+
+    settings = tiny.QUICK | {"steps": 1, "critic_steps": 1, "save_steps": 1, "critic_top_k": 5}
+    run = valuetree.train_ppo(assets.gpt2, tiny.PROMPTS, tiny.vowels, tmp_path, **settings)
+    first, last = checkpoints_in(run)
+    refit = valuetree.fit_critic(first, ["a"], tiny.vowels, top_p=0.9, **ONE_STEP)
+    found = [records(folder) for folder in (first, last, refit)]
+    assert all(stored == derived for stored, derived in found)
+    assert [
+        (record.includes_kl, record.kl_coef, record.sampling["top_k"], record.sampling["top_p"])
+        for record, _ in found
+    ] == [(True, 0.05, 0, 1), (False, 0.05, 5, 1), (False, 0.05, 0, 0.9)]

@@ -1,5 +1,8 @@
 """Held-out figures, and starting from a critic."""
 
+import json
+import shutil
+
 import pytest
 import torch
 
@@ -61,3 +64,65 @@ def test_training_starts_from_a_critic_even_one_on_another_model(
         == open_checkpoint(run).manifest.reward_parts
     )
     assert values_for("train", {"critic": "refit"}) == {}
+
+
+def scripted(*by_step):
+    """A reward that gives the held-out texts of each step a set score, or raises it."""
+
+    def reward(completions, prompts, trainer_state):
+        if prompts[0] in tiny.PROMPTS:
+            return tiny.vowels(completions)
+        score = by_step[trainer_state.global_step]
+        if isinstance(score, Exception):
+            raise score
+        return [score] * len(completions)
+
+    return reward
+
+
+def train(assets, folder, reward, **changes):
+    held_out = {"eval_prompts": ["held out"], "eval_steps": 1, "keep_checkpoints": 1}
+    valuetree.train_ppo(
+        assets.gpt2, tiny.PROMPTS, reward, folder, **tiny.QUICK | held_out | changes
+    )
+    return [open_checkpoint(path).manifest.step for path in checkpoints_in(folder)]
+
+
+def best_step(run):
+    return open_checkpoint(run / "best").manifest.step
+
+
+def test_a_step_with_no_scores_is_not_the_best(assets, tmp_path):
+    assert train(assets, tmp_path, scripted(-5, None)) == [1, 2]
+    assert best_step(tmp_path) == 1
+
+
+def test_the_best_outlives_critic_steps_and_other_held_out_prompts(assets, tmp_path):
+    reward = scripted(9, 1, 2, 2)
+    train(assets, tmp_path, reward)
+    other = shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name}-other"))
+    unwatched = {"eval_prompts": None, "eval_steps": 10}
+    assert train(assets, tmp_path, reward, resume=True, critic_steps=1, **unwatched) == [1, 3]
+    assert best_step(tmp_path) == 1
+    assert train(assets, other, reward, resume=True, steps=3, eval_prompts=["new"]) == [1, 3]
+    assert best_step(other) == 3
+
+
+def test_a_best_that_was_ranked_by_its_raw_reward_is_kept(assets, tmp_path):
+    reward = scripted(3, 1, 9)
+    train(assets, tmp_path, reward)
+    for path in tmp_path.glob("checkpoints/*/manifest.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"eval_parts": None}))
+    assert best_step(tmp_path) == 1
+    assert train(assets, tmp_path, reward, resume=True, steps=3) == [1, 3]
+
+
+@pytest.mark.parametrize("steps", [2, 3])
+def test_an_interrupted_evaluation_is_done_again(assets, tmp_path, steps):
+    with pytest.raises(valuetree.ValuetreeError, match="offline"):
+        train(assets, tmp_path, scripted(1, OSError("offline")), steps=steps)
+    assert best_step(tmp_path) == 1
+    train(assets, tmp_path, scripted(1, 9, 2), steps=steps, resume=True)
+    assert best_step(tmp_path) == 2
+    logged = [row["eval/reward"] for row in tiny.rows(tmp_path / "metrics.jsonl")]
+    assert logged == [1, 9, 2][:steps]

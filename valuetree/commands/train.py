@@ -9,6 +9,7 @@ from valuetree.config.layers import complete, layered, values_for
 from valuetree.config.settings import ModelSettings
 from valuetree.errors import ValuetreeError, out_of_memory
 from valuetree.rewards.specs import load_reward
+from valuetree.rewards.weighted_sum import WeightedSum
 from valuetree.runtime.console import say, warn
 from valuetree.runtime.files import read_json
 from valuetree.runtime.settings import show_settings
@@ -67,10 +68,12 @@ def run(job: TrainingJob) -> None:
                 lambda: start.store_model(job.model, job.tokenizer, folder, latest)
             )
         settings = settings.model_copy(update={"model": model})
+        # The reward goes first: a checkpoint that is open may be pruned until it has been read.
+        reward = load_reward(job.reward, settings.loading)
         session = _session(settings, world)
         settings = _as_the_models_need(settings, session, world)
         with start.held_policy(session.checkpoint, folder, world) as policy_folder:
-            inputs = _load(replace(job, settings=settings), session, world, latest)
+            inputs = _load(replace(job, settings=settings), reward, session, world, latest)
             train(Trainer(settings, replace(inputs, policy_folder=policy_folder), world))
 
 
@@ -120,13 +123,16 @@ def _as_the_models_need(settings: FitSettings, session: "Session", world: "World
 
 
 def _load(
-    job: TrainingJob, session: "Session", world: "World", latest: Checkpoint | None
+    job: TrainingJob,
+    reward: WeightedSum,
+    session: "Session",
+    world: "World",
+    latest: Checkpoint | None,
 ) -> "TrainingInputs":
     from valuetree.train import start
     from valuetree.train.trainer import TrainingInputs
 
     settings = job.settings
-    reward = load_reward(job.reward, settings.loading)
     inputs = TrainingInputs(session.policy, session.tokenization, job.prompts, reward, job.held_out)
     if session.checkpoint:
         inputs = replace(inputs, kl_coef=session.checkpoint.manifest.kl_coef)

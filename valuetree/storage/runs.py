@@ -74,7 +74,7 @@ def remove_run(run: Path, keep: Collection[str] = ()) -> None:
 
     `keep` has a manifest's names for the models that the run's replacement needs.
     """
-    needed = {(run.resolve() / "checkpoints/new" / name).resolve() for name in keep}
+    needed = {located(name, run) for name in keep}
     for folder in reversed([run, *_refits(run)]):
         copies = _copies_in(folder) - needed
         for path in [*checkpoints_in(folder), *copies]:
@@ -106,13 +106,19 @@ def new_copy(run: Path, fill: Callable[[Path], None]) -> Path:
 
 
 def is_borrowed(model: str, run: Path) -> bool:
-    """Whether another run may delete this model, by pruning or by being overwritten."""
+    """Whether this model is in another run or an export, which may be pruned or overwritten."""
     path = Path(model)
     if not path.is_absolute():
         return False
-    if any(map(is_checkpoint, path.parents)):
+    if any(map(is_checkpoint, path.parents)) or _is_export(path) or _is_export(path.parent):
         return True
     return (path / COPY_MARK).exists() and not path.is_relative_to(_outermost(run))
+
+
+def _is_export(folder: Path) -> bool:
+    with suppress(ValuetreeError):
+        return bool(read_json(folder / "manifest.json").get("exported"))
+    return False
 
 
 def lasting_name(model: str, run: Path) -> str:
@@ -125,7 +131,19 @@ def lasting_name(model: str, run: Path) -> str:
         model = str(new_copy(run, lambda folder: copy_model(source, folder)).resolve())
     if not Path(model).is_relative_to(_outermost(run)):
         return model
-    return Path(os.path.relpath(model, run.resolve() / "checkpoints/new")).as_posix()
+    return Path(os.path.relpath(model, located(".", run))).as_posix()
+
+
+def located(name: str, run: Path) -> Path:
+    """Where a manifest's name for a local model leads, from any checkpoint of this run."""
+    return (run.resolve() / "checkpoints/any" / name).resolve()
+
+
+def point_at_base(adapter: Path, base: str, run: Path) -> None:
+    """Have an adapter name the run's copy of its base, since stock peft reads no manifest."""
+    config = adapter / "adapter_config.json"
+    if base.startswith(".") and config.exists():
+        write_json(config, read_json(config) | {"base_model_name_or_path": str(located(base, run))})
 
 
 def _outermost(run: Path) -> Path:
@@ -171,6 +189,9 @@ def write_checkpoint(
 def _stage(staging: Path, manifest: Manifest, fill: Callable[[Path], None]) -> None:
     staging.mkdir(parents=True)
     fill(staging)
+    run = staging.parent.parent
+    point_at_base(staging / "policy", manifest.base_model, run)
+    point_at_base(staging / "critic", manifest.critic_base_model or manifest.base_model, run)
     written = [path for path in staging.rglob("*") if path.is_file()]
     sizes = {path.relative_to(staging).as_posix(): path.stat().st_size for path in written}
     write_json(staging / "manifest.json", manifest.model_dump() | {"files": sizes})
