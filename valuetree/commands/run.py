@@ -111,7 +111,7 @@ def _check_comparison(comparison: Comparison, planned: Mapping[Path, Checkpoint]
 
 def _models_of(comparison: Comparison) -> list[str]:
     scoring = comparison.scoring
-    names = [scoring.fluency_model, scoring.coherence_model, scoring.mauve_model]
+    names: list[str | None] = [scoring.fluency_model, scoring.coherence_model, scoring.mauve_model]
     for entry in comparison.entries:
         names += [entry.decode.model, entry.decode.critic, getattr(entry.method, "amateur", None)]
     return [name for name in names if name]
