@@ -25,9 +25,6 @@ class Speller:
         # SentencePiece's byte fallback spells a rare character in one token for each byte.
         names = {byte: f"<0x{byte:02X}>" for byte in range(256)}
         self._bytes = {vocabulary[name]: byte for byte, name in names.items() if name in vocabulary}
-        self._broken = [vocabulary.get(names[byte], 0) for byte in _BROKEN.encode()]
-        if self._plain(self._broken) != _BROKEN:
-            self._bytes = {}
 
     def added_text(self, before: Sequence[int], tokens: Sequence[int]) -> str:
         """What `tokens` add. Decoded alone, they would lose SentencePiece's leading space."""
@@ -40,27 +37,27 @@ class Speller:
 
     def _decode(self, ids: list[int]) -> str:
         text = self._plain(ids)
-        if self._bytes and _BROKEN in text:
-            return self._plain(self._mended(ids))
+        if _BROKEN in text and not self._bytes.keys().isdisjoint(ids):
+            return self._tokenizer.convert_tokens_to_string(self._mended(ids))
         return text
 
-    def _mended(self, ids: list[int]) -> list[int]:
-        """With the replacement character's bytes in place of each stray byte.
+    def _mended(self, ids: list[int]) -> list[str]:
+        """The tokens' names, with the replacement character in place of each stray byte.
 
         Given one stray byte, the tokenizer would give up on the whole characters beside it too.
         """
-        mended: list[int] = []
+        mended: list[str] = []
         for are_bytes, group in groupby(ids, self._bytes.__contains__):
-            if not are_bytes:
-                mended += group
-                continue
             run = list(group)
+            names = iter(self._tokenizer.convert_ids_to_tokens(run))
+            if not are_bytes:
+                mended += names
+                continue
             text = bytes(self._bytes[token] for token in run).decode(errors="surrogateescape")
-            tokens = iter(run)
             for character in text:
-                own = list(islice(tokens, len(character.encode(errors="surrogateescape"))))
+                own = list(islice(names, len(character.encode(errors="surrogateescape"))))
                 is_stray = "\udc80" <= character <= "\udcff"
-                mended += self._broken if is_stray else own
+                mended += [_BROKEN] if is_stray else own
         return mended
 
     def _plain(self, ids: list[int]) -> str:
