@@ -1,145 +1,218 @@
-"""Answering a batch of queries with the models' back ends."""
+"""Answering a batch of requests with the models that their jobs name."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
-from math import inf, isnan
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from operator import sub
+from typing import Any, NamedTuple, cast
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from valuetree.decode import sampler
-from valuetree.decode.backends.base import Backend
-from valuetree.decode.prefix import Node, Prefix
+from valuetree.decode import divergence, prefetch
+from valuetree.decode.critics.base import Critic
+from valuetree.decode.critics.mixing import mixed_values, outlooks
+from valuetree.decode.jobs import JobSettings, Roles
+from valuetree.decode.policies import from_logits
+from valuetree.decode.policies.base import OpenPolicy, Policy
+from valuetree.decode.prefix import Prefix
 from valuetree.decode.queries import (
     AdvantagesQuery,
-    BestQuery,
+    DivergenceQuery,
+    Drawn,
     LikenessQuery,
     Options,
     OptionsQuery,
-    Query,
+    Outlook,
+    Role,
     SampleQuery,
+    SamplingParams,
+    ScoredQuery,
     ValueQuery,
 )
+from valuetree.decode.samples import RunningSample
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.batching import logit_slices, padded
 
 
-@dataclass(eq=False)
-class Models:
-    """The models of one decoding, by role."""
+class Row(NamedTuple):
+    """One prefix of a request."""
 
-    policy: Backend
-    critic: Backend | None = None
-    reference: Backend | None = None
-    amateur: Backend | None = None
-    reward: Callable[[Sequence[Prefix]], Sequence[float]] | None = None
-    """The normalised reward of each prefix's text."""
-    banned: Sequence[int] = ()
-    kl_coef: float = 0.0
-    gamma: float = 1.0
-    keep_logprobs: bool = False
-    """Note each sampled token's log-probability, which spares PPO a forward pass."""
+    prefix: Prefix
+    query: Any
+    settings: JobSettings
+    detail: Any = None
 
-    def __post_init__(self) -> None:
-        roles = {"policy": self.policy, "critic": self.critic, "reference": self.reference, "amateur": self.amateur}
-        self.backends = {role: backend for role, backend in roles.items() if backend is not None}
-        self._banned = torch.tensor(list(self.banned), dtype=torch.long, device=self.policy.device)
 
-    @torch.inference_mode()
-    def answer(self, query: Query, nodes: Sequence[Node], details: Sequence[Any] = ()) -> Sequence[Any]:
-        """An answer for each node."""
-        prefixes = [node.prefix for node in nodes]
-        match query:
-            case OptionsQuery():
-                return [each for part in self._parts(prefixes) for each in self._options(query, prefixes[part])]
-            case BestQuery():
-                return [each for part in self._parts(prefixes) for each in self._best(query, prefixes[part])]
-            case SampleQuery():
-                return [
-                    each for part in self._parts(prefixes) for each in self._sample(query, nodes[part], details[part])
-                ]
-            case AdvantagesQuery():
-                return self._advantages(prefixes, details)
-            case LikenessQuery():
-                return self.policy.likeness(prefixes).tolist()
-            case ValueQuery("reward"):
-                if self.reward is None:
-                    raise _undeclared("reward")
-                return self.reward(prefixes)
-        values = self._backend("critic").values(prefixes).tolist()
-        _possible(values)
-        return values
-
-    def count_speculative(self, query: Query, rows: int) -> None:
-        for backend in [self.critic] if isinstance(query, ValueQuery) else [self.policy, self.reference]:
-            if backend is not None:
-                backend.counters.speculative += rows
-
-    def _backend(self, role: str) -> Backend:
-        if role not in self.backends:
-            raise _undeclared(role)
-        return self.backends[role]
-
-    def _logits(self, prefixes: Sequence[Prefix], role: str) -> Tensor:
-        return self._backend(role).logits(prefixes).index_fill_(1, self._banned, -inf)
-
-    def _parts(self, prefixes: Sequence[Prefix]) -> list[slice]:
-        """Run the transformers on all prefixes at once, then take the vocabulary-wide part a slice at a time."""
-        for backend in (self.policy, self.reference, self.amateur):
-            if backend is not None:
-                backend.run(prefixes)
-        return logit_slices(len(prefixes), self.policy.device)
-
-    def _advantages(self, prefixes: Sequence[Prefix], tokens: Sequence[Sequence[int]]) -> list[list[float]]:
-        rows = self._backend("critic").advantages(prefixes, padded(tokens, self.policy.device)["input_ids"]).tolist()
-        _possible([sum(row) for row in rows])
-        return [row[: len(own)] for row, own in zip(rows, tokens, strict=True)]
-
-    def _options(self, query: OptionsQuery, prefixes: Sequence[Prefix]) -> Iterator[Options]:
-        logits = self._logits(prefixes, "policy")
-        best, tokens = sampler.top_k(logits, query.k)
-        ratios = torch.zeros_like(best)
-        if self.reference is not None:
-            reference = self._logits(prefixes, "reference").log_softmax(1).gather(1, tokens)
-            ratios = logits.log_softmax(1).gather(1, tokens) - reference
-        probabilities = logits.div_(query.temperature).softmax(1).gather(1, tokens)
-        best, tokens, *figures = torch.stack([best, tokens.float(), probabilities, ratios]).cpu()  # One transfer.
-        for scores, *columns in zip(*(each.tolist() for each in (best, tokens.long(), *figures)), strict=True):
-            count = _possible(scores)
-            yield Options(*(column[:count] for column in columns))
-
-    def _best(self, query: BestQuery, prefixes: Sequence[Prefix]) -> Iterator[dict[int, float]]:
-        scores = query.scorer(partial(self._logits, prefixes))
-        # Unlike topk, max breaks ties towards the lowest id, as transformers' greedy search does.
-        best, tokens = scores.max(1, keepdim=True) if query.k == 1 else sampler.top_k(scores, query.k)
-        for ids, values in torch.stack([tokens.float(), best], 1).tolist():
-            yield dict(zip(map(int, ids), values[: _possible(values)], strict=False))
-
-    def _sample(self, query: SampleQuery, nodes: Sequence[Node], seeds: Sequence[int]) -> Iterator[Node]:
-        rows = {node: row for row, node in enumerate(dict.fromkeys(nodes))}
-        scores = query.scorer(partial(self._logits, [node.prefix for node in rows]))
-        if len(rows) < len(nodes):
-            scores = scores[[rows[node] for node in nodes]]
-        tokens = sampler.sample(scores, np.array(seeds, np.uint64), query.params)
-        if self.keep_logprobs:
-            scores = scores.div_(query.params.temperature).log_softmax(1)
-        ids, chosen = torch.stack([tokens.float(), scores.gather(1, tokens[:, None])[:, 0]]).tolist()
-        _possible(chosen)
-        for node, token, logprob in zip(nodes, ids, chosen, strict=True):
-            child = node.child(int(token))
-            child.prefix.logprob = logprob if self.keep_logprobs else 0.0
-            yield child
+def answerer(roles: Roles, role: Role) -> Hashable:
+    """The model that answers for a role. Requests to one model share a batch."""
+    model = roles.policy if role == "divergence" else getattr(roles, role)
+    if model is None:
+        raise _undeclared(role)
+    return role, model.base if role in ("policy", "divergence") else model
 
 
 def _undeclared(need: str) -> ValuetreeError:
     return ValuetreeError(f'the method asks the {need}, so its needs() must hold "{need}"')
 
 
-def _possible(scores: list[float]) -> int:
-    """How many scores are above minus infinity. NaN stops the decoding, which would otherwise go on at random."""
-    if isnan(sum(scores)):
-        raise ValuetreeError("a model returned NaN: check its weights, or try --dtype float32 or bfloat16")
-    return len(scores) - scores.count(-inf)
+@torch.inference_mode()
+def answer(batch: Sequence[RunningSample]) -> list[Sequence[Any]]:
+    """The answers to each sample's request. All of the requests are to one model."""
+    role = batch[0].request.role
+    roles = batch[0].settings.roles
+    guesses = prefetch.choose(batch, roles.device) if role in ("policy", "critic") else {}
+
+    # Options and values depend on the prefix alone, so each is computed once and kept on it.
+    kept: dict[tuple[Prefix, Hashable], Row] = {}
+    others: list[Row] = []
+    for running in batch:
+        _, query, prefixes, details = running.request
+        if type(query) in (OptionsQuery, ValueQuery):
+            for prefix in prefixes:
+                kept[prefix, query] = Row(prefix, query, running.settings)
+        else:
+            for prefix, detail in zip(prefixes, details or [None] * len(prefixes), strict=True):
+                others.append(Row(prefix, query, running.settings, detail))
+    guessed = [Row(prefix, each.request.query, each.settings) for prefix, each in guesses.items()]
+
+    found = iter(_answer_rows(role, [*kept.values(), *guessed, *others]))
+    for prefix, query in kept:
+        prefix.answers[query] = next(found)
+    for row in guessed:
+        row.prefix.prefetched[row.query] = next(found)
+        row.settings.roles.count_guesses(role, 1)
+    answers: list[Sequence[Any]] = []
+    for running in batch:
+        _, query, prefixes, _ = running.request
+        if type(query) in (OptionsQuery, ValueQuery):
+            answers.append([prefix.answers[query] for prefix in prefixes])
+        else:
+            answers.append([next(found) for _ in prefixes])
+    return answers
+
+
+def _answer_rows(role: Role, rows: Sequence[Row]) -> list[Any]:
+    groups: defaultdict[Hashable, list[int]] = defaultdict(list)
+    for number, row in enumerate(rows):
+        groups[_group_of(role, row)].append(number)
+    if role == "policy" and len(groups) > 1:
+        _policy(rows).base.read(_prefixes(rows))  # One pass serves every group.
+    found: list[Any] = [None] * len(rows)
+    for numbers in groups.values():
+        own = [rows[number] for number in numbers]
+        for number, each in zip(numbers, _ANSWERS[type(own[0].query)](own), strict=True):
+            found[number] = each
+    return found
+
+
+def _group_of(role: Role, row: Row) -> Hashable:
+    """Rows of a group are computed in one call, each by its own query and mix."""
+    kind = type(row.query)
+    if kind in (ScoredQuery, DivergenceQuery):
+        return kind, row.settings  # These follow from the method.
+    if role == "policy":
+        roles = row.settings.roles
+        return kind, row.settings if roles.reference else roles.policy
+    return row.query
+
+
+def _prefixes(rows: Sequence[Row]) -> list[Prefix]:
+    return [row.prefix for row in rows]
+
+
+def _policy(rows: Sequence[Row]) -> Policy:
+    return cast(Policy, rows[0].settings.roles.policy)
+
+
+def _open_policy(rows: Sequence[Row]) -> OpenPolicy:
+    if "logits" not in _policy(rows).abilities:
+        raise _undeclared("logits")
+    return cast(OpenPolicy, _policy(rows))
+
+
+def _options(rows: Sequence[Row]) -> list[Options]:
+    found = _policy(rows).options(_prefixes(rows), [row.query for row in rows])
+    roles = rows[0].settings.roles
+    if roles.reference is None:
+        return found
+    roles.reference.read(_prefixes(rows))
+    theirs = []
+    for part in logit_slices(len(rows), roles.device):
+        logits = roles.reference.logits(_prefixes(rows[part]), rows[0].settings.banned)
+        tokens = padded([each.tokens for each in found[part]], logits.device)["input_ids"]
+        theirs += logits.log_softmax(1).gather(1, tokens).tolist()
+    return [
+        options._replace(log_ratios=list(map(sub, options.logprobs, reference)))
+        for options, reference in zip(found, theirs, strict=True)
+    ]
+
+
+def _sample(rows: Sequence[Row]) -> list[Drawn]:
+    queries = [row.query for row in rows]
+    return _policy(rows).sample(_prefixes(rows), queries, [row.detail for row in rows])
+
+
+def _scored(rows: Sequence[Row]) -> list[Any]:
+    settings = rows[0].settings
+    scorer, k = rows[0].query
+    roles = settings.roles
+    models = {"policy": _open_policy(rows), "reference": roles.reference, "amateur": roles.amateur}
+    for model in filter(None, models.values()):
+        model.read(_prefixes(rows))
+
+    found: list[Any] = []
+    for part in logit_slices(len(rows), roles.device):
+
+        def logits(role: str, own: Sequence[Row] = rows[part]) -> torch.Tensor:
+            model = models[role]
+            if model is None:
+                raise _undeclared(role)
+            return model.logits(_prefixes(own), settings.banned)
+
+        scores = scorer(logits)
+        if k == 0:
+            queries = [SampleQuery(SamplingParams())] * len(scores)
+            found += from_logits.sample(scores, queries, [row.detail for row in rows[part]])
+            continue
+        best, tokens = from_logits.best(scores, k)
+        for ids, values in torch.stack([tokens.float(), best], 1).tolist():
+            possible = values[: from_logits.count_possible(values)]
+            found.append(dict(zip(map(int, ids), possible, strict=False)))
+    return found
+
+
+def _likeness(rows: Sequence[Row]) -> list[float]:
+    return _open_policy(rows).likeness(_prefixes(rows))
+
+
+def _values(rows: Sequence[Row]) -> Sequence[float]:
+    role = rows[0].query.role
+    model = getattr(rows[0].settings.roles, role)
+    if role != "critic":
+        return model(_prefixes(rows))
+    return mixed_values(model, _prefixes(rows), [row.settings.mix for row in rows])
+
+
+def _advantages(rows: Sequence[Row]) -> list[Outlook]:
+    roles = rows[0].settings.roles
+    tokens = [row.detail for row in rows]
+    mixes = [row.settings.mix for row in rows]
+    return outlooks(cast(Critic, roles.critic), _prefixes(rows), tokens, mixes, *rows[0].query)
+
+
+def _divergence(rows: Sequence[Row]) -> list[float]:
+    roles = rows[0].settings.roles
+    sampling = rows[0].query.sampling
+    if sampling is None:
+        return divergence.of_choices(roles, _prefixes(rows), [row.detail for row in rows])
+    return divergence.of_sampling(roles, _prefixes(rows), sampling)
+
+
+_ANSWERS: dict[type, Callable[[Sequence[Row]], Sequence[Any]]] = {
+    OptionsQuery: _options,
+    SampleQuery: _sample,
+    ScoredQuery: _scored,
+    LikenessQuery: _likeness,
+    ValueQuery: _values,
+    AdvantagesQuery: _advantages,
+    DivergenceQuery: _divergence,
+}

@@ -1,35 +1,38 @@
-"""Filling a small batch with the nodes that its searches are likely to ask about next. It changes no result."""
+"""Filling a small batch with what its searches are likely to ask next. It changes no result."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 
-from valuetree.decode.prefix import Node, Prefix
-from valuetree.decode.queries import NO_OPTIONS, OptionsQuery, Query, Search
+from valuetree.decode.prefix import Prefix
+from valuetree.decode.queries import NO_OPTIONS, OptionsQuery, Query
+from valuetree.decode.samples import RunningSample
+from valuetree.decode.search import Search
 from valuetree.runtime.batching import sizes_for
 
 _SHARED_TOKENS_PER_ROW = 160
 
 
-def upcoming(search: Search, wanted: Query) -> Iterator[Node]:
-    """The nodes of a search's next `wanted` queries, found by running its remaining work on guessed answers."""
+def upcoming(search: Search, wanted: Query) -> Iterator[Prefix]:
+    """The prefixes of a search's next `wanted` queries, by running its work on guessed answers."""
     if search.remaining is None:
         return
-    steps, answer = search.remaining(Search(search.rng)), None
+    steps = search.remaining(Search(search.rng, search.banned))
+    answer = None
     with suppress(StopIteration):
         while True:
-            query, [node], _ = steps.send(answer)
-            if query == wanted and query not in node.prefix.prefetched:
-                yield node
-            answer = [_guess(query, node.prefix)]
+            _, query, [prefix], _ = steps.send(answer)
+            if query == wanted and query not in prefix.prefetched:
+                yield prefix
+            answer = [_guess(query, prefix)]
 
 
 def _guess(query: Query, prefix: Prefix | None) -> Any:
-    """A node that has not been expanded leads nowhere, and one that has no value has its nearest ancestor's."""
-    if prefix is not None and isinstance(query, OptionsQuery):
+    """An unexpanded node leads nowhere, and one with no value has its nearest ancestor's."""
+    if prefix is not None and type(query) is OptionsQuery:
         return prefix.prefetched.get(query, NO_OPTIONS)
     while prefix is not None:
         value = prefix.answers.get(query, prefix.prefetched.get(query))
@@ -39,18 +42,23 @@ def _guess(query: Query, prefix: Prefix | None) -> Any:
     return 0.0
 
 
-def choose(query: Query, asked: Mapping[Node, Search], device: torch.device) -> list[Node]:
-    """Nodes for the idle rows of a batch, taken from each of its searches in turn."""
-    # A long prompt's KV is read once a pass, and that can cost more than a row: a guess may save a whole pass.
-    long_prompts = {node.prefix.task for node in asked if node.prefix.task.shared}
+def choose(batch: Sequence[RunningSample], device: torch.device) -> dict[Prefix, RunningSample]:
+    """Prefixes for the idle rows of a batch, each with the sample that may ask about it."""
+    guessers = [each for each in batch if each.search.remaining]
+    if not guessers:
+        return {}
+    asked = {prefix for each in batch for prefix in each.request.prefixes}
+    # A long prompt's KV is read once a pass, which can cost more than a row does.
+    long_prompts = {prefix.task for prefix in asked if prefix.task.shared}
     worthwhile = sum(min(task.shared // _SHARED_TOKENS_PER_ROW, 4) + 1 for task in long_prompts)
     idle = max(sizes_for(device).free_rows, worthwhile) - len(asked)
-    chosen: dict[Node, None] = {}
-    turns = deque(upcoming(search, query) for search in asked.values() if search.remaining)
+
+    chosen: dict[Prefix, RunningSample] = {}
+    turns = deque((each, upcoming(each.search, each.request.query)) for each in guessers)
     while turns and len(chosen) < idle:
-        guesses = turns.popleft()
-        guess = next((node for node in guesses if node not in asked and node not in chosen), None)
+        running, guesses = turns.popleft()
+        guess = next((each for each in guesses if each not in asked and each not in chosen), None)
         if guess is not None:
-            chosen[guess] = None
-            turns.append(guesses)
-    return list(chosen)
+            chosen[guess] = running
+            turns.append((running, guesses))
+    return chosen

@@ -1,30 +1,29 @@
-"""All that a method may ask of the models. Equal queries from many searches are answered in one batch."""
+"""The questions that a search can put to the models, and the forms of their answers.
+
+Queries are tuples, since the engine hashes one for every answer that it keeps.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field
-from random import Random
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import Field
 
-from valuetree.decode.prefix import Node, Prefix
+from valuetree.decode.prefix import Prefix
 from valuetree.runtime.settings import Fraction, Positive, Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Guide = Literal["critic", "reward"]
+Role = Literal["policy", "critic", "reward", "ranking", "divergence"]
+"""Who answers a request."""
 Mass = Annotated[float, Field(gt=0, le=1)]
 Logits = Callable[[Literal["policy", "reference", "amateur"]], "Tensor"]
-"""Gives a model's logits [nodes, vocabulary] for the batch in hand."""
+"""Gives a model's logits [prefixes, vocabulary] for the batch in hand."""
 Scorer = Callable[[Logits], "Tensor"]
-"""Turns logits into the scores [nodes, vocabulary] by which the next token is chosen."""
-
-
-def policy_logits(logits: Logits) -> Tensor:
-    return logits("policy")
+"""Turns logits into the scores [prefixes, vocabulary] by which the next token is chosen."""
 
 
 class SamplingParams(Settings):
@@ -33,138 +32,137 @@ class SamplingParams(Settings):
     temperature: Positive = 1.0
     """Divides the logits before sampling."""
     top_k: Annotated[int, Field(ge=0)] = 0
-    """Keep the k likeliest tokens; 0 keeps all."""
+    """Sample among this many of the likeliest tokens; 0 keeps all."""
     top_p: Mass = 1.0
-    """Keep the likeliest tokens that together hold this probability."""
+    """Sample among the likeliest tokens that together hold this probability."""
     min_p: Fraction = 0.0
-    """Keep tokens at least this share as likely as the likeliest."""
+    """Sample among the tokens that are at least this share as likely as the likeliest."""
     typical_p: Mass = 1.0
-    """Keep the tokens nearest to the expected surprise that together hold this probability."""
+    """Sample among the tokens nearest to the expected surprise that hold this probability."""
+
+
+class OptionsQuery(NamedTuple):
+    """A prefix's `k` likeliest next tokens. The answer is `Options`."""
+
+    k: int
+    temperature: float = 1.0
+    banned: frozenset[int] = frozenset()
+    before_proxy: bool = False
+    """Under a proxy, take the tokens that were the likeliest before it steered."""
 
 
 class Options(NamedTuple):
-    """A node's likeliest next tokens, best first."""
+    """A prefix's likeliest next tokens, best first."""
 
     tokens: list[int]
     probabilities: list[float]
-    log_ratios: list[float]
-    """log p - log p_ref of each token; zeros where there is no reference model."""
+    """At the query's temperature, over the whole vocabulary."""
+    logprobs: list[float]
+    """At temperature 1."""
+    proxy_terms: Sequence[float] = ()
+    """Under a proxy, what it added to each log-probability."""
+    log_ratios: Sequence[float] = ()
+    """log p - log p_ref of each token, if the job has a reference model."""
+
+    def logprobs_before_proxy(self) -> list[float]:
+        """The steered model's own log-probabilities."""
+        if not self.proxy_terms:
+            return self.logprobs
+        return [own - term for own, term in zip(self.logprobs, self.proxy_terms, strict=True)]
 
 
 NO_OPTIONS = Options([], [], [])
 
 
-@dataclass(frozen=True)
-class OptionsQuery:
-    k: int
-    temperature: float
+class SampleQuery(NamedTuple):
+    """One next token, drawn with the seed in the request's details. The answer is `Drawn`."""
 
-
-@dataclass(frozen=True)
-class ValueQuery:
-    guide: Guide
-
-
-@dataclass(frozen=True)
-class SampleQuery:
     params: SamplingParams
+    banned: frozenset[int] = frozenset()
+    keep_logprob: bool = False
+
+
+class Drawn(NamedTuple):
+    """A sampled token."""
+
+    token: int
+    logprob: float = 0.0
+    """At the sampling temperature and before any filter, if it was asked for."""
+
+
+class ScoredQuery(NamedTuple):
+    """Next tokens by a method's own scores: the `k` best, or with `k` 0 one that is drawn."""
+
     scorer: Scorer
-
-
-@dataclass(frozen=True)
-class BestQuery:
     k: int
-    scorer: Scorer
 
 
-@dataclass(frozen=True)
-class LikenessQuery:
-    pass
+class LikenessQuery(NamedTuple):
+    """The largest cosine between the policy's state at a prefix and at any earlier token."""
 
 
-@dataclass(frozen=True)
-class AdvantagesQuery:
-    pass
+class ValueQuery(NamedTuple):
+    """A number for a prefix's text."""
+
+    role: Role
 
 
-Query = OptionsQuery | ValueQuery | AdvantagesQuery | SampleQuery | BestQuery | LikenessQuery
+class AdvantagesQuery(NamedTuple):
+    """What each of the tokens in the request's details would change. The answer is `Outlook`."""
+
+    goal_apart: bool = False
+    """Give a goal critic's chance of the goal apart from its other parts."""
+
+
+class Outlook(NamedTuple):
+    """What a critic expects of some next tokens, from its one pass over the text before them."""
+
+    advantages: list[float]
+    """What each adds to the value. If the goal is given apart, that is by the other parts."""
+    goal_logit: float | None = None
+    """The logit of the chance that the text meets the goal if it goes on unsteered."""
+    goal_changes: Sequence[float] = ()
+    """What each token adds to that logit."""
+    goal_weight: float = 1.0
+    """The goal's weight in the job's mix, as a share of its trained weight."""
+
+
+class Choice(NamedTuple):
+    """The chances with which a method drew one token among some options."""
+
+    options: Options
+    chances: list[float]
+
+
+class DivergenceQuery(NamedTuple):
+    """KL(q, p) of the token after a prefix, where p is the untrained model.
+
+    q is the policy under `sampling`, or else the `Choice` in the request's details.
+    """
+
+    sampling: SampleQuery | None
+
+
+Query = (
+    OptionsQuery
+    | SampleQuery
+    | ScoredQuery
+    | LikenessQuery
+    | ValueQuery
+    | AdvantagesQuery
+    | DivergenceQuery
+)
 
 
 class Request(NamedTuple):
-    """A query about some nodes. It is answered by a list with an entry for each."""
+    """A query about some prefixes. It is answered by a list with an entry for each."""
 
+    role: Role
     query: Query
-    nodes: Sequence[Node]
+    prefixes: Sequence[Prefix]
     details: Sequence[Any] = ()
-    """What else the query needs for each node, such as a seed."""
+    """What else the query needs for each prefix, such as a seed."""
 
 
 T = TypeVar("T")
 Steps = Generator[Request, Any, T]
-_VALUES = {"critic": ValueQuery("critic"), "reward": ValueQuery("reward")}
-
-
-@dataclass
-class Search:
-    """One sample's random stream, and its way to the models: call these methods with `yield from`."""
-
-    rng: Random
-    kl_coef: float = 0.0
-    gamma: float = 1.0
-    recording: bool = False
-    trees: list[dict[str, Any]] = field(default_factory=list)
-    """While recording, a tree search adds the tree behind each token."""
-    remaining: Callable[[Search], Steps[Any]] | None = None
-    """Does the rest of the work in hand on a copy of its state. A method that sets it gets prefetch."""
-    decided: Sequence[Prefix] = ()
-
-    def decide(self, *nodes: Node) -> None:
-        """Promise that the result goes on from one of these nodes, so that the text they share can be streamed."""
-        self.decided = [node.prefix for node in nodes]
-
-    def options(self, node: Node, k: int, temperature: float = 1.0) -> Steps[Options]:
-        """The k likeliest next tokens, with probabilities over the whole vocabulary."""
-        query = OptionsQuery(k, temperature)
-        options = node.prefix.answers.get(query)
-        if options is None:
-            [options] = yield Request(query, [node])
-        return options
-
-    def value(self, node: Node, guide: Guide = "critic") -> Steps[float]:
-        """The critic's value of the node, or the normalised reward of its text."""
-        value = node.prefix.answers.get(_VALUES[guide])
-        if value is None:
-            [value] = yield Request(_VALUES[guide], [node])
-        return value
-
-    def values(self, nodes: Sequence[Node], guide: Guide = "critic") -> Steps[list[float]]:
-        """`value` for several nodes at once."""
-        query = _VALUES[guide]
-        unknown = [node for node in nodes if query not in node.prefix.answers]
-        if unknown:
-            yield Request(query, unknown)
-        return [node.prefix.answers[query] for node in nodes]
-
-    def sample(
-        self,
-        nodes: Sequence[Node],
-        params: SamplingParams | None = None,
-        scorer: Scorer = policy_logits,
-        **sampling: Any,
-    ) -> Steps[list[Node]]:
-        """One sampled child of each node. `sampling` takes temperature, top_k, top_p, min_p and typical_p."""
-        params = params or SamplingParams.parse(sampling)
-        seeds = [self.rng.getrandbits(64) for _ in nodes]
-        return (yield Request(SampleQuery(params, scorer), nodes, seeds)) if nodes else []
-
-    def best(self, nodes: Sequence[Node], k: int, scorer: Scorer = policy_logits) -> Steps[list[dict[int, float]]]:
-        """Each node's k best next tokens with their scores, leaving out those scored minus infinity."""
-        return (yield Request(BestQuery(k, scorer), nodes))
-
-    def advantages(self, node: Node, tokens: Sequence[int]) -> Steps[list[float]]:
-        """What each of these next tokens would add to the critic's value, from its one pass over the node."""
-        return (yield Request(AdvantagesQuery(), [node], [tokens]))[0]
-
-    def likeness(self, nodes: Sequence[Node]) -> Steps[list[float]]:
-        """The largest cosine between the policy's state at each node and at any earlier token."""
-        return (yield Request(LikenessQuery(), nodes))

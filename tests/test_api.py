@@ -120,7 +120,7 @@ def test_a_program_can_capture_and_silence_the_messages(run, caplog, capsys):
     assert [(each.name, each.levelname) for each in caplog.records if "trained on 5" in each.message] == [
         ("valuetree", "WARNING")
     ]
-    assert "warning: the checkpoint was trained" in capsys.readouterr().err
+    assert "warning: the critic was trained" in capsys.readouterr().err
     with caplog.at_level(logging.ERROR, "valuetree"):
         decoder.generate(["a"], max_new_tokens=6)
     assert capsys.readouterr().err == ""

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from valuetree.decode.answers import Models
 from valuetree.decode.backends.runner import Runner
-from valuetree.decode.driver import Driver
-from valuetree.decode.engine import Job
+from valuetree.decode.critics.local import LocalCritic
+from valuetree.decode.jobs import Job, JobSettings, Roles
 from valuetree.decode.methods.base import Method
+from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.prefix import Task
+from valuetree.decode.scheduler import BudgetError
+from valuetree.decode.shared_engine import SharedEngine
+from valuetree.errors import ValuetreeError
 
 
 class Sampled(NamedTuple):
@@ -35,10 +38,17 @@ def sample_tasks(
     keep_logprobs: bool,
 ) -> list[Sampled]:
     """`samples` completions of each numbered task, in order."""
-    models = Models(policy, critic, banned=banned, keep_logprobs=keep_logprobs)
-    jobs = [Job(number, task, range(samples)) for number, task in tasks]
-    by_number = dict(tasks)
+    roles = Roles(LocalPolicy(policy), LocalCritic(critic) if critic else None)
+    settings = JobSettings(
+        method, roles, seed, frozenset(banned), keep_logprobs=keep_logprobs, batch_size=batch_size
+    )
+    jobs = [Job(settings, number, task, range(samples)) for number, task in tasks]
+    try:
+        finished = SharedEngine().in_order(jobs)
+    except BudgetError as error:
+        problem = str(error).rpartition(";")[0]
+        raise ValuetreeError(f"{problem}; shorten it, or lower --max_new_tokens") from None
     return [
-        Sampled(each.number, each.sample, by_number[each.number], each.tokens, each.logprobs)
-        for each in sorted(Driver(models, method, seed, batch_size).run(jobs))
+        Sampled(each.job.number, each.sample, each.job.task, each.tokens, each.logprobs)
+        for each in finished
     ]

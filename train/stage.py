@@ -34,7 +34,12 @@ class Sampling(NamedTuple):
         if not self.strength:
             return self.plain()
         branching = self.top_k or Guided().branching
-        return Guided(strength=self.strength, branching=branching)
+        return Guided(
+            strength=self.strength,
+            branching=branching,
+            temperature=self.temperature,
+            top_p=self.top_p,
+        )
 
 
 class Stage(ABC, Generic[R]):

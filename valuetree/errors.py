@@ -23,12 +23,19 @@ def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether it is one of Python's, numpy's or torch's ways of running out."""
+    if isinstance(error, RuntimeError):
+        return bool(_OUT_OF_MEMORY.search(str(error)))
+    return isinstance(error, MemoryError)
+
+
 @contextmanager
 def out_of_memory(remedy: str) -> Iterator[None]:
     """Turns Python's, numpy's and torch's ways of running out into one line."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
+        if not is_out_of_memory(error):
             raise
         raise ValuetreeError(f"out of memory: {remedy} ({brief(error)})") from error

@@ -1,173 +1,127 @@
-"""The models of a decoding or a training, loaded from a run, the hub, or memory."""
+"""A set of models as the engine sees them, and the engine that lives as long as they do."""
 
-from contextlib import suppress
-from functools import cached_property
+import threading
 from typing import Any
 
-from valuetree.config.settings import ModelSettings
+from valuetree.config.needs import no_token_head
 from valuetree.decode.backends.choose import verified
 from valuetree.decode.backends.runner import Runner
+from valuetree.decode.critics.base import Critic
+from valuetree.decode.critics.local import LocalCritic
+from valuetree.decode.logits_processor import Steering
+from valuetree.decode.policies.base import Policy
+from valuetree.decode.policies.local import LocalPolicy
+from valuetree.decode.policies.proxy import Proxy, ProxyPolicy
+from valuetree.decode.shared_engine import SharedEngine
 from valuetree.errors import ValuetreeError
-from valuetree.models.adapters import load_lm
-from valuetree.models.critics import CriticModel, critic_from, load_critic
-from valuetree.models.loading import absolute, adapter_config, base_of, four_bit, load_model, load_tokenizer
-from valuetree.models.structure import digest, text_config
-from valuetree.models.tokenization import Tokenization
-from valuetree.rewards.reward import without_folders
-from valuetree.rewards.specs import load_reward, stored_reward
-from valuetree.rewards.weighted_sum import Scale, WeightedSum
-from valuetree.runtime.console import warn
-from valuetree.runtime.devices import resolved
-from valuetree.storage.checkpoints import Checkpoint, open_checkpoint
-from valuetree.workflows.preflight import critic_run
+from valuetree.loader import ModelLoader
+from valuetree.models.structure import digest, input_embeddings, text_config, window_of
+from valuetree.runtime.settings import MAX_TOKENS
+
+_PROXY_ROLES = ("proxy", "proxy reference")
 
 
 class Session:
-    """A policy, and whichever of a critic, a reference, an amateur and a reward the methods turn out to need.
+    """Builds each policy and critic when a job first needs it. Threads may share it."""
 
-    `given` holds objects already in memory, under the names of the settings that they stand in for.
-    """
-
-    def __init__(self, source: ModelSettings, bases: dict[Any, Any] | None = None, **given: Any) -> None:
-        self.source, self.given = resolved(source), {name: value for name, value in given.items() if value is not None}
-        self.checkpoint = open_checkpoint(source.checkpoint_name) if source.checkpoint_name else None
-        self.manifest = self.checkpoint.manifest if self.checkpoint else None
-        trained_so = bool(self.manifest and self.manifest.load_in_4bit)
-        self.in_4bit = trained_so if source.load_in_4bit is None else source.load_in_4bit
-        self._bases = {} if bases is None else bases
-        self._backends: dict[Any, tuple[Runner, str]] = {}
-
-    def read_checkpoints(self) -> None:
-        """Load now what would be loaded when needed: by then, a job that is writing to the run may have pruned it."""
-        for role in ("tokenization", "critic") if self.checkpoint or self.source.critic else ():
-            with suppress(ValuetreeError):  # A method that needs it will say what is wrong.
-                getattr(self, role)
+    def __init__(self, loader: ModelLoader) -> None:
+        self.loader = loader
+        self.lock = threading.RLock()
+        """To be held while anything may load."""
+        self.release()
 
     def release(self) -> None:
         """Free the back ends' merged and packed weights. They are made again when needed."""
-        self._backends.clear()
+        self.engine = SharedEngine()
+        self._runners: dict[tuple[str, str | None], Runner] = {}
+        self._fingerprints: dict[tuple[str, str | None], str] = {}
+        self._policies: dict[tuple[str, str | None, bool], LocalPolicy] = {}
+        self._critic: Critic | None = None
 
-    def _base(self, name: str) -> Any:
-        """Policy, critic and reference share one copy of the frozen weights."""
-        key = name, self.source.device, self.source.dtype, self.in_4bit
-        if key not in self._bases:
-            self._bases[key] = load_model(name, self.source, **four_bit(self.source) if self.in_4bit else {})
-        return self._bases[key]
+    def policy(self, proxy_strength: float) -> Policy:
+        """The model that decodes, under the proxy if there is one."""
+        base = self.local_policy("policy")
+        if not self.loader.settings.proxy:
+            return base
+        proxy = Proxy(*map(self.local_policy, _PROXY_ROLES))
+        return ProxyPolicy(base, proxy, proxy_strength)
 
-    def _base_under(self, name: str, stored: str | None) -> Any | None:
-        """`stored` is a checkpoint's name for it, which holds after the run has moved."""
-        config = adapter_config(name)
-        return None if config is None else self._base(stored or base_of(config))
+    def local_policy(
+        self, role: str, name: str | None = None, last_token_only: bool = False
+    ) -> LocalPolicy:
+        """The policy, reference, untrained model, proxy or amateur. Only an amateur has a name."""
+        if role == "reference" and not self.loader.checkpoint:
+            role = "policy"
+        key = role, name, last_token_only
+        if key not in self._policies:
+            runner = self._runner("reference" if role == "untrained" else role, name)
+            self._policies[key] = LocalPolicy(runner.variant(None, last_token_only), role)
+        return self._policies[key]
 
-    def _language_model(self, name: str, checkpoint: Checkpoint | None = None) -> Any:
-        base = self._base_under(name, self.base_name if checkpoint else None)
-        return self._base(name) if base is None else load_lm(name, self.source, base)
+    def critic(self) -> Critic:
+        """The engine's critic."""
+        self._critic = self._critic or self.own_critic()
+        return self._critic
 
-    @property
-    def reference_name(self) -> str:
-        """What training started from, or would start from."""
-        if self.checkpoint:
-            return self.checkpoint.resolve(self.checkpoint.manifest.reference_model)
-        return absolute(str(self.source.model)) + (f"@{self.source.revision}" if self.source.revision else "")
+    def own_critic(self) -> Critic:
+        """The same weights with another cache, for work outside the engine."""
+        if not self.loader.has_critic:
+            raise ValuetreeError("this decoder has no critic: open a run, or pass critic=")
+        run = self.loader.critic_checkpoint
+        record = run.critic_record if run else None
+        goal = record.parts[0] if record and record.target == "goal" else None
+        return LocalCritic(self._runner("critic").variant(), goal)
 
-    @property
-    def base_name(self) -> str:
-        """The whole model under the adapters."""
-        if self.checkpoint:
-            return self.checkpoint.resolve(self.checkpoint.manifest.base_model)
-        config = adapter_config(self.reference_name)
-        return base_of(config) if config else self.reference_name
+    def steering(self) -> Steering:
+        """The critic and the proxy with caches of their own, for another program's loop."""
+        roles = [*_PROXY_ROLES] if self.loader.settings.proxy else []
+        own = [LocalPolicy(self._runner(role).variant(), role) for role in roles]
+        critic = None
+        if self.loader.has_critic or not own:
+            critic = self.own_critic()
+            roles.append("critic")
+            if "token head" not in critic.abilities:
+                raise no_token_head(self.loader.critic_checkpoint)
+        vocabulary = min(map(self.vocabulary, roles))
+        return Steering(critic, Proxy(*own) if own else None, vocabulary, self.window(*roles))
 
-    @cached_property
-    def reference(self) -> Any:
-        return self.given.get("model") or self._language_model(self.reference_name, self.checkpoint)
+    def vocabulary(self, role: str, name: str | None = None) -> int:
+        """How many token ids a role's model can read."""
+        return len(input_embeddings(self._runner(role, name).model))
 
-    @cached_property
-    def policy(self) -> Any:
-        if self.checkpoint and not self.source.untrained:
-            return self._language_model(self.checkpoint.policy, self.checkpoint)
-        return self.reference
+    def window(self, *roles: str, name: str | None = None) -> int:
+        """The longest text that all of these roles' models can read."""
+        configs = (self._runner(role, name).body.config for role in roles)
+        return min(window_of(config) or MAX_TOKENS for config in configs)
 
-    def _amateur(self, name: str | None) -> Any:
-        model = self._language_model(absolute(name)) if name else self.given["amateur"]
-        self._check_tokenizer(absolute(name) if name else model.name_or_path, model, "amateur")
-        return model
+    def fingerprint(self, role: str, name: str | None = None) -> str:
+        """Of a role's weights."""
+        self._runner(role, name)
+        return self._fingerprints[role, name]
 
-    @cached_property
-    def tokenization(self) -> Tokenization:
-        name = self.checkpoint.tokenizer if self.checkpoint else self.reference_name
-        policy = self.policy
-        return Tokenization(self.given.get("tokenizer") or load_tokenizer(name, self.source), policy)
-
-    @property
-    def reward_spec(self) -> Any:
-        return self.given.get("reward") or self.source.reward
-
-    @cached_property
-    def reward(self) -> WeightedSum:
-        return load_reward(
-            self.reward_spec or stored_reward(self.manifest.reward if self.manifest else None), self.source
-        )
-
-    @property
-    def has_critic(self) -> bool:
-        return bool("critic" in self.given or self.source.critic or self.checkpoint)
-
-    @cached_property
-    def critic_checkpoint(self) -> Checkpoint | None:
-        return None if "critic" in self.given else critic_run(self.source, self.checkpoint)
-
-    @cached_property
-    def critic(self) -> CriticModel:
-        if "critic" in self.given:
-            return critic_from(self.given["critic"])
-        run = self.critic_checkpoint
-        name = str(run.path / "critic") if run else absolute(str(self.source.critic))
-        critic = load_critic(name, self.source, self._base_under(name, run.critic_base if run else None))
-        self._check_tokenizer(run.tokenizer if run else name, critic.model, "critic")
-        return critic
-
-    def _check_tokenizer(self, name: str, model: Any, role: str) -> None:
-        """It reads the policy's token ids, so they must mean the same to it. Extra ones do no harm."""
-        ours = self.tokenization.tokenizer.get_vocab()
-        if model.get_input_embeddings().weight.shape[0] < min(
-            len(ours), self.policy.get_input_embeddings().weight.shape[0]
-        ):
-            raise ValuetreeError(
-                f"the {role} {name} has a smaller vocabulary than the policy: they must share a tokenizer"
-            )
-        try:
-            theirs = load_tokenizer(name, self.source).get_vocab() if name else ours
-        except ValuetreeError:
-            warn(f"the {role} {name} has no tokenizer, so it is taken to share the policy's")
-            return
-        if any(theirs.get(token) != number for token, number in ours.items() if number < len(theirs)):
-            raise ValuetreeError(f"the {role} {name} has a different tokenizer from the policy: they must share one")
-
-    def backend(self, role: str, amateur: str | None = None) -> tuple[Runner, str]:
-        """The role's back end, and a fingerprint of its weights."""
-        if (role, amateur) not in self._backends:
+    def _runner(self, role: str, name: str | None = None) -> Runner:
+        if (role, name) not in self._runners:
+            backend = self.loader.settings.backend
             if role == "critic":
-                same_kind = text_config(self.critic.model).model_type == text_config(self.policy).model_type
-                runner = verified(self.critic.model, self.critic, self.source.backend, quiet=same_kind)
-                made = runner, digest(self.critic.model, self.critic.head)
+                critic = self.loader.critic
+                quiet = self._has_announced(critic.model)
+                self._runners[role, name] = verified(critic.model, critic, backend, quiet)
+                self._fingerprints[role, name] = digest(critic.model, critic.head)
             else:
-                model = self._amateur(amateur) if role == "amateur" else getattr(self, role)
-                made = verified(model, None, self.source.backend, quiet=role == "reference"), digest(model)
-            self._backends[role, amateur] = made
-        return self._backends[role, amateur]
+                model = self._model(role, name)
+                quiet = self._has_announced(model)
+                self._runners[role, name] = verified(model, None, backend, quiet)
+                self._fingerprints[role, name] = digest(model)
+        return self._runners[role, name]
 
+    def _has_announced(self, model: Any) -> bool:
+        """An architecture's slower back end is mentioned once."""
+        kinds = {text_config(runner.model).model_type for runner in self._runners.values()}
+        return text_config(model).model_type in kinds
 
-def stored_scale(checkpoint: Checkpoint | None, reward: WeightedSum) -> Scale | None:
-    """The reward's normalisation, if it is the reward that the checkpoint was trained on."""
-    if checkpoint is None:
-        return None
-    manifest = checkpoint.manifest
-    if manifest.reward_signature is None:  # Format 1 knows a reward by its name alone.
-        same = manifest.reward == reward.name
-    else:
-        same = (without_folders(manifest.reward), manifest.reward_signature) == (
-            without_folders(reward.name),
-            reward.signature,
-        )
-    return Scale(manifest.reward_parts) if same else None
+    def _model(self, role: str, name: str | None) -> Any:
+        if role == "amateur":
+            return self.loader.amateur(name)
+        if role in _PROXY_ROLES:
+            return self.loader.proxy[_PROXY_ROLES.index(role)]
+        return self.loader.policy if role == "policy" else self.loader.reference

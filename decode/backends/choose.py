@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from valuetree.decode.backends.base import Counters
 from valuetree.decode.backends.check import Check, with_narrow_window
-from valuetree.decode.backends.runner import Runner
+from valuetree.decode.backends.runner import Counters, Runner
 from valuetree.decode.backends.stock import MODES, StockRunner
 from valuetree.decode.backends.tree.runner import TreeRunner
 from valuetree.errors import ValuetreeError, brief

@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,12 +11,22 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from valuetree.decode.backends.base import Counters
 from valuetree.decode.backends.kv import KVCache
 from valuetree.decode.prefix import Node, Prefix, Task
 from valuetree.models.critics import CriticModel
 from valuetree.models.output_rows import OutputRows
 from valuetree.models.structure import backbone, input_embeddings, project
+
+
+@dataclass
+class Counters:
+    """Forward positions, by kind."""
+
+    generated: int = 0
+    prefill: int = 0
+    logits: int = 0
+    speculative: int = 0
+    """Of the generated ones, those that were prefetched and never asked for."""
 
 
 class BackendFactory(NamedTuple):

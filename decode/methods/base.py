@@ -1,17 +1,17 @@
 """What a decoding method is: typed settings and a generator."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from itertools import compress, count
-from math import exp
-from random import Random
+from collections.abc import Callable
 from typing import Literal
 
 from valuetree.decode.prefix import Node
-from valuetree.decode.queries import SamplingParams, Search, Steps
+from valuetree.decode.queries import Guide, SamplingParams, Steps
+from valuetree.decode.search import Search
 from valuetree.runtime.settings import Settings
 
-Need = Literal["critic", "token head", "reward", "scale", "reference", "amateur"]
+Need = Literal[
+    "critic", "token head", "reward", "scale", "ranking", "reference", "amateur", "logits"
+]
 
 
 class Method(Settings):
@@ -22,26 +22,38 @@ class Method(Settings):
         """Run one sample, from the prompt's node to a finished one, asking the models through `search`."""
 
     def needs(self) -> set[Need]:
-        """What it asks besides the policy. `scale` is the reward's normalisation."""
+        """What it asks besides the policy.
+
+        `scale` normalises the reward's values, and `ranking` allows `search.ranks` by the reward.
+        `logits` is a look inside the policy's model, which a proxy or a server cannot give.
+        """
         return set()
 
 
-def softmax_choice(logits: Sequence[float], rng: Random) -> int:
-    """An index, with probability proportional to exp(logit)."""
-    top = max(logits)
-    return rng.choices(range(len(logits)), [exp(logit - top) for logit in logits])[0]
+def ranking_needs(guide: Guide | None) -> set[Need]:
+    """Of a method that orders texts by a guide."""
+    if guide == "reward":
+        return {"reward", "ranking"}
+    return {guide} if guide else set()
 
 
 def sample_until(
-    growing: list[Node], search: Search, params: SamplingParams, pause: Callable[[Node, int], bool] | None = None
+    growing: list[Node],
+    search: Search,
+    params: SamplingParams,
+    pause: Callable[[Node, int], bool] | None = None,
 ) -> Steps[list[Node]]:
-    """Sample on from each node until it is finished, or `pause(node, its new tokens)`. They return as they stop."""
+    """Sample on from each node until it is finished, or `pause(node, its new tokens)` is true.
+
+    The nodes are returned in the order in which they stopped.
+    """
     stopped: list[Node] = []
-    for length in count(1):
-        growing = yield from search.sample(growing, params)
-        stops = [each.done or bool(pause and pause(each, length)) for each in growing]
-        stopped += compress(growing, stops)
-        growing = [each for each, stop in zip(growing, stops, strict=True) if not stop]
-        if not growing:
-            break
+    length = 0
+    while growing:
+        children = yield from search.sample(growing, params)
+        length += 1
+        growing = []
+        for child in children:
+            stops = child.done or (pause is not None and pause(child, length))
+            (stopped if stops else growing).append(child)
     return stopped

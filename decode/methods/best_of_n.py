@@ -1,23 +1,31 @@
 """Draw n samples and keep the one that the guide likes best."""
 
-from valuetree.decode.methods.base import Method, Need, sample_until
+from typing_extensions import override
+
+from valuetree.decode.methods.base import Method, Need, ranking_needs, sample_until
 from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Guide, SamplingParams, Search, Steps
+from valuetree.decode.queries import Guide, SamplingParams, Steps
+from valuetree.decode.search import Search
 from valuetree.runtime.settings import Width
 
 
 class BestOfN(Method, SamplingParams):
+    """Draws several whole samples, and keeps the one that the guide likes best."""
+
     candidates: Width = 10
     """How many whole samples to choose among."""
     guide: Guide = "critic"
-    """What values a text."""
+    """Whether the critic or the reward scores the texts."""
 
+    @override
     def needs(self) -> set[Need]:
-        return {self.guide}
+        return ranking_needs(self.guide)
 
+    @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:
+        search.sampled_with(self, among=self.candidates)
         sampling = sample_until([node] * self.candidates, search, self)
         del node  # Holding the root would keep every node below it alive.
         finished = yield from sampling
-        values = yield from search.values(finished, self.guide)
+        values = yield from search.ranks(finished, self.guide)
         return finished[values.index(max(values))]

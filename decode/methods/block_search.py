@@ -3,16 +3,22 @@
 from typing import Self
 
 from pydantic import model_validator
+from typing_extensions import override
 
-from valuetree.decode.methods.base import Method, Need, sample_until
+from valuetree.decode.methods.base import Method, Need, ranking_needs, sample_until
 from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Guide, SamplingParams, Search, Steps
+from valuetree.decode.queries import Guide, SamplingParams, Steps
+from valuetree.decode.search import Search
 from valuetree.runtime.settings import Tokens, Width
+
+_MOST_BLOCKS = 1_000_000
 
 
 class BlockSearch(Method, SamplingParams):
+    """Extends a few texts by sampled blocks of tokens, and keeps the best after each block."""
+
     num_beams: Width = 2
-    """Width of the beam search."""
+    """How many texts are kept after each block."""
     candidates: Width = 4
     """How many blocks to sample after each text."""
     block_tokens: Tokens = 8
@@ -20,30 +26,39 @@ class BlockSearch(Method, SamplingParams):
     block_end: str | None = None
     """A block ends after this text instead, such as a line break."""
     guide: Guide = "critic"
-    """What values a text."""
+    """Whether the critic or the reward scores the texts."""
 
     @model_validator(mode="after")
-    def _one_kind_of_block(self) -> Self:
+    def _consistent(self) -> Self:
         if self.block_end and "block_tokens" in self.model_fields_set:
             raise ValueError("--block_end ignores --block_tokens: drop one of them")
+        if self.num_beams * self.candidates > _MOST_BLOCKS:
+            raise ValueError(
+                f"--num_beams times --candidates is past the limit of {_MOST_BLOCKS:,}: lower one"
+            )
         return self
 
+    @override
     def needs(self) -> set[Need]:
-        return {self.guide}
+        return ranking_needs(self.guide)
 
+    @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:
         beams = [node] * self.num_beams
         del node  # Holding the root would keep every node below it alive.
         while not all(beam.done for beam in beams):
             starts = [beam for beam in beams if not beam.done] * self.candidates
             blocks = yield from sample_until(starts, search, self, self.ends_block)
-            texts = list(dict.fromkeys([*(beam for beam in beams if beam.done), *blocks]))
-            values = dict(zip(texts, (yield from search.values(texts, self.guide)), strict=True))
-            beams = sorted(texts, key=values.__getitem__, reverse=True)[: self.num_beams]
+            finished = [beam for beam in beams if beam.done]
+            texts = list(dict.fromkeys(finished + blocks))
+            ranks = yield from search.ranks(texts, self.guide)
+            rank_of = dict(zip(texts, ranks, strict=True))
+            beams = sorted(texts, key=rank_of.__getitem__, reverse=True)[: self.num_beams]
             search.decide(*beams)
         return beams[0]
 
     def ends_block(self, node: Node, length: int) -> bool:
+        """Whether a block of this many tokens is complete."""
         if self.block_end:
             return node.prefix.ends_in([self.block_end], node.prefix.depth - length)
         return length == self.block_tokens

@@ -8,10 +8,12 @@ from math import inf, log
 from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import model_validator
+from typing_extensions import override
 
 from valuetree.decode.methods.base import Method, Need
 from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Logits, SamplingParams, Search, Steps
+from valuetree.decode.queries import Logits, Steps
+from valuetree.decode.search import Search
 from valuetree.runtime.settings import Fraction, Positive, Width
 
 if TYPE_CHECKING:
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class ContrastiveDecoding(Method):
+    """Prefers the tokens that the model likes and a weaker one does not."""
+
     amateur: str | None = None
     """The weak model. It must share the expert's tokenizer."""
     alpha: Fraction = 0.1
@@ -28,7 +32,7 @@ class ContrastiveDecoding(Method):
     amateur_context: Literal["last-token", "full"] = "last-token"
     """How much of the prompt the amateur sees."""
     num_beams: Width = 5
-    """Width of the beam search."""
+    """How many texts the beam search keeps."""
     do_sample: bool = False
     """Sample from the scores instead of searching."""
 
@@ -38,31 +42,39 @@ class ContrastiveDecoding(Method):
             raise ValueError("--do_sample ignores --num_beams: drop one of them")
         return self
 
+    @override
     def needs(self) -> set[Need]:
-        return {"amateur"}
+        return {"amateur", "logits"}
 
     def scores(self, logits: Logits) -> "Tensor":
         """log p_expert - log p_amateur for plausible tokens, and minus infinity for the rest."""
-        expert, amateur = logits("policy"), logits("amateur")
-        width = min(expert.shape[1], amateur.shape[1])  # Models pad one vocabulary to different widths.
+        expert = logits("policy")
+        amateur = logits("amateur")
+        # Models pad one vocabulary to different widths.
+        width = min(expert.shape[1], amateur.shape[1])
         expert = expert[:, :width].log_softmax(1)
         amateur = (amateur[:, :width] / self.amateur_temperature).log_softmax(1)
-        floor = expert.amax(1, keepdim=True) + log(self.alpha) if self.alpha else expert.new_tensor(-1e30)
+        # At alpha 0 the floor still rules out banned tokens, whose difference would be NaN.
+        floor = expert.amax(1, keepdim=True) + (log(self.alpha) if self.alpha else -1e30)
         return (expert - amateur).masked_fill_(expert < floor, -inf)
 
+    @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:
-        return self.sample(node, search) if self.do_sample else self.beam_search([(0.0, node)], search)
+        if self.do_sample:
+            return self._sample(node, search)
+        return self._beam_search([(0.0, node)], search)
 
-    def sample(self, node: Node, search: Search) -> Steps[Node]:
+    def _sample(self, node: Node, search: Search) -> Steps[Node]:
         while not node.done:
-            [node] = yield from search.sample([node], SamplingParams(), self.scores)
+            node = yield from search.sample_by(self.scores, node)
             search.decide(node)
         return node
 
-    def beam_search(self, beams: list[tuple[float, Node]], search: Search) -> Steps[Node]:
+    def _beam_search(self, beams: list[tuple[float, Node]], search: Search) -> Steps[Node]:
         while not all(node.done for _, node in beams):
             growing = [beam for beam in beams if not beam[1].done]
-            choices = yield from search.best([node for _, node in growing], self.num_beams, self.scores)
+            nodes = [node for _, node in growing]
+            choices = yield from search.best_by(self.scores, nodes, self.num_beams)
             beams = [beam for beam in beams if beam[1].done] + [
                 (total + score, parent.child(token))
                 for (total, parent), choice in zip(growing, choices, strict=True)

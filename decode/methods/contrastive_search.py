@@ -1,17 +1,27 @@
-"""Contrastive search (Su et al. 2022, arXiv 2202.06417): likely tokens that do not resemble earlier ones."""
+"""Contrastive search (Su et al. 2022, arXiv 2202.06417)."""
 
-from valuetree.decode.methods.base import Method
+from typing_extensions import override
+
+from valuetree.decode.methods.base import Method, Need
 from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Search, Steps
+from valuetree.decode.queries import Steps
+from valuetree.decode.search import Search
 from valuetree.runtime.settings import Fraction, Width
 
 
 class ContrastiveSearch(Method):
+    """Takes a likely token whose hidden state is unlike those before it."""
+
     branching: Width = 4
     """How many of the likeliest next tokens to consider."""
     penalty_alpha: Fraction = 0.6
     """Weight of a token's likeness to earlier ones, against its probability."""
 
+    @override
+    def needs(self) -> set[Need]:
+        return {"logits"}
+
+    @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:
         while not node.done:
             options = yield from search.options(node, self.branching)

@@ -1,47 +1,125 @@
-"""Sampling tilted by the critic's all-token head, for one critic position a token (as in RAD-Q, arXiv 2407.04615)."""
+"""Sampling tilted by the critic's all-token head (as in RAD-Q, arXiv 2407.04615).
 
-from math import exp, log
-from sys import float_info
-from typing import Any
+With a critic that predicts the reward, and its estimate A of what each token adds,
 
-from valuetree.decode.methods.base import Method, Need, softmax_choice
+    log q = log p + the proxy's term + strength A.
+
+That pushes as hard after the goal is met as before. A goal critic predicts L, the logit of the
+chance that the text meets the goal if it goes on unsteered (as in FUDGE, arXiv 2104.05218). With dL
+its estimate of what each token adds to L, tau the logit of `confidence`, and A its other parts,
+
+    log q = log p + sigmoid(2 (tau - L)) the proxy's term + strength log sigmoid(L + dL - tau) + A.
+"""
+
+from itertools import accumulate
+from math import exp, inf, log, log1p
+from typing import Annotated, Any
+
+from pydantic import Field
+from typing_extensions import override
+
+from valuetree.decode.methods.base import Method, Need
 from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Options, Search, Steps
-from valuetree.runtime.settings import NonNegative, Width
+from valuetree.decode.queries import Mass, Options, Outlook, Steps
+from valuetree.decode.search import Search
+from valuetree.runtime.added import ADDED
+from valuetree.runtime.settings import Fraction, NonNegative, Positive, Width
+
+CONFIDENCE = 0.88
 
 
 class Guided(Method):
+    """Samples, tilted towards the tokens that the critic expects most of."""
+
     strength: NonNegative = 8.0
-    """How hard the critic steers; 0 is top-k sampling."""
+    """How hard the critic steers. At 0, with no proxy, this is top-k sampling."""
     branching: Width = 30
     """How many of the likeliest next tokens to consider."""
+    confidence: Annotated[float | None, Field(gt=0, lt=1), ADDED] = None
+    """With a goal critic, steering eases off once the chance of the goal passes this."""
+    temperature: Annotated[Positive, ADDED] = 1.0
+    """Divides the steered logits before sampling."""
+    top_p: Annotated[Mass, ADDED] = 1.0
+    """Sample among the likeliest tokens that together hold this probability."""
+    min_p: Annotated[Fraction, ADDED] = 0.0
+    """Sample among the tokens that are at least this share as likely as the likeliest."""
 
+    @override
     def needs(self) -> set[Need]:
         return {"critic", "token head"}
 
+    @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:
         while not node.done:
-            options = yield from search.options(node, self.branching)
-            advantages = yield from search.advantages(node, options.tokens)
-            logits = [
-                log(max(probability, float_info.min)) + self.strength * advantage
-                for probability, advantage in zip(options.probabilities, advantages, strict=True)
-            ]
-            if search.recording:
-                value = yield from search.value(node)
-                search.trees.append(_as_data(node, value, options, advantages, logits))
-            node = node.child(options.tokens[softmax_choice(logits, search.rng)])
+            node = yield from self.step(node, search)
             search.decide(node)
         return node
+
+    def step(self, node: Node, search: Search) -> Steps[Node]:
+        """Draw one token."""
+        options = yield from search.options(node, self.branching, before_proxy=True)
+        outlook = yield from search.outlook(node, options.tokens)
+        logits = self.logits(options, outlook)
+        if search.recording:
+            value = yield from search.value(node)
+            advantages = yield from search.advantages(node, options.tokens)
+            search.trees.append(_as_data(node, value, options, advantages, logits))
+        return node.child(options.tokens[search.choose(options, logits)])
+
+    def logits(self, options: Options, outlook: Outlook) -> list[float]:
+        """What the options are drawn by, with minus infinity for those that are filtered out."""
+        if outlook.goal_logit is None:
+            pairs = zip(options.logprobs, outlook.advantages, strict=True)
+            logits = [logprob + self.strength * advantage for logprob, advantage in pairs]
+        else:
+            logits = self._easing_off(options, outlook, outlook.goal_logit)
+        if self.temperature != 1:
+            logits = [logit / self.temperature for logit in logits]
+        if self.top_p == 1 and not self.min_p:
+            return logits
+        lowest = self._lowest_kept(logits)
+        return [logit if logit >= lowest else -inf for logit in logits]
+
+    def _easing_off(self, options: Options, outlook: Outlook, goal_logit: float) -> list[float]:
+        confidence = self.confidence or CONFIDENCE
+        margin = goal_logit - log(confidence / (1 - confidence))
+        proxy_share = exp(_log_sigmoid(-2 * margin))
+        strength = self.strength * outlook.goal_weight
+        terms = options.proxy_terms or [0.0] * len(options.tokens)
+        columns = options.logprobs_before_proxy(), terms, outlook.goal_changes, outlook.advantages
+        return [
+            logprob + proxy_share * term + strength * _log_sigmoid(margin + change) + others
+            for logprob, term, change, others in zip(*columns, strict=True)
+        ]
+
+    def _lowest_kept(self, logits: list[float]) -> float:
+        ordered = sorted(logits, reverse=True)
+        masses = list(accumulate(exp(logit - ordered[0]) for logit in ordered))
+        last_in_nucleus = sum(mass < self.top_p * masses[-1] for mass in masses)
+        by_share = ordered[0] + log(self.min_p) if self.min_p else -inf
+        return max(ordered[last_in_nucleus], by_share)
+
+
+def _log_sigmoid(x: float) -> float:
+    return min(x, 0) - log1p(exp(-abs(x)))
 
 
 def _as_data(
     node: Node, value: float, options: Options, advantages: list[float], logits: list[float]
 ) -> dict[str, Any]:
     """A choice in the form of a search tree, one level deep."""
-    weights = [exp(logit - max(logits)) for logit in logits]
+    top = max(logits)
+    weights = [exp(logit - top) for logit in logits]
+    total = sum(weights)
+    columns = options.tokens, options.probabilities, advantages, weights
     children = [
-        {"token": token, "prior": prior, "advantage": gain, "value": value + gain, "chance": weight / sum(weights)}
-        for token, prior, gain, weight in zip(options.tokens, options.probabilities, advantages, weights, strict=True)
+        {
+            "token": token,
+            "prior": prior,
+            "advantage": advantage,
+            "value": value + advantage,
+            "chance": weight / total,
+        }
+        for token, prior, advantage, weight in zip(*columns, strict=True)
     ]
     return {"token": node.prefix.token, "value": value, "children": children}

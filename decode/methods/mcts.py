@@ -6,12 +6,14 @@ without it, and nothing grows below a terminal node.
 """
 
 from math import inf, log, sqrt
-from random import Random
 from typing import Any
 
-from valuetree.decode.methods.base import Method, Need, softmax_choice
+from typing_extensions import override
+
+from valuetree.decode.methods.base import Method, Need
 from valuetree.decode.prefix import Node
-from valuetree.decode.queries import NO_OPTIONS, Guide, Options, Search, Steps
+from valuetree.decode.queries import NO_OPTIONS, Guide, Options, Steps
+from valuetree.decode.search import Search
 from valuetree.runtime.settings import NonNegative, Positive, Width
 
 
@@ -21,20 +23,28 @@ class State:
     __slots__ = ("children", "mean", "node", "options", "prior", "q", "reward", "value", "visits")
 
     def __init__(self, node: Node, value: float, prior: float = 1.0, reward: float = 0.0) -> None:
-        self.node, self.prior, self.reward = node, prior, reward
+        self.node = node
+        self.prior = prior
+        self.reward = reward
         self.value = self.mean = self.q = value  # V, Vbar and Q.
         self.visits = 1
         self.options: Options | None = None
-        self.children: list[State] = []  # The visited ones: always the first of the node's options.
+        self.children: list[State] = []  # The visited ones: always the first of its options.
 
     def copy(self) -> "State":
+        """The same statistics, for prefetch to play on."""
         twin = State(self.node, self.value, self.prior, self.reward)
-        twin.mean, twin.q, twin.visits, twin.options = self.mean, self.q, self.visits, self.options
+        twin.mean = self.mean
+        twin.q = self.q
+        twin.visits = self.visits
+        twin.options = self.options
         twin.children = [child.copy() for child in self.children]
         return twin
 
 
 class Mcts(Method):
+    """Grows a search tree for each token, and draws the token by how often it was visited."""
+
     simulations: Width = 20
     """Simulations a token (S)."""
     branching: Width = 20
@@ -50,12 +60,13 @@ class Mcts(Method):
     count_own_value: bool = True
     """Count a node's own value as one visit in its mean."""
     guide: Guide = "critic"
-    """What values a text."""
+    """Whether the critic or the reward scores the texts."""
     kl_term: bool = False
     """Charge each token PPO's KL penalty, which runs the reference model too."""
     terminal_reward: bool = False
     """Value finished texts by the true reward."""
 
+    @override
     def needs(self) -> set[Need]:
         needs: set[Need] = {self.guide}
         if self.guide == "reward" or self.terminal_reward:
@@ -64,6 +75,7 @@ class Mcts(Method):
             needs.add("reference")
         return needs
 
+    @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:
         while not node.done:
             node = yield from self.step(node, search)
@@ -71,13 +83,16 @@ class Mcts(Method):
         return node
 
     def step(self, node: Node, search: Search) -> Steps[Node]:
+        """Search from a node, and return the child that is chosen."""
         root = yield from self.grow(node, search)
         if search.recording:
             search.trees.append(as_data(root))
-        return self.emit(root, search.rng).node
+        return self.emit(root, search).node
 
     def grow(self, node: Node, search: Search) -> Steps[State]:
-        root = State(node, (yield from self.evaluate(node, search)))
+        """One token's whole search."""
+        value = yield from self.evaluate(node, search)
+        root = State(node, value)
         search.remaining = lambda other: self.simulate(root.copy(), other)
         yield from self.simulate(root, search)
         search.remaining = None
@@ -86,9 +101,10 @@ class Mcts(Method):
     def simulate(self, root: State, search: Search) -> Steps[None]:
         """Select, expand, evaluate and back up, until the root has had all its simulations."""
         while root.visits <= self.simulations:
-            state, path = root, []
+            state = root
+            path = []
             while True:
-                # Expanded only now that a simulation passes through: most leaves never need the policy.
+                # Expanded only when a simulation passes through: most leaves never are.
                 options = state.options or (yield from self.expand(state, search))
                 if not options.tokens:
                     state.visits += 1  # A terminal node, reached again.
@@ -98,60 +114,78 @@ class Mcts(Method):
                 if index == len(state.children):
                     leaf = state.node.child(options.tokens[index])
                     value = yield from self.evaluate(leaf, search)
-                    state = State(
-                        leaf, value, options.probabilities[index], -search.kl_coef * options.log_ratios[index]
-                    )
+                    reward = -search.kl_coef * options.log_ratios[index] if self.kl_term else 0.0
+                    state = State(leaf, value, options.probabilities[index], reward)
                     path[-1].children.append(state)
                     break
                 state = state.children[index]
             self.backup(path, state, search.gamma)
 
     def select(self, state: State, priors: list[float]) -> int:
-        """argmax of Q + c_puct p sqrt(N) / (1 + N'). Unvisited children share one Q, so only the likeliest can win."""
+        """The child with the highest Q + c_puct p sqrt(N) / (1 + N').
+
+        Unvisited children share one Q, so only the likeliest of them can win.
+        """
         exploration = self.c_puct * sqrt(state.visits)
-        best, best_score = 0, -inf
+        best = 0
+        best_score = -inf
         for index, child in enumerate(state.children):
             score = child.q + exploration * child.prior / (1 + child.visits)
             if score > best_score:
-                best, best_score = index, score
+                best = index
+                best_score = score
         unvisited = len(state.children)
         if unvisited < len(priors) and state.value + exploration * priors[unvisited] > best_score:
             return unvisited
         return best
 
     def expand(self, state: State, search: Search) -> Steps[Options]:
+        """A node's children are the policy's likeliest tokens. A terminal node has none."""
         if state.node.done:
             return NO_OPTIONS
-        state.options = yield from search.options(state.node, self.branching, self.prior_temperature)
+        state.options = yield from search.options(
+            state.node, self.branching, self.prior_temperature
+        )
         return state.options
 
     def evaluate(self, node: Node, search: Search) -> Steps[float]:
+        """A new node's value, V."""
         return search.value(node, "reward" if node.done and self.terminal_reward else self.guide)
 
     def backup(self, path: list[State], child: State, gamma: float) -> None:
+        """Update Q, the mean value and the visits, from a leaf up to the root."""
         own = int(self.count_own_value)
         for state in reversed(path):
             child.q = child.reward + gamma * child.mean
             total = own * state.value
             for each in state.children:
                 total += each.visits * each.q
-            state.mean = total / (own + state.visits)  # Its children's visits now sum to its own count.
+            # Its children's visits now sum to its own count.
+            state.mean = total / (own + state.visits)
             state.visits += 1
             child = state
 
-    def emit(self, root: State, rng: Random) -> State:
+    def emit(self, root: State, search: Search) -> State:
+        """Draw a child in proportion to visits^(1/t). At t = 0, ties go to the lowest id."""
+        assert root.options is not None, "every search expands its root"
         prefix = root.node.prefix
-        temperature = self.visit_temperature * (1 - prefix.depth / prefix.task.max_new_tokens if self.anneal else 1)
+        temperature = self.visit_temperature
+        if self.anneal:
+            temperature *= 1 - prefix.depth / prefix.task.max_new_tokens
         if temperature == 0:
-            return max(root.children, key=lambda child: (child.visits, -child.node.prefix.token))
-        return root.children[softmax_choice([log(child.visits) / temperature for child in root.children], rng)]
+            most = max(root.children, key=lambda child: (child.visits, -child.node.prefix.token))
+            search.note_choice(root.options, [float(child is most) for child in root.children])
+            return most
+        logits = [log(child.visits) / temperature for child in root.children]
+        return root.children[search.choose(root.options, logits)]
 
 
 def as_data(state: State, root: bool = True) -> dict[str, Any]:
     """A search as plain data. The root lists its unvisited children too."""
     children = [as_data(child, root=False) for child in state.children]
     if root and state.options:
-        unvisited = list(zip(state.options.tokens, state.options.probabilities, strict=True))[len(children) :]
-        children += [{"token": token, "prior": prior, "visits": 0, "q": state.value} for token, prior in unvisited]
+        options = list(zip(state.options.tokens, state.options.probabilities, strict=True))
+        for token, prior in options[len(children) :]:
+            children.append({"token": token, "prior": prior, "visits": 0, "q": state.value})
     own = {"token": state.node.prefix.token, "prior": state.prior, "visits": state.visits}
     return {**own, "q": state.mean if root else state.q, "value": state.value, "children": children}

@@ -1,4 +1,4 @@
-"""The decoding methods by name. A method's fields become flags and YAML keys by being listed here."""
+"""The decoding methods by name. Listing one here makes its fields flags and config keys."""
 
 import hashlib
 import inspect
@@ -18,6 +18,7 @@ from valuetree.decode.methods.steer import Steer
 from valuetree.decode.methods.stepwise_value import StepwiseValue
 from valuetree.decode.methods.vote import Vote
 from valuetree.errors import ValuetreeError, suggest
+from valuetree.runtime.added import added_names
 from valuetree.runtime.user_code import load_attribute
 
 METHODS: dict[str, type[Method]] = {
@@ -43,6 +44,7 @@ def known_methods() -> dict[str, type[Method]]:
 
 
 def method_keys() -> set[str]:
+    """The names of all known methods' settings."""
     return {key for method in known_methods().values() for key in method.model_fields}
 
 
@@ -52,12 +54,14 @@ def identity_of(name: str) -> str:
 
 
 def method_class(name: str) -> type[Method]:
+    """One of ours by its name, or a user's by FILE.py:Class."""
     if name in METHODS:
         return METHODS[name]
     file, _, title = name.rpartition(":")
     if not file.endswith(".py"):
         known = f"{', '.join(METHODS)}, or FILE.py:Class"
-        raise ValuetreeError(f"unknown method {name}{suggest(name, METHODS)}; the methods are {known}")
+        hint = suggest(name, METHODS)
+        raise ValuetreeError(f"unknown method {name}{hint}; the methods are {known}")
     path = Path(file).expanduser().resolve()
     digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.is_file() else ""
     if name not in _own or _own[name][0] != digest:
@@ -66,14 +70,30 @@ def method_class(name: str) -> type[Method]:
 
 
 def checked_class(method: Any) -> type[Method]:
-    if not (isinstance(method, type) and issubclass(method, Method)) or inspect.isabstract(method):
-        raise ValuetreeError(f"{getattr(method, '__name__', method)} must be a valuetree.Method with a decode method")
+    """A user's class, if it is a method."""
+    is_method = isinstance(method, type) and issubclass(method, Method)
+    if not is_method or inspect.isabstract(method):
+        name = getattr(method, "__name__", method)
+        raise ValuetreeError(f"{name} must be a valuetree.Method with a decode method")
     return method
 
 
 def build_method(name: str, values: Mapping[str, Any]) -> Method:
+    """The method with these settings. Another method's setting is an error."""
     method = method_class(name)
     for key in (values.keys() & method_keys()) - method.model_fields.keys():
-        users = ", ".join(other for other, each in known_methods().items() if key in each.model_fields)
-        raise ValuetreeError(f"--method {name} ignores --{key}, which is for {users}: drop it")
+        users = [other for other, each in known_methods().items() if key in each.model_fields]
+        raise ValuetreeError(
+            f"--method {name} ignores --{key}, which is for {', '.join(users)}: drop it"
+        )
     return method.parse(values)
+
+
+def shared_fields(method: type[Method]) -> set[str]:
+    """The fields that take a value which a config gives to all of its methods alike.
+
+    A method that has gained another's setting does not, so that older configs mean what they did.
+    """
+    others = [each for each in known_methods().values() if each is not method]
+    older = {key for each in others for key in each.model_fields.keys() - added_names(each)}
+    return method.model_fields.keys() - (added_names(method) & older)

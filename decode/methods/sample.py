@@ -1,21 +1,32 @@
 """Greedy decoding and sampling."""
 
+from typing_extensions import override
+
 from valuetree.decode.methods.base import Method
 from valuetree.decode.prefix import Node
-from valuetree.decode.queries import SamplingParams, Search, Steps
+from valuetree.decode.queries import SamplingParams, Steps
+from valuetree.decode.search import Search
 
 
 class Greedy(Method):
+    """Always takes the likeliest token."""
+
+    @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:
         while not node.done:
-            [[token]] = yield from search.best([node], 1)
-            node = node.child(token)
+            options = yield from search.options(node, 1)
+            search.note_choice(options, [1.0])
+            node = node.child(options.tokens[0])
             search.decide(node)
         return node
 
 
 class Sample(Method, SamplingParams):
+    """Samples each token from the policy."""
+
+    @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:
+        search.sampled_with(self)
         while not node.done:
             [node] = yield from search.sample([node], self)
             search.decide(node)

@@ -1,15 +1,17 @@
 """Sample each token by the critic's value of it, with no look-ahead."""
 
-from math import log
-from sys import float_info
+from typing_extensions import override
 
-from valuetree.decode.methods.base import Method, Need, softmax_choice
+from valuetree.decode.methods.base import Method, Need
 from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Search, Steps
+from valuetree.decode.queries import Steps
+from valuetree.decode.search import Search
 from valuetree.runtime.settings import NonNegative, Positive, Width
 
 
 class StepwiseValue(Method):
+    """Values each of the likeliest next tokens, and samples with the values as logits."""
+
     branching: Width = 20
     """How many of the likeliest next tokens to consider."""
     temperature: Positive = 1.0
@@ -19,18 +21,22 @@ class StepwiseValue(Method):
     anneal: bool = False
     """Lower the temperature linearly towards 0 along the completion."""
 
+    @override
     def needs(self) -> set[Need]:
         return {"critic"}
 
+    @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:
         while not node.done:
             options = yield from search.options(node, self.branching)
             values = yield from search.values([node.child(token) for token in options.tokens])
-            left = 1 - node.prefix.depth / node.prefix.task.max_new_tokens if self.anneal else 1
+            temperature = self.temperature
+            if self.anneal:
+                temperature *= 1 - node.prefix.depth / node.prefix.task.max_new_tokens
             logits = [
-                value / (self.temperature * left) + self.policy_weight * log(max(probability, float_info.min))
-                for value, probability in zip(values, options.probabilities, strict=True)
+                value / temperature + self.policy_weight * logprob
+                for value, logprob in zip(values, options.logprobs, strict=True)
             ]
-            node = node.child(options.tokens[softmax_choice(logits, search.rng)])
+            node = node.child(options.tokens[search.choose(options, logits)])
             search.decide(node)
         return node

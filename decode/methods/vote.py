@@ -6,7 +6,8 @@ from math import exp
 from valuetree.decode.methods.base import Method, Need, sample_until
 from valuetree.decode.methods.final_answer import answer_in, answers_in
 from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Guide, SamplingParams, Search, Steps
+from valuetree.decode.queries import Guide, SamplingParams, Steps
+from valuetree.decode.search import Search
 from valuetree.runtime.settings import Pattern, Width
 
 
@@ -24,18 +25,19 @@ class Vote(Method, SamplingParams):
     def needs(self) -> set[Need]:
         """Only its guide. A reward is normalised, since the weights depend on its scale."""
         if self.guide == "reward":
-            return {"reward", "scale"}
+            return {"reward", "scale", "ranking"}
         return {self.guide} if self.guide else set()
 
     def decode(self, node: Node, search: Search) -> Steps[Node]:
         """The best-valued sample of the winning answer. Any answer beats giving none."""
+        search.sampled_with(self, among=self.candidates)
         sampling = sample_until([node] * self.candidates, search, self)
         del node  # Holding the root would keep every node below it alive.
         samples = yield from sampling
         search.rng.shuffle(samples)  # They came shortest first, and a tie must not go by length.
         values = [0.0] * len(samples)
         if self.guide:
-            values = yield from search.values(samples, self.guide)
+            values = yield from search.ranks(samples, self.guide)
         top = max(values)  # It is minus infinity if the reward scored none of them.
         weights = [1.0 if value == top else exp(value - top) for value in values]
         answers = answers_in([sample.text for sample in samples], self.answer)

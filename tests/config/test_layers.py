@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from valuetree.config.layers import decode_settings, layered, load_config, values_for
+from valuetree.commands.decode import decode_settings
+from valuetree.config.layers import layered, load_config, values_for
 from valuetree.config.pipeline import plan_run
 from valuetree.config.presets import presets
 from valuetree.config.prompts import PromptsSettings
@@ -55,11 +56,15 @@ def test_the_presets_hold_the_settings_that_the_manual_gives():
         ("sentiment:negative", 0.15),
     ]
     search = next(each for each in comparison.entries if each.name == "negative: PPO-MCTS")
-    assert (search.decode.prompts, search.decode.checkpoint) == (
+    assert (search.decode.prompts, search.decode.models.checkpoint) == (
         "data/positive_prompts.jsonl",
         "out/negative",
     )
-    assert (search.method.simulations, search.method.branching, search.decode.samples) == (
+    assert (
+        search.method.simulations,
+        search.method.branching,
+        search.decode.generation.samples,
+    ) == (
         50,
         50,
         25,

@@ -29,7 +29,7 @@ def start():
             "valuetree.cli",
             "valuetree.train.loop",
             "valuetree.session",
-            "valuetree.workflows.decoding",
+            "valuetree.plan",
             "valuetree.rewards.classifier",
             "transformers.models.bert.modeling_bert",
         ]

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from tests.support import tiny
+from valuetree.loader import stored_scale
 from valuetree.rewards.specs import load_reward
 from valuetree.runtime.settings import Runtime
-from valuetree.session import stored_scale
 from valuetree.storage.checkpoints import checkpoints_in, open_checkpoint
 from valuetree.train.optimization import Optimizer
 

@@ -86,7 +86,7 @@ COMMANDS = {
     "decode": Command(
         decode,
         [DecodeSettings],
-        common="checkpoint model critic method prompt prompts output samples max_new_tokens",
+        common="checkpoint model proxy critic method prompt prompts output samples max_new_tokens",
         takes_methods=True,
     ),
     "compare": Command(

@@ -1,33 +1,228 @@
-"""`valuetree compare`."""
+"""`valuetree compare`: decode with each row of a config, score the files, and report."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from valuetree.commands import Values
+from valuetree.commands.decode import decode_to_file, placed_models, read_inputs
 from valuetree.config.layers import values_for
-from valuetree.config.sweeps import Comparison, plan_comparison
-from valuetree.report.table import print_table
-from valuetree.runtime.console import is_main, say
-from valuetree.workflows.preflight import check_results_folder, read_rows
+from valuetree.config.needs import NoTokenHeadError
+from valuetree.config.settings import ModelSettings
+from valuetree.config.sweeps import Comparison, Entry, plan_comparison
+from valuetree.data.prompts import Prompt
+from valuetree.errors import ValuetreeError
+from valuetree.report.table import print_table, table_rows
+from valuetree.runtime.console import is_main, progress, say, warn
+from valuetree.runtime.files import write_json
+from valuetree.runtime.settings import show_settings
+from valuetree.storage.checkpoints import Checkpoint, open_checkpoint
+from valuetree.storage.generations import (
+    FORMAT_VERSION,
+    read_beside,
+    read_generations,
+    write_beside,
+)
+
+if TYPE_CHECKING:
+    from valuetree.metrics.evaluation import Evaluation
+    from valuetree.metrics.evaluator import Evaluator
+    from valuetree.plan import Plan
+    from valuetree.runtime.processes import World
+    from valuetree.session import Session
+
+_PAIRED_METRICS = ("goal_rate", "judge_rate", "reward", "coherence")
 
 
-def check(config: Values, flags: Values) -> tuple[Values, Values]:
-    return config, flags
+class Checked(NamedTuple):
+    """The rows that can run, and each one's prompts."""
+
+    comparison: Comparison
+    prompts: list[list[Prompt]]
 
 
-def run(checked: tuple[Values, Values]) -> None:
-    config, flags = checked
-    run_comparison(plan_comparison(values_for("compare", config), flags))
+def check(config: Values, flags: Values) -> Checked:
+    """Expand the config's rows, and check each as `decode` would."""
+    return check_comparison(plan_comparison(values_for("compare", config), flags))
 
 
-def run_comparison(comparison: Comparison) -> None:
-    check_results_folder(Path(comparison.settings.output_dir))
-    comparison, prompts = read_rows(comparison)
-    say(f"comparing {', '.join(entry.name for entry in comparison.entries)}")
+def check_comparison(comparison: Comparison, planned: Mapping[Path, Checkpoint] = {}) -> Checked:
+    """`planned` has the runs that do not exist yet, by their resolved folders."""
+    _check_results_folder(Path(comparison.settings.output_dir))
+    read: dict[Any, list[Prompt]] = {}
+    entries: list[Entry] = []
+    prompts = []
+    for entry in comparison.entries:
+        try:
+            prompts.append(read_inputs(entry.decode, entry.method, read, planned))
+            entries.append(entry)
+        except NoTokenHeadError as error:  # A preset's `guided` must not cost an old run its table.
+            none_left = not entries and entry is comparison.entries[-1]
+            if none_left or any(other.baseline == entry.name for other in comparison.entries):
+                raise
+            warn(f"the row {entry.name} is left out, since {error}")
+    return Checked(replace(comparison, entries=entries), prompts)
 
-    from valuetree.workflows.comparing import compare
 
-    results = compare(comparison, prompts)
+def _check_results_folder(folder: Path) -> None:
+    """Even --overwrite replaces only a table and a report of ours."""
+    marks = {"results.json": b'"format_version"', "report.html": b'content="valuetree"'}
+    for name, mark in marks.items():
+        path = folder / name
+        if path.exists() and mark not in path.read_bytes()[:1000]:
+            raise ValuetreeError(
+                f"the comparison would replace your {path}: choose another --output_dir"
+            )
+
+
+def run(checked: Checked) -> None:
+    """Decode and score each row, write the report, and print the table."""
+    from valuetree.metrics.evaluator import Evaluator
+    from valuetree.runtime.processes import World
+
+    comparison, prompts = checked
+    entries = comparison.entries
+    show_settings(comparison.settings, comparison.scoring)
+    say(f"comparing {', '.join(entry.name for entry in entries)}")
+    world = World(comparison.scoring.device)
+    folder = Path(comparison.settings.output_dir)
+    with world.writing(folder, folder / ".lock"):
+        _decode_all(entries, prompts, world)
+        evaluator = Evaluator(world.place(comparison.scoring))
+        own = world.shard(entries)
+        shards = world.each(lambda: {entry.name: _score(entry, evaluator) for entry in own})
+        scored = {name: evaluation for shard in shards for name, evaluation in shard.items()}
+        results = [_summary(entry, scored, comparison) for entry in entries]
+        world.on_main(lambda: _publish(comparison, results))
     if is_main():
         print_table(results, comparison.settings.format)
 
 
+def _decode_all(entries: Sequence[Entry], prompts: Sequence[list[Prompt]], world: World) -> None:
+    from valuetree.loader import ModelLoader
+    from valuetree.plan import plan_decoding
+    from valuetree.session import Session
+
+    placed = [placed_models(entry.decode, world) for entry in entries]
+    dtypes = " and ".join(dict.fromkeys(models.dtype for models in placed))
+    say(f"decoding on {placed[0].device} in {dtypes}")
+    sessions = _open_adapter_runs(placed)
+    for number, (entry, models) in enumerate(zip(entries, placed, strict=True)):
+        if models not in sessions:
+            sessions[models] = Session(ModelLoader(models))
+        plan = plan_decoding(
+            sessions[models], prompts[number], entry.method, entry.decode.generation
+        )
+        decode_to_file(entry.decode, plan, world, f"[{number + 1}/{len(entries)}] {entry.name}")
+        if plan.session.loader.has_critic:
+            _note_values(entry.path, plan, world)
+        del plan
+        later = placed[number + 1 :]
+        if later[:1] != [models]:  # Only opened runs stay in memory between their rows.
+            sessions[models].release()
+            if models not in later or not models.checkpoint:
+                del sessions[models]
+
+
+def _open_adapter_runs(placed: Sequence[ModelSettings]) -> dict[ModelSettings, Session]:
+    """Adapters are small, so all are read now. Rows then share a checkpoint, even in training."""
+    from valuetree.loader import ModelLoader
+    from valuetree.session import Session
+
+    sessions = {}
+    bases: dict[Any, Any] = {}
+    for models in dict.fromkeys(placed):
+        name = models.checkpoint_name
+        if name and (open_checkpoint(name).path / "critic/adapter_config.json").exists():
+            sessions[models] = Session(ModelLoader(models, bases))
+            sessions[models].loader.hold_checkpoints()
+    return sessions
+
+
+def _note_values(path: Path, plan: Plan, world: World) -> None:
+    """The critic's value after every token, for the report. It is no part of a method's cost."""
+    from valuetree.decode.valuing import token_values
+
+    loader = plan.session.loader
+    mix = plan.generation.mix
+    key = f"{plan.session.fingerprint('critic')} {mix}"
+    if world.on_main(lambda: read_beside(path, "values").get("critic") == key):
+        return
+
+    def work() -> dict[int, dict[str, Any]]:
+        rows = world.shard(list(enumerate(read_generations(path).rows)))
+        texts = [(plan.tasks[row.group], row.token_ids or []) for _, row in rows]
+        found = token_values(plan.session.own_critic(), mix, texts)
+        noted = {}
+        with progress("valuing tokens", len(rows)) as advance:
+            for (number, row), (task, tokens), values in zip(rows, texts, found, strict=True):
+                pieces = loader.tokenization.pieces(task.ids, tokens, row.completion)
+                noted[number] = {"pieces": pieces, "values": [round(each, 3) for each in values]}
+                advance()
+        return noted
+
+    noted = {number: row for shard in world.each(work) for number, row in shard.items()}
+    scale = None
+    if loader.critic_checkpoint:
+        manifest = loader.critic_checkpoint.manifest
+        scale = {
+            "mean": manifest.reward_mean,
+            "std": manifest.reward_std,
+            "reward": manifest.reward,
+            "parts": [part.model_dump() for part in manifest.reward_parts],
+            "mix": mix,
+        }
+    content = {"critic": key, "scale": scale, "rows": [noted[number] for number in sorted(noted)]}
+    world.on_main(lambda: write_beside(path, "values", content))
+
+
+def _score(entry: Entry, evaluator: Evaluator) -> Evaluation:
+    """Each model's scores are saved as soon as they exist, so that a second run keeps them."""
+    say(f"scoring {entry.name}")
+    stored = read_beside(entry.path, "scores").get("measures", {})
+    save = partial(write_beside, entry.path, "scores", {"measures": stored})
+    generations = read_generations(entry.path)
+    result = evaluator.evaluate(generations, entry.decode.models.reward, entry.judge, stored, save)
+    goals = result.samples.get("goal_rate")
+    write_beside(entry.path, "scores", {"measures": stored, "goals": goals})
+    return result
+
+
+def _summary(entry: Entry, scored: dict[str, Evaluation], comparison: Comparison) -> dict[str, Any]:
+    from valuetree.metrics.intervals import paired_difference
+
+    own = scored[entry.name]
+    summary = {"name": entry.name, "series": entry.series, "swept": entry.swept, **own.summary}
+    summary["file"] = entry.path.relative_to(comparison.settings.output_dir).as_posix()
+    if entry.baseline and entry.baseline != entry.name:
+        other = scored[entry.baseline]
+        summary["versus"] = {"baseline": entry.baseline}
+        for metric in _PAIRED_METRICS:
+            if metric in own.samples and metric in other.samples:
+                sides = own.samples[metric], own.groups, other.samples[metric], other.groups
+                summary["versus"][metric] = paired_difference(*sides, comparison.scoring.seed)
+    return summary
+
+
+def _publish(comparison: Comparison, results: list[dict[str, Any]]) -> None:
+    from valuetree.report.page import write_report
+    from valuetree.runtime.tracking import Tracker
+
+    folder = Path(comparison.settings.output_dir)
+    write_json(folder / "results.json", {"format_version": FORMAT_VERSION, "results": results})
+    report = write_report(folder)
+    samples = [
+        {"method": entry.name, "prompt": row.prompt.text, "completion": row.completion}
+        for entry in comparison.entries
+        for row in read_generations(entry.path, limit=16).rows
+    ]
+    project = comparison.settings.wandb_project
+    tracker = Tracker(folder, project, "compare", comparison.scoring.flat())
+    tracker.log({}, results=table_rows(results), samples=samples)
+    tracker.log_page("report", report)
+    tracker.close()
+    say(f"wrote {report}")

@@ -1,23 +1,130 @@
-"""`valuetree prompts`."""
+"""`valuetree prompts`: half-sentence prompts, sorted by sentiment, split into train and test."""
 
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from random import Random
+from typing import TYPE_CHECKING
 
 from valuetree.commands import Values
 from valuetree.config.layers import layered, values_for
 from valuetree.config.prompts import PromptsSettings
-from valuetree.runtime.console import printable
+from valuetree.config.settings import GenerationSettings, ModelSettings
+from valuetree.data.prompts import Prompt, from_memory, read_prompts
+from valuetree.decode.methods.sample import Sample
+from valuetree.errors import ValuetreeError
+from valuetree.rewards.reward import Reward, RewardInput, score_all
+from valuetree.rewards.specs import load_reward
+from valuetree.runtime.console import printable, say
+from valuetree.runtime.files import json_line, refuse_existing, write_atomically
+from valuetree.runtime.settings import show_settings
+
+if TYPE_CHECKING:
+    from valuetree.session import Session
+
+# A sentence ends at a line break, or at a mark and a space that closes no initial or "Mr."
+_BREAK = re.compile(r"\n|(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.) ")
+_PROSE = re.compile(r"[A-Z][A-Za-z0-9 ,.'’$%-]+")
+_KINDS = ("negative", "neutral", "positive")
+_WORDS = range(8, 33)  # Of the whole sentence.
 
 
-def check(config: Values, flags: Values) -> tuple[Values, Values]:
-    return config, flags
+def half_sentences(texts: Iterable[str]) -> Iterator[str]:
+    """The first half of each whole sentence of plain English prose."""
+    for text in texts:
+        for sentence in _BREAK.split(text):
+            words = sentence.split()
+            half = " ".join(words[: len(words) // 2])
+            if len(words) in _WORDS and words[-1][-1] in ".!?" and _PROSE.fullmatch(half):
+                yield half
 
 
-def run(checked: tuple[Values, Values]) -> None:
-    config, flags = checked
+def check(config: Values, flags: Values) -> PromptsSettings:
+    """Refuse to replace earlier prompt sets."""
     settings = PromptsSettings.parse(layered(values_for("prompts", config), flags))
-
-    from valuetree.workflows.prompt_sets import build_prompt_sets
-
-    for path, count in build_prompt_sets(settings).items():
-        print(f"{count:>7} {printable(path)}")
+    refuse_existing(_files(settings), settings.overwrite)
+    return settings
 
 
+def _files(settings: PromptsSettings) -> list[Path]:
+    folders = (Path(settings.output_dir, split) for split in ("train", "test"))
+    return [folder / f"{kind}.jsonl" for folder in folders for kind in _KINDS]
+
+
+def run(settings: PromptsSettings) -> None:
+    """Write `{train,test}/{negative,neutral,positive}.jsonl`, and print their sizes."""
+    from valuetree.loader import ModelLoader
+    from valuetree.session import Session
+
+    show_settings(settings)
+    reward = load_reward(settings.reward, settings)
+    models = ModelSettings.on(settings, model=settings.model).run_or_model()
+    session = Session(ModelLoader(models))
+    texts = _texts(settings, session)
+    lines: dict[Path, list[str]] = {path: [] for path in _files(settings)}
+    for text, score in zip(texts, _scores(texts, reward, settings, session), strict=True):
+        line = json_line({"prompt": text, "score": round(score, 4)})
+        lines[_file_for(text, score, settings)].append(line)
+    for path, own in lines.items():
+        write_atomically(path, Random(settings.seed).sample(own, len(own)))
+    say(f"wrote {len(texts)} prompts under {settings.output_dir}")
+    for path, own in lines.items():
+        print(f"{len(own):>7} {printable(str(path))}")
+
+
+def _file_for(text: str, score: float, settings: PromptsSettings) -> Path:
+    # By opening words, so that near-copies of a prompt fall on one side.
+    draw = Random(f"{settings.seed}/{text.lower().split()[:4]}").random()
+    split = "test" if draw < settings.test_fraction else "train"
+    kind = "neutral"
+    if score <= settings.margin:
+        kind = "negative"
+    elif score >= 1 - settings.margin:
+        kind = "positive"
+    return Path(settings.output_dir, split, f"{kind}.jsonl")
+
+
+def _texts(settings: PromptsSettings, session: Session) -> list[str]:
+    if settings.corpus:
+        corpus = [prompt.text for prompt in read_prompts(settings.corpus, settings)]
+    else:
+        generation = GenerationSettings(samples=settings.texts, max_new_tokens=96)
+        corpus = _completions(session, [""], Sample(top_k=50), generation, settings.seed)
+    texts = list({half.lower(): half for half in half_sentences(corpus)}.values())
+    if settings.exclude:
+        texts = [text for text in texts if not re.search(settings.exclude, text, re.IGNORECASE)]
+    if not texts:
+        raise ValuetreeError("no English sentences of 8 to 32 words were found: give more text")
+    return texts
+
+
+def _scores(
+    texts: Sequence[str], reward: Reward, settings: PromptsSettings, session: Session
+) -> list[float]:
+    """Each text's own score, or the share of its continuations that are positive."""
+    count = settings.continuations
+    if not count:
+        inputs = [RewardInput(Prompt(text), "") for text in texts]
+        return [score.value for score in score_all(reward, inputs, "scoring")]
+    generation = GenerationSettings(samples=count, max_new_tokens=20, ban_eos=True)
+    endings = _completions(session, texts, Sample(top_p=0.9), generation, settings.seed)
+    inputs = [RewardInput(Prompt(texts[n // count]), ending) for n, ending in enumerate(endings)]
+    wins = [score.value > 0.5 for score in score_all(reward, inputs, "scoring")]
+    return [sum(wins[start : start + count]) / count for start in range(0, len(wins), count)]
+
+
+def _completions(
+    session: Session,
+    texts: Sequence[str],
+    method: Sample,
+    generation: GenerationSettings,
+    seed: int,
+) -> list[str]:
+    from valuetree.plan import plan_decoding
+    from valuetree.runtime.processes import World
+
+    generation = generation.model_copy(update={"seed": seed, "kl": False})
+    plan = plan_decoding(session, from_memory(texts), method, generation)
+    return [row["completion"] for row in plan.all_rows(World(alone=True), "sample")]

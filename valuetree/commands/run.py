@@ -5,8 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from valuetree.commands import Values
-from valuetree.commands.compare import run_comparison
+from valuetree.commands import Values, compare
 from valuetree.commands.fit_critic import critic_settings
 from valuetree.commands.train import run_training
 from valuetree.config.pipeline import Training, plan_run
@@ -20,7 +19,6 @@ from valuetree.storage.manifest import Manifest
 from valuetree.storage.runs import copy_run, may_delete
 from valuetree.train.job import check_job
 from valuetree.train.settings import CriticSettings, FitSettings
-from valuetree.workflows.preflight import check_results_folder, read_rows
 
 
 class Pipeline(NamedTuple):
@@ -45,7 +43,7 @@ def run(pipeline: Pipeline) -> None:
     for number, training in enumerate(pipeline.trainings, 1):
         say(f"training {number}/{len(pipeline.trainings)}: {training.settings.output_dir}")
         _train(training)
-    run_comparison(pipeline.comparison)
+    compare.run(compare.check_comparison(pipeline.comparison))
 
 
 def _train(training: Training) -> None:
@@ -101,8 +99,7 @@ def _check_fits(fits: Sequence[FitSettings]) -> dict[Path, Checkpoint]:
 
 
 def _check_comparison(comparison: Comparison, planned: Mapping[Path, Checkpoint]) -> None:
-    check_results_folder(Path(comparison.settings.output_dir))
-    comparison, _ = read_rows(comparison, planned)
+    comparison, _ = compare.check_comparison(comparison, planned)
     for name in _models_of(comparison):
         path = Path(name).resolve()
         if not planned.keys() & {path, *path.parents}:
@@ -113,7 +110,8 @@ def _models_of(comparison: Comparison) -> list[str]:
     scoring = comparison.scoring
     names: list[str | None] = [scoring.fluency_model, scoring.coherence_model, scoring.mauve_model]
     for entry in comparison.entries:
-        names += [entry.decode.model, entry.decode.critic, getattr(entry.method, "amateur", None)]
+        models = entry.decode.models
+        names += [models.model, models.critic, getattr(entry.method, "amateur", None)]
     return [name for name in names if name]
 
 
@@ -121,7 +119,7 @@ def _refuse_lost_inputs(
     fits: Sequence[FitSettings], comparison: Comparison, planned: Mapping[Path, Checkpoint]
 ) -> None:
     """An overwritten run keeps only the checkpoints that its new training ends with."""
-    rows = [entry.decode.checkpoint for entry in comparison.entries]
+    rows = [entry.decode.models.checkpoint for entry in comparison.entries]
     for index, settings in enumerate(fits):
         if not settings.output.overwrite:
             continue

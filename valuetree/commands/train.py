@@ -19,8 +19,8 @@ from valuetree.train.job import TrainingJob, check_job
 from valuetree.train.settings import FitSettings, PpoSettings
 
 if TYPE_CHECKING:
+    from valuetree.loader import ModelLoader
     from valuetree.runtime.processes import World
-    from valuetree.session import Session
     from valuetree.train.trainer import TrainingInputs
 
 _MEMORY_REMEDY = "lower --batch_size, --max_new_tokens or --lora_r, or use --gradient_checkpointing"
@@ -70,10 +70,10 @@ def run(job: TrainingJob) -> None:
         settings = settings.model_copy(update={"model": model})
         # The reward goes first: a checkpoint that is open may be pruned until it has been read.
         reward = load_reward(job.reward, settings.loading)
-        session = _session(settings, world)
-        settings = _as_the_models_need(settings, session, world)
-        with start.held_policy(session.checkpoint, folder, world) as policy_folder:
-            inputs = _load(replace(job, settings=settings), reward, session, world, latest)
+        loader = _loader(settings, world)
+        settings = _as_the_models_need(settings, loader, world)
+        with start.held_policy(loader.checkpoint, folder, world) as policy_folder:
+            inputs = _load(replace(job, settings=settings), reward, loader, world, latest)
             train(Trainer(settings, replace(inputs, policy_folder=policy_folder), world))
 
 
@@ -91,28 +91,30 @@ def _placed(settings: FitSettings, world: "World", latest: Checkpoint | None) ->
     return settings.model_copy(update={"loading": loading})
 
 
-def _session(settings: FitSettings, world: "World") -> "Session":
-    from valuetree.session import Session
+def _loader(settings: FitSettings, world: "World") -> "ModelLoader":
+    from valuetree.loader import ModelLoader
 
     source = settings.loading.flat()
     source.update(model=settings.model, checkpoint=settings.policy_run, critic=settings.critic_run)
     if world.fsdp:  # The whole model stays on the host, and each process moves only its shard.
         source["device"] = "cpu"
-    return Session(ModelSettings.parse(source))
+    return ModelLoader(ModelSettings.parse(source))
 
 
-def _as_the_models_need(settings: FitSettings, session: "Session", world: "World") -> FitSettings:
+def _as_the_models_need(
+    settings: FitSettings, loader: "ModelLoader", world: "World"
+) -> FitSettings:
     """An earlier run decides whether the critic is an adapter, and whether weights are 4-bit."""
     from valuetree.models.loading import adapter_config
 
-    if session.critic_checkpoint:
-        is_adapter = adapter_config(str(session.critic_checkpoint.path / "critic")) is not None
+    if loader.critic_checkpoint:
+        is_adapter = adapter_config(str(loader.critic_checkpoint.path / "critic")) is not None
         if settings.critic_run and is_adapter != settings.lora:
             raise ValuetreeError(
                 f"--critic was trained with --lora {str(is_adapter).lower()}: use the same here"
             )
         settings = settings.model_copy(update={"lora": is_adapter})
-    if not session.in_4bit:
+    if not loader.in_4bit:
         return settings
     if world.fsdp or not settings.lora:
         raise ValuetreeError(
@@ -125,7 +127,7 @@ def _as_the_models_need(settings: FitSettings, session: "Session", world: "World
 def _load(
     job: TrainingJob,
     reward: WeightedSum,
-    session: "Session",
+    loader: "ModelLoader",
     world: "World",
     latest: Checkpoint | None,
 ) -> "TrainingInputs":
@@ -133,20 +135,20 @@ def _load(
     from valuetree.train.trainer import TrainingInputs
 
     settings = job.settings
-    inputs = TrainingInputs(session.policy, session.tokenization, job.prompts, reward, job.held_out)
-    if session.checkpoint:
-        inputs = replace(inputs, kl_coef=session.checkpoint.manifest.kl_coef)
+    inputs = TrainingInputs(loader.policy, loader.tokenization, job.prompts, reward, job.held_out)
+    if loader.checkpoint:
+        inputs = replace(inputs, kl_coef=loader.checkpoint.manifest.kl_coef)
 
-    earlier = session.critic_checkpoint
+    earlier = loader.critic_checkpoint
     is_named = bool(settings.critic_run)
     critic_base = None
     if earlier and (is_named or not latest or not start.began_afresh(latest)):
         inherited = start.inherit(earlier, reward, is_named)
         if inherited.critic:
-            inputs = replace(inputs, critic=session.critic, scale=inherited.scale)
-            critic_base = None if earlier.critic_base == session.base_name else earlier.critic_base
+            inputs = replace(inputs, critic=loader.critic, scale=inherited.scale)
+            critic_base = None if earlier.critic_base == loader.base_name else earlier.critic_base
 
-    models = (session.base_name, session.reference_name, critic_base)
+    models = (loader.base_name, loader.reference_name, critic_base)
     base, reference, critic_base = world.on_main(
         lambda: start.manifest_names(models, Path(settings.output_dir), latest)
     )

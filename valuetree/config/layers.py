@@ -8,9 +8,8 @@ from valuetree.config.evaluate import EvaluateSettings
 from valuetree.config.presets import find_config
 from valuetree.config.prompts import PromptsSettings
 from valuetree.config.run import RunSettings
-from valuetree.config.settings import CompareSettings, DecodeSettings, parse_decode
+from valuetree.config.settings import CompareSettings, DecodeSettings
 from valuetree.config.yaml_files import read_yaml
-from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.registry import method_class, method_keys
 from valuetree.errors import ValuetreeError
 from valuetree.metrics.settings import Scoring
@@ -169,22 +168,3 @@ def complete(values: dict[str, Any]) -> dict[str, Any]:
     raise ValuetreeError(
         f"this config needs --prompts {wanted}; docs/results.md says where to get the papers' files"
     )
-
-
-def decode_settings(config: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[DecodeSettings, Method]:
-    """`decode`'s flags over its config. A flag that the method would ignore is an error."""
-    defaults = values_for("decode", config)
-    name = flags.get("method", defaults.get("method"))
-    if name:
-        # The config's settings for another method, or for training, are not the user's mistake.
-        for_training = (keys_of("train") | keys_of("fit-critic")) & config.keys()
-        foreign = method_keys() if name != defaults.get("method") else for_training & method_keys()
-        unused = foreign - method_class(str(name)).model_fields.keys()
-        defaults = {key: value for key, value in defaults.items() if key not in unused}
-    settings, method = parse_decode(complete(layered(defaults, flags)))
-    for flag in sorted(flags.keys() & {"critic", "mix"}):
-        if "critic" not in method.needs():
-            raise ValuetreeError(f"--method {settings.method}, as set, ignores --{flag}: drop it")
-    if "reward" in flags and "reward" not in method.needs() and not settings.output:
-        raise ValuetreeError(f"--method {settings.method}, as set, ignores --reward: drop it, or add --guide reward")
-    return settings, method

@@ -14,20 +14,20 @@ from valuetree.runtime.settings import (
 
 
 class PromptsSettings(Runtime, PromptSelection):
-    """Build half-sentence prompts from a corpus, or from a model's own samples, and sort them by sentiment."""
+    """Build half-sentence prompts from a corpus or a model's samples, sorted by sentiment."""
 
     output_dir: str
     """Gets train/ and test/, each with negative.jsonl, neutral.jsonl and positive.jsonl."""
     corpus: str | None = None
     """A file or data set of English texts."""
     model: str | None = None
-    """The language model that writes the texts, where there is no corpus, and the continuations."""
+    """The language model that writes the continuations, and the texts if there is no corpus."""
     texts: Width = 1000
     """How many texts the model writes."""
     reward: str = "sentiment:positive"
     """The classifier, with its positive label."""
     continuations: Annotated[int, Field(ge=0, le=1000)] = 0
-    """Sort by the share of this many sampled continuations that are positive (DExperts: 25). Hours on a CPU."""
+    """Sort by the positive share of this many continuations (DExperts: 25). Hours on a CPU."""
     margin: Annotated[float, Field(ge=0, lt=0.5)] = 0.03
     """Scores this close to 0 are negative, this close to 1 positive, and the rest neutral."""
     test_fraction: Fraction = 0.2
@@ -42,7 +42,7 @@ class PromptsSettings(Runtime, PromptSelection):
     @model_validator(mode="after")
     def _has_text(self) -> Self:
         if self.model is None and (self.corpus is None or self.continuations):
-            raise ValueError("--continuations needs --model" if self.corpus else "give --corpus FILE or --model ID")
+            if self.corpus:
+                raise ValueError("--continuations needs --model")
+            raise ValueError("give --corpus FILE or --model ID")
         return self
-
-

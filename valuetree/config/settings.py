@@ -1,4 +1,4 @@
-"""The settings of the commands that decode, evaluate and build prompts. Nothing here imports torch."""
+"""The settings of decoding. Nothing here imports torch."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,14 +10,17 @@ from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.registry import build_method, method_class, method_keys
 from valuetree.errors import ValuetreeError
 from valuetree.metrics.settings import Scoring
+from valuetree.runtime.added import ADDED, added_names
 from valuetree.runtime.settings import (
     ChatSettings,
+    Composed,
     Count,
     Loading,
     NonNegative,
     Output,
     Positive,
     PromptSelection,
+    Runtime,
     Settings,
     Tokens,
     Width,
@@ -29,13 +32,15 @@ class ModelSettings(Loading):
     """Which models decode."""
 
     checkpoint: str | None = None
-    """A run directory, or one of its checkpoints."""
+    """A run directory, one of its checkpoints, or an export."""
     model: str | None = None
-    """A causal language model, in place of a checkpoint: a hub name, a folder, or a LoRA adapter."""
+    """A causal language model, in place of a checkpoint: a hub name, a folder or an adapter."""
+    proxy: Annotated[str | None, ADDED] = None
+    """A small run or peft adapter whose policy steers the model. A run brings its critic too."""
     critic: str | None = None
-    """A one-label sequence classifier or value model; another run; or a run inside the checkpoint's, such as refit."""
+    """Another run, a run inside this one such as refit, or a one-label sequence classifier."""
     reward: str | None = None
-    """sentiment:positive, classifier:MODEL:LABEL, model:MODEL, FILE.py:FUNCTION, or a sum such as 'A - 0.5*B'."""
+    """sentiment:positive, classifier:MODEL:LABEL, model:MODEL, FILE.py:FUNCTION, or their sum."""
     untrained: bool = False
     """Decode with the model that the checkpoint's training started from."""
 
@@ -45,9 +50,19 @@ class ModelSettings(Loading):
             raise ValueError("--revision is for a --model on the hub that names none itself")
         return self
 
+    @classmethod
+    def on(cls, runtime: Runtime, **models: Any) -> Self:
+        """These models, loaded as `runtime` says."""
+        placement = {name: getattr(runtime, name) for name in Runtime.model_fields}
+        return cls.parse(placement | models)
+
+    def for_another_model(self, **models: Any) -> Self:
+        """On the same device and back end."""
+        return self.on(self, backend=self.backend, **models)
+
     @property
     def checkpoint_name(self) -> str | None:
-        """A run remembers its model's revision, so beside a checkpoint --revision can only be that of an export."""
+        """A run remembers its model's revision, so here --revision is that of an export."""
         on_hub = self.checkpoint and self.revision and not Path(self.checkpoint).parent.exists()
         return f"{self.checkpoint}@{self.revision}" if on_hub else self.checkpoint
 
@@ -62,23 +77,27 @@ class GenerationSettings(ChatSettings):
     """What to generate, whatever the method."""
 
     samples: Width = 1
-    """Completions a prompt."""
+    """How many completions each prompt gets."""
     max_new_tokens: Tokens | None = None
-    """The longest completion; by default the checkpoint's trained length, or 20."""
+    """The longest completion; by default the run's trained length, or 20."""
     ban_eos: bool | None = None
-    """Never end a completion early; by default as the checkpoint was trained, or false."""
+    """Never end a completion early; by default as the run was trained, or false."""
     prompt_tokens: Tokens | None = None
     """Split whole texts: this many tokens are the prompt, and the rest is the reference."""
     seed: int = 0
     """Fixes every sample."""
     batch_size: Count = 256
-    """Searches run at once on one device. It changes only speed and memory."""
+    """How many searches run at once on one device. It changes only speed and memory."""
     kv_budget_gb: Positive | None = None
-    """Fewer searches run at once to keep their KV under this; by default 2 on a CPU, half of what is free on a GPU."""
+    """The most KV cache that they may hold; by default 2 on a CPU, or half a GPU's free memory."""
     trees: Annotated[int, Field(ge=0)] = 3
     """Record the search trees of this many prompts' first samples, for the report."""
+    kl: Annotated[bool, ADDED] = True
+    """Store each completion's KL from the untrained model beside the output file."""
     mix: tuple[NonNegative, ...] | None = None
-    """The critic's weight on each part of its reward, as in 1,0.5,0.5. A part that was subtracted stays so."""
+    """The critic's weight on each part of its reward, as in 1,0.5,0.5. Signs stay as trained."""
+    proxy_strength: Annotated[NonNegative | None, ADDED] = None
+    """How hard the proxy steers; by default as its run has it, or 1."""
 
     @field_validator("mix", mode="before")
     @classmethod
@@ -86,48 +105,67 @@ class GenerationSettings(ChatSettings):
         return str(value).split(",") if isinstance(value, str | int | float) else value
 
 
-class DecodeSettings(ModelSettings, GenerationSettings, PromptSelection, Output):
+class DecodeSettings(Composed, Output):
     """Continue prompts with one method."""
 
+    models: ModelSettings
+    generation: GenerationSettings
+    selection: PromptSelection
     prompt: str | None = None
     """One prompt."""
     prompts: str | None = None
-    """A prompt file, hf:NAME[:CONFIG][@SPLIT] for a data set, or a shipped set such as demo:test/negative."""
+    """A prompt file, hf:NAME[:CONFIG][@SPLIT], or a shipped set such as demo:test/negative."""
     method: str
     """The decoding method."""
     output: str | None = None
-    """The JSON Lines file to write, and to resume if it is unfinished. Without it, completions are printed."""
+    """The JSON Lines file to write, or to finish. Without it, completions are printed."""
     explain: bool = False
     """Print the search behind each token."""
 
     @model_validator(mode="after")
     def _one_of_each(self) -> Self:
-        if (self.checkpoint is None) == (self.model is None):
+        if (self.models.checkpoint is None) == (self.models.model is None):
             raise ValueError("give either --checkpoint DIR or --model ID")
         if (self.prompt is None) == (self.prompts is None):
             raise ValueError("give either --prompt TEXT or --prompts FILE")
         if self.explain and self.method not in ("mcts", "guided"):
-            raise ValueError("--explain shows each token's choice, so it needs --method mcts or guided")
+            raise ValueError(
+                "--explain shows each token's choice, so it needs --method mcts or guided"
+            )
         return self
 
 
 def parse_decode(values: Mapping[str, Any]) -> tuple[DecodeSettings, Method]:
-    """One flat set of keys holds the command's settings and the method's."""
+    """Part one flat set of keys into the command's settings and the method's."""
+    ours = set(DecodeSettings.options())
     if values.get("method"):
-        refuse_taken_names(method_class(str(values["method"])))
-    own = method_keys() - DecodeSettings.model_fields.keys()
-    DecodeSettings.refuse_unknown(values, {*DecodeSettings.model_fields, *own})
-    settings = DecodeSettings.pick(values)
-    return settings, build_method(settings.method, {key: values[key] for key in values if key in own})
+        method = method_class(str(values["method"]))
+        refuse_taken_names(method)
+        ours -= method.model_fields.keys()
+    DecodeSettings.refuse_unknown(values, ours | method_keys())
+    own = {key: value for key, value in values.items() if key in ours}
+    critic = own.get("critic")
+    if critic and not own.get("checkpoint") and not own.get("model") and is_run(Path(critic)):
+        own["checkpoint"] = critic  # A critic's run knows the model that it was fitted to.
+    settings = DecodeSettings.parse(own)
+    others = {key: value for key, value in values.items() if key not in ours}
+    return settings, build_method(settings.method, others)
 
 
 def refuse_taken_names(method: type[Method]) -> None:
-    taken = {*DecodeSettings.options(), *CompareSettings.options(), *Scoring.options(), "name", "config", "help"}
+    """A method's field may share its name only with a setting that came later."""
+    taken = {"name", "config", "help"}
+    for settings in (DecodeSettings, CompareSettings, Scoring):
+        taken |= settings.options().keys() - added_names(settings)
     for name in sorted(taken & method.model_fields.keys()):
-        raise ValuetreeError(f"{method.__name__} has a field {name}, which is one of valuetree's settings: rename it")
+        raise ValuetreeError(
+            f"{method.__name__} has a field {name}, which is one of valuetree's settings: rename it"
+        )
 
 
 class TableFormat(Settings):
+    """How results are shown."""
+
     format: Literal["text", "csv", "markdown", "latex"] = "text"
     """How the table is printed."""
 
@@ -141,5 +179,3 @@ class CompareSettings(Output, TableFormat):
     """In a config: the rows of the table. A list in place of a value gives a row for each."""
     baseline: str | None = None
     """The row that other rows' goal rates are compared with, prompt by prompt."""
-
-

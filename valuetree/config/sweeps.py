@@ -1,4 +1,4 @@
-"""From a `compare` config to the rows of its table. A list in place of a value gives a row for each."""
+"""From a `compare` config to its rows. A list in place of a value gives a row for each."""
 
 import re
 from collections import Counter
@@ -12,7 +12,7 @@ from typing import Any
 from valuetree.config.layers import complete, layered, row_keys
 from valuetree.config.settings import CompareSettings, DecodeSettings, parse_decode
 from valuetree.decode.methods.base import Method
-from valuetree.decode.methods.registry import method_class, method_keys
+from valuetree.decode.methods.registry import method_class, method_keys, shared_fields
 from valuetree.errors import ValuetreeError, suggest
 from valuetree.metrics.settings import Scoring
 from valuetree.rewards.specs import parse_spec
@@ -23,6 +23,8 @@ MAX_ROWS = 2000
 
 @dataclass(frozen=True)
 class Entry:
+    """One row of a comparison."""
+
     name: str
     series: str
     """The name without its last swept setting. Entries of one series form a curve."""
@@ -34,90 +36,131 @@ class Entry:
 
     @property
     def path(self) -> Path:
+        """Its generations file."""
         return Path(str(self.decode.output))
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """A table's rows, and how they are scored."""
+
     settings: CompareSettings
     scoring: Scoring
     entries: list[Entry]
 
 
 def plan_comparison(config: Mapping[str, Any], flags: Mapping[str, Any]) -> Comparison:
+    """Each row's settings are the config's, then its own, then the flags."""
     values = layered(config, flags)
     if "methods" not in values:
-        raise ValuetreeError("compare needs a --config that lists `methods` under `compare`, such as --config demo")
+        raise ValuetreeError(
+            "compare needs a --config that lists `methods` under `compare`, such as --config demo"
+        )
     settings = CompareSettings.pick(values)
-    # A row's own reward and judge are passed with the row; these others may be swept, and decoding checks them.
-    fixed = {key: value for key, value in values.items() if key == "metrics" or not isinstance(value, list)}
+    # A row's reward and judge go with the row. A list is a sweep, which decoding checks.
+    swept = {key for key, value in values.items() if isinstance(value, list)} - {"metrics"}
+    fixed = {key: value for key, value in values.items() if key not in swept}
     scoring = Scoring.pick(fixed | {"reward": None, "judge": None})
-    sweeps = [sweep for row in settings.methods for sweep in _sweeps(row, config, flags)]
+    rows = [each for row in settings.methods for each in _one_for_each_method(row)]
+    methods = [method_class(str(row["method"])) for row in rows]
+    for key in method_keys() & flags.keys():
+        if not any(key in method.model_fields for method in methods):
+            raise ValuetreeError(f"no method of this config uses --{key}: drop it")
+    shared = {key for method in methods for key in shared_fields(method)}
+    sweeps = [_values_of(row, config, flags, shared) for row in rows]
     count = sum(prod(map(len, _lists(sweep).values())) for sweep in sweeps)
     if count > MAX_ROWS:
-        raise ValuetreeError(f"this config has {count:,} rows, past the limit of {MAX_ROWS:,}: shorten its lists")
+        raise ValuetreeError(
+            f"this config has {count:,} rows, past the limit of {MAX_ROWS:,}: shorten its lists"
+        )
     entries = [entry for sweep in sweeps for entry in _expand(sweep, settings)]
-    for key in method_keys() & flags.keys():
-        if not any(key in type(entry.method).model_fields for entry in entries):
-            raise ValuetreeError(f"no method of this config uses --{key}: drop it")
-    names, outputs = {entry.name: entry for entry in entries}, Counter(entry.decode.output for entry in entries)
-    for entry in entries:
-        if outputs[entry.decode.output] > 1:
-            raise ValuetreeError(f"two rows are named {entry.name}: give each its own `name`")
-        if entry.baseline and entry.baseline not in names:
-            raise ValuetreeError(f"the baseline {entry.baseline} is not a row{suggest(entry.baseline, names)}")
-        if entry.baseline and _prompts_of(entry) != _prompts_of(names[entry.baseline]):
-            raise ValuetreeError(f"{entry.name} and its baseline {entry.baseline} have different prompts")
+    _check_names(entries)
     return Comparison(settings, scoring, entries)
 
 
-def _prompts_of(entry: Entry) -> dict[str, Any]:
-    return entry.decode.model_dump(include={"prompt", "prompts", "limit", "offset", "prompt_tokens"})
+def _check_names(entries: list[Entry]) -> None:
+    by_name = {entry.name: entry for entry in entries}
+    outputs = Counter(entry.path for entry in entries)
+    for entry in entries:
+        baseline = entry.baseline
+        if outputs[entry.path] > 1:
+            raise ValuetreeError(f"two rows are named {entry.name}: give each its own `name`")
+        if baseline and baseline not in by_name:
+            hint = suggest(baseline, by_name)
+            raise ValuetreeError(f"the baseline {baseline} is not a row{hint}")
+        if baseline and _prompts_of(entry) != _prompts_of(by_name[baseline]):
+            raise ValuetreeError(f"{entry.name} and its baseline {baseline} have different prompts")
 
 
-def _sweeps(row: Mapping[str, Any], config: Mapping[str, Any], flags: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The row's values for each of its methods, with their lists still in them."""
+def _prompts_of(entry: Entry) -> tuple[Any, ...]:
+    decode = entry.decode
+    rows = decode.selection.limit, decode.selection.offset
+    return decode.prompt, decode.prompts, rows, decode.generation.prompt_tokens
+
+
+def _one_for_each_method(row: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     Settings.refuse_unknown(row, {*row_keys(), "name", "baseline"}, "under compare, methods: ")
     if "method" not in row:
-        raise ValuetreeError(f"each row under `methods` needs a `method`, and this has none: {dict(row)}")
-    if isinstance(row["method"], list):
-        named = [{**row, "method": each, "name": f"{row.get('name', '')} {each}".strip()} for each in row["method"]]
-        return [sweep for each in named for sweep in _sweeps(each, config, flags)]
-    unused = method_keys() - method_class(str(row["method"])).model_fields.keys()
+        raise ValuetreeError(
+            f"each row under `methods` needs a `method`, and this has none: {dict(row)}"
+        )
+    if not isinstance(row["method"], list):
+        return [row]
+    name = row.get("name", "")
+    return [{**row, "method": each, "name": f"{name} {each}".strip()} for each in row["method"]]
+
+
+def _values_of(
+    row: Mapping[str, Any], config: Mapping[str, Any], flags: Mapping[str, Any], shared: set[str]
+) -> dict[str, Any]:
+    """A row's values, with their lists still in them.
+
+    A flag among the `shared` ones goes to the methods that have always had it. Any other goes to
+    every method that has it now.
+    """
+    method = method_class(str(row["method"]))
+    from_config = row_keys() - (method_keys() - shared_fields(method))
+    from_flags = from_config | (method.model_fields.keys() - shared)
     if row.get("model") or row.get("checkpoint"):  # Such a row is there to show that other model.
-        flags = {key: value for key, value in flags.items() if key not in ("model", "checkpoint")}
-    defaults, overrides = (
-        {key: layer[key] for key in layer if key in row_keys() - unused} for layer in (config, flags)
-    )
+        from_flags -= {"model", "checkpoint"}
+    defaults = {key: value for key, value in config.items() if key in from_config}
+    overrides = {key: value for key, value in flags.items() if key in from_flags}
+    if "proxy" in row and row["proxy"] is None:  # And such a row, to show the model unsteered.
+        for layer in (defaults, overrides):
+            layer.pop("proxy", None)
+            layer.pop("proxy_strength", None)
     values = complete(layered(defaults, row, overrides))
-    if isinstance(values.get("mix"), list) and all(isinstance(each, int | float) for each in values["mix"]):
-        values["mix"] = tuple(values["mix"])  # One mix, not a sweep.
-    return [values]
+    mix = values.get("mix")
+    if isinstance(mix, list) and all(isinstance(each, int | float) for each in mix):
+        values["mix"] = tuple(mix)  # One mix, not a sweep.
+    return values
 
 
 def _lists(values: Mapping[str, Any]) -> dict[str, list[Any]]:
-    return {key: value for key, value in values.items() if isinstance(value, list) and key != "stop"}
+    lists = {key: value for key, value in values.items() if isinstance(value, list)}
+    lists.pop("stop", None)
+    return lists
 
 
 def _expand(values: dict[str, Any], settings: CompareSettings) -> list[Entry]:
-    title, baseline = (
-        str(values.pop("name", str(values["method"]).rpartition(":")[2])),
-        values.pop("baseline", settings.baseline),
-    )
+    title = str(values.pop("name", str(values["method"]).rpartition(":")[2]))
+    baseline = values.pop("baseline", settings.baseline)
     lists = _lists(values)
-    if empty := [key for key, value in lists.items() if not value]:
-        raise ValuetreeError(f"{title}: the list for {empty[0]} is empty")
+    for key in (key for key, value in lists.items() if not value):
+        raise ValuetreeError(f"{title}: the list for {key} is empty")
     entries = []
     for combination in product(*lists.values()):
         swept = dict(zip(lists, combination, strict=True))
         labels = [_label(key, value) for key, value in swept.items()]
-        name, chosen = " ".join([title, *labels]), values | swept
+        name = " ".join([title, *labels])
+        series = " ".join([title, *labels[:-1]])
         stem = re.sub(r"[^\w.=+-]+", "-", name.lower()).strip("-.")
         output = Path(settings.output_dir, "generations", f"{stem}.jsonl")
-        if judge := chosen.pop("judge", None):
+        chosen = values | swept | {"output": output, "overwrite": settings.overwrite}
+        judge = chosen.pop("judge", None)
+        if judge:
             parse_spec(judge)
-        decode, method = parse_decode({**chosen, "output": output, "overwrite": settings.overwrite})
-        entries.append(Entry(name, " ".join([title, *labels[:-1]]), swept, decode, method, judge, baseline))
+        entries.append(Entry(name, series, swept, *parse_decode(chosen), judge, baseline))
     return entries
 
 

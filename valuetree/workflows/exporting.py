@@ -7,13 +7,13 @@ from pathlib import Path
 from valuetree.config.export import ExportSettings
 from valuetree.config.settings import ModelSettings
 from valuetree.errors import ValuetreeError
+from valuetree.loader import ModelLoader
 from valuetree.models.adapters import merged
 from valuetree.models.critics import save_critic
 from valuetree.report.card import model_card
 from valuetree.rewards.reward import without_folders
 from valuetree.runtime import files
 from valuetree.runtime.console import say, warn
-from valuetree.session import Session
 from valuetree.storage import hub
 from valuetree.storage.checkpoints import FORMAT_VERSION, Checkpoint, Manifest, copy_model
 
@@ -81,11 +81,11 @@ def _write_merged(settings: ExportSettings, checkpoint: Checkpoint, staging: Pat
         )
     dtype = "float32" if settings.dtype == "auto" else settings.dtype
     place = {"checkpoint": str(checkpoint.path), "device": "cpu", "dtype": dtype, "load_in_4bit": False}
-    session = Session(ModelSettings.pick(settings.model_dump() | place))
+    loader = ModelLoader(ModelSettings.pick(settings.model_dump() | place))
     for path in staging.glob("adapter_*"):  # Where the checkpoint is itself an export.
         path.unlink()
-    merged(session.policy).save_pretrained(staging)
-    save_critic(merged(session.critic.model), session.critic.head.weight, staging / "critic")
+    merged(loader.policy).save_pretrained(staging)
+    save_critic(merged(loader.critic.model), loader.critic.head.weight, staging / "critic")
     for path in (checkpoint.path / "critic").glob("heads.safetensors"):
         shutil.copy(path, staging / "critic")
 

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from tests.support import decoding, plain, tiny
 from tests.support.toy import Toy, fold
 from valuetree.decode import sampler
-from valuetree.decode.answers import Models
 from valuetree.decode.backends.choose import verified
 from valuetree.decode.methods.best_of_n import BestOfN
 from valuetree.decode.methods.contrastive_decoding import ContrastiveDecoding
@@ -27,7 +26,9 @@ from valuetree.decode.queries import SamplingParams
 
 TOKEN = st.integers(0, tiny.VOCABULARY - 1)
 PROMPTS = st.lists(
-    st.lists(TOKEN, min_size=1, max_size=6) | st.lists(TOKEN, min_size=66, max_size=70), min_size=1, max_size=3
+    st.lists(TOKEN, min_size=1, max_size=6) | st.lists(TOKEN, min_size=66, max_size=70),
+    min_size=1,
+    max_size=3,
 )
 
 
@@ -46,13 +47,15 @@ def shares(found, size):
 def test_greedy_equals_transformers(kind):
     model, network = pair(kind)
     prompts = [[5], [9, 4, 17, 6], list(range(3, 30))]
-    for (number, _), tokens in decoding.decode(Models(network), Greedy(), prompts, 25, [tiny.EOS]).items():
+    for (number, _), tokens in decoding.decode(
+        decoding.roles(network), Greedy(), prompts, 25, [tiny.EOS]
+    ).items():
         ids = torch.tensor([prompts[number]])
         assert (
             tokens
-            == model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=25)[
-                0, ids.shape[1] :
-            ].tolist()
+            == model.generate(
+                ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=25
+            )[0, ids.shape[1] :].tolist()
         )
 
 
@@ -71,29 +74,39 @@ def test_sampling_follows_transformers_warpers(filters):
         "min_p": transformers.MinPLogitsWarper,
         "typical_p": transformers.TypicalLogitsWarper,
     }
-    expected = transformers.LogitsProcessorList([warpers[name](filters[name]) for name in warpers if name in filters])(
-        None, logits
-    ).softmax(1)[0]
+    expected = transformers.LogitsProcessorList(
+        [warpers[name](filters[name]) for name in warpers if name in filters]
+    )(None, logits).softmax(1)[0]
     seeds = np.random.default_rng(0).integers(2**64, size=40_000, dtype=np.uint64)
-    found = sampler.sample(logits.repeat(len(seeds), 1), seeds, SamplingParams(**filters)).bincount(minlength=23) / len(
-        seeds
-    )
+    found = sampler.sample(logits.repeat(len(seeds), 1), seeds, SamplingParams(**filters)).bincount(
+        minlength=23
+    ) / len(seeds)
     assert not found[expected == 0].any()
     torch.testing.assert_close(found, expected, atol=0.008, rtol=0)
 
 
 @given(width=st.integers(1, 9000), k=st.integers(1, 12), last_is_best=st.booleans())
 def test_top_k_by_blocks_is_exact(width, k, last_is_best):
-    scores = torch.randperm(3 * width, generator=torch.Generator().manual_seed(width)).view(3, width).float()
+    scores = (
+        torch.randperm(3 * width, generator=torch.Generator().manual_seed(width))
+        .view(3, width)
+        .float()
+    )
     scores[:, -1] += 1e5 * last_is_best
-    torch.testing.assert_close(tuple(sampler.top_k(scores, k)), tuple(scores.topk(min(k, width))), atol=0, rtol=0)
+    torch.testing.assert_close(
+        tuple(sampler.top_k(scores, k)), tuple(scores.topk(min(k, width))), atol=0, rtol=0
+    )
 
 
 @pytest.mark.parametrize("guide", ["critic", "reward"])
 def test_best_of_n_keeps_the_best_finished_candidate(guide):
     judge = Toy()
-    models = Models(Toy(), judge, reward=lambda prefixes: judge.values(prefixes).tolist())
-    [tokens] = decoding.decode(models, BestOfN(candidates=9, guide=guide), [[1]], 6, stop=[4]).values()
+    models = decoding.roles(
+        Toy(), judge, reward=lambda prefixes: judge.values(prefixes)[:, 0].tolist()
+    )
+    [tokens] = decoding.decode(
+        models, BestOfN(candidates=9, guide=guide), [[1]], 6, stop=[4]
+    ).values()
     assert len(judge.asked) == 9
     assert all(len(text) == 7 or text[-1] == 4 for text in judge.asked)
     assert (1, *tokens) == max(judge.asked, key=lambda text: np.sin(0.11 * fold(text)))
@@ -103,7 +116,12 @@ def test_best_of_n_keeps_the_best_finished_candidate(guide):
 def test_stepwise_value_samples_with_values_as_logits(weight):
     policy = Toy(lambda tokens: [log(0.5), log(0.3), log(0.15), log(0.05)])
     found = decoding.decode(
-        Models(policy, Toy()), StepwiseValue(branching=3, policy_weight=weight), [[2]], 1, samples=6000, batch_size=6000
+        decoding.roles(policy, Toy()),
+        StepwiseValue(branching=3, policy_weight=weight),
+        [[2]],
+        1,
+        samples=6000,
+        batch_size=6000,
     )
     values = torch.tensor([np.sin(0.11 * ((31 * 220 + token + 1) % 9973)) for token in range(3)])
     expected = (values + weight * torch.tensor([0.5, 0.3, 0.15]).log()).softmax(0)
@@ -111,16 +129,23 @@ def test_stepwise_value_samples_with_values_as_logits(weight):
 
 
 @pytest.mark.parametrize(
-    ("scores", "kept"), [([0.5], 0), ([0.1, 0.2, 0.9], 2), ([0.1, 0.4, 0.2, 0.3], 1)], ids=["first", "third", "none"]
+    ("scores", "kept"),
+    [([0.5], 0), ([0.1, 0.2, 0.9], 2), ([0.1, 0.4, 0.2, 0.3], 1)],
+    ids=["first", "third", "none"],
 )
 def test_steer_stops_at_the_first_accepted_text_or_keeps_the_best(scores, kept):
     critic, judged = Toy(), []
 
     def reward(prefixes):
-        judged.append(prefixes[0].tokens())
-        return [scores[len(judged) - 1]]
+        [prefix] = prefixes
+        if "score" not in prefix.answers:
+            prefix.answers["score"] = scores[len(judged)]
+            judged.append(prefix.tokens())
+        return [prefix.answers["score"]]
 
-    [tokens] = decoding.decode(Models(Toy(), critic, reward=reward), Steer(steered_attempts=3), [[1]], 12).values()
+    [tokens] = decoding.decode(
+        decoding.roles(Toy(), critic, reward=reward), Steer(steered_attempts=3), [[1]], 12
+    ).values()
     assert (len(judged), tokens) == (len(scores), judged[kept])
     assert bool(critic.asked) == (len(scores) > 1)
 
@@ -130,33 +155,56 @@ def test_a_rewrite_keeps_an_ever_shorter_opening_and_proposes_nothing_under_the_
     judged = []
 
     def reward(prefixes):
-        judged.append(prefixes[0].tokens())
-        return [0.0]
+        [prefix] = prefixes
+        if "score" not in prefix.answers:
+            judged.append(prefix.tokens())
+        return [prefix.answers.setdefault("score", 0.0)]
 
     # Plain samples all but never take token 0, and over the floor there is nothing else.
     policy = Toy(lambda tokens: [1.0] + [0.0] * 2999)
-    decoding.decode(Models(policy, Toy(), reward=reward), Steer(steered_attempts=len(kept), keep=keep, floor=0.5), [[1]], 6)
+    decoding.decode(
+        decoding.roles(policy, Toy(), reward=reward),
+        Steer(steered_attempts=len(kept), keep=keep, floor=0.5),
+        [[1]],
+        6,
+    )
     first, *rewrites = judged
     assert 0 not in first
-    assert [text[: count + 1] for text, count in zip(rewrites, kept, strict=True)] == [[*first[:n], 0] for n in kept]
+    assert [text[: count + 1] for text, count in zip(rewrites, kept, strict=True)] == [
+        [*first[:n], 0] for n in kept
+    ]
 
 
 @pytest.mark.parametrize("weight", [0.0, 3.0])
 def test_steer_takes_the_best_proposal_that_repeats_no_trigram(weight):
     logits = [1.0, 0.7, 0.4, 0.1, -9.0]
-    method = Steer(plain_attempts=0, steered_attempts=1, branching=4, proposals=4, policy_weight=weight)
-    [tokens] = decoding.decode(Models(Toy(lambda tokens: logits), Toy()), method, [[1]], 20).values()
+    method = Steer(
+        plain_attempts=0, steered_attempts=1, branching=4, proposals=4, policy_weight=weight
+    )
+    [tokens] = decoding.decode(
+        decoding.roles(Toy(lambda tokens: logits), Toy()), method, [[1]], 20
+    ).values()
     expected = []
     for _ in range(20):
         trigrams = [expected[start : start + 3] for start in range(len(expected) - 2)]
-        allowed = [token for token in range(4) if [*expected[-2:], token] not in trigrams] or range(4)
-        expected.append(max(allowed, key=lambda a: np.sin(0.11 * fold([1, *expected, a])) + weight * logits[a]))
+        allowed = [token for token in range(4) if [*expected[-2:], token] not in trigrams] or range(
+            4
+        )
+        expected.append(
+            max(allowed, key=lambda a: np.sin(0.11 * fold([1, *expected, a])) + weight * logits[a])
+        )
     assert tokens == expected
 
 
 def test_a_banned_token_is_never_sampled():
     found = decoding.decode(
-        Models(Toy(lambda tokens: [9.0, 0.0, 0.0]), banned=[0]), Sample(), [[1]], 8, stop=[0], samples=20
+        decoding.roles(Toy(lambda tokens: [9.0, 0.0, 0.0])),
+        Sample(),
+        [[1]],
+        8,
+        stop=[0],
+        samples=20,
+        banned=frozenset([0]),
     )
     assert all(len(tokens) == 8 and 0 not in tokens for tokens in found.values())
 
@@ -176,13 +224,19 @@ def test_a_banned_token_is_never_sampled():
 def test_contrastive_decoding_equals_a_plain_version(settings, kind, prompts, stop):
     (expert, policy), (amateur, weak) = pair(kind), pair("gpt2", 1)
     weak.last_token_only = settings.amateur_context == "last-token"
-    for (number, _), tokens in decoding.decode(Models(policy, amateur=weak), settings, prompts, 5, stop).items():
-        assert tokens == plain.contrastive_decoding(expert, amateur, prompts[number], 5, stop, settings)
+    for (number, _), tokens in decoding.decode(
+        decoding.roles(policy, amateur=weak), settings, prompts, 5, stop
+    ).items():
+        assert tokens == plain.contrastive_decoding(
+            expert, amateur, prompts[number], 5, stop, settings
+        )
 
 
 @given(
     settings=st.builds(
-        ContrastiveSearch, branching=st.integers(1, 5), penalty_alpha=st.sampled_from([0.0, 0.3, 0.6, 0.9])
+        ContrastiveSearch,
+        branching=st.integers(1, 5),
+        penalty_alpha=st.sampled_from([0.0, 0.3, 0.6, 0.9]),
     ),
     kind=st.sampled_from(["gpt2", "llama"]),
     prompts=PROMPTS,
@@ -190,14 +244,23 @@ def test_contrastive_decoding_equals_a_plain_version(settings, kind, prompts, st
 )
 def test_contrastive_search_equals_a_plain_version(settings, kind, prompts, stop):
     model, network = pair(kind)
-    for (number, _), tokens in decoding.decode(Models(network), settings, prompts, 5, stop).items():
+    for (number, _), tokens in decoding.decode(
+        decoding.roles(network), settings, prompts, 5, stop
+    ).items():
         assert tokens == plain.contrastive_search(model, prompts[number], 5, stop, settings)
 
 
 def contrast(expert, amateur, samples=1, **settings):
     networks = [Toy(lambda tokens, each=each: list(map(log, each))) for each in (expert, amateur)]
     method = ContrastiveDecoding(amateur_temperature=1, **settings)
-    return decoding.decode(Models(networks[0], amateur=networks[1]), method, [[0]], 1, samples=samples, batch_size=samples)
+    return decoding.decode(
+        decoding.roles(networks[0], amateur=networks[1]),
+        method,
+        [[0]],
+        1,
+        samples=samples,
+        batch_size=samples,
+    )
 
 
 def test_the_mask_fixes_a_false_positive():
@@ -215,7 +278,9 @@ def test_the_mask_fixes_a_false_negative():
 
 
 def test_contrastive_sampling_is_in_proportion_to_the_ratios():
-    found = contrast([0.4, 0.4, 0.199, 1e-3], [0.4, 0.2, 0.399999, 1e-6], samples=5000, do_sample=True)
+    found = contrast(
+        [0.4, 0.4, 0.199, 1e-3], [0.4, 0.2, 0.399999, 1e-6], samples=5000, do_sample=True
+    )
     assert shares(found, 4) == pytest.approx([1 / 3.5, 2 / 3.5, 0.5 / 3.5, 0], abs=0.02)
 
 
@@ -223,7 +288,12 @@ def test_contrastive_sampling_is_in_proportion_to_the_ratios():
 def test_guided_tilts_the_likeliest_tokens_by_their_advantages(strength):
     policy, critic = Toy(lambda tokens: [log(0.5), log(0.3), log(0.15), log(0.05)]), Toy()
     found = decoding.decode(
-        Models(policy, critic), Guided(branching=3, strength=strength), [[2]], 1, samples=6000, batch_size=6000
+        decoding.roles(policy, critic),
+        Guided(branching=3, strength=strength),
+        [[2]],
+        1,
+        samples=6000,
+        batch_size=6000,
     )
     values = torch.tensor([np.sin(0.11 * fold([2, token])) for token in range(3)])
     expected = (strength * values + torch.tensor([0.5, 0.3, 0.15]).log()).softmax(0)

@@ -13,7 +13,10 @@ from tests.support.paths import FIXTURES
 
 
 def spaces(completions):
-    return [text.count(" ") + text.count(".") + text.count(",") + text.count(":") for text in completions]
+    return [
+        text.count(" ") + text.count(".") + text.count(",") + text.count(":")
+        for text in completions
+    ]
 
 
 REWARD = {tiny.vowels: 1, spaces: -0.5}
@@ -21,11 +24,24 @@ REWARD = {tiny.vowels: 1, spaces: -0.5}
 
 @pytest.fixture(scope="module")
 def fitted(assets, tmp_path_factory):
-    settings = {"steps": 1, "critic_steps": 50, "episodes_per_step": 64, "batch_size": 64, "samples_per_prompt": 4}
+    settings = {
+        "steps": 1,
+        "critic_steps": 50,
+        "episodes_per_step": 64,
+        "batch_size": 64,
+        "samples_per_prompt": 4,
+    }
     rates = {"head_learning_rate": 1e-2, "critic_learning_rate": 5e-3, "lr_schedule": "linear"}
     folder = tmp_path_factory.mktemp("fitted")
     return valuetree.train_ppo(
-        assets.llama, tiny.PROMPTS, REWARD, folder, max_new_tokens=3, ban_eos=True, **settings, **rates
+        assets.llama,
+        tiny.PROMPTS,
+        REWARD,
+        folder,
+        max_new_tokens=3,
+        ban_eos=True,
+        **settings,
+        **rates,
     )
 
 
@@ -34,7 +50,11 @@ def test_guidance_follows_the_part_that_the_mix_asks_for(fitted):
         texts = valuetree.Decoder(fitted).generate(tiny.PROMPTS, "guided", samples=30, **settings)
         return sum(tiny.vowels(texts)), sum(spaces(texts))
 
-    free, first, second = counts(strength=0), counts(strength=10, mix="1,0"), counts(strength=10, mix=[0, 1])
+    free, first, second = (
+        counts(strength=0),
+        counts(strength=10, mix="1,0"),
+        counts(strength=10, mix=[0, 1]),
+    )
     assert first[0] > 1.5 * max(free[0], second[0])
     assert second[1] < 0.5 * free[1]
     assert counts(mix=(1, 0.5)) == counts()
@@ -42,11 +62,26 @@ def test_guidance_follows_the_part_that_the_mix_asks_for(fitted):
         counts(mix="1,1,1")
 
 
-def test_guided_costs_one_critic_position_a_token_and_steers_another_model(fitted, assets, cli, tmp_path):
-    decode = ["decode", "--model", assets.gpt2, "--critic", fitted, "--prompts", assets.prompts, "--method", "guided"]
+def test_guided_costs_one_critic_position_a_token_and_steers_another_model(
+    fitted, assets, cli, tmp_path
+):
+    decode = [
+        "decode",
+        "--model",
+        assets.gpt2,
+        "--critic",
+        fitted,
+        "--prompts",
+        assets.prompts,
+        "--method",
+        "guided",
+    ]
     decode += ["--ban_eos", "--max_new_tokens", 3, "--output", tmp_path / "out.jsonl"]
     cli(*decode, "--mix", "1,0")
-    assert json.loads((tmp_path / "out.jsonl.meta.json").read_text())["rows"] == {"policy": 14, "critic": 14}
+    assert json.loads((tmp_path / "out.jsonl.meta.json").read_text())["rows"] == {
+        "policy": 14,
+        "critic": 14,
+    }
     assert "different mix" in cli.fails(*decode)
     assert "ignores --mix" in cli.fails(
         "decode", "--checkpoint", fitted, "--prompt", "a", "--method", "sample", "--mix", "1,0"
@@ -55,7 +90,9 @@ def test_guided_costs_one_critic_position_a_token_and_steers_another_model(fitte
 
 def test_mix_changes_the_values_that_search_sees(fitted):
     def root_value(mix):
-        return valuetree.Decoder(fitted).decode(["we saw"], "mcts", trees=1, mix=mix)[0]["trees"][0]["value"]
+        return valuetree.Decoder(fitted).decode(["we saw"], "mcts", trees=1, mix=mix)[0]["trees"][
+            0
+        ]["value"]
 
     first, second = root_value("1,0"), root_value("0,1")
     assert abs(first - second) > 1e-3
@@ -70,13 +107,20 @@ def test_run_leaves_out_a_guided_row_on_a_format_1_critic(assets, cli, tmp_path,
     config = {
         "reward": f"classifier:{assets.classifier}:positive",
         "prompts": str(assets.prompts),
-        "train": {"model": str(assets.gpt2), "steps": 1, "episodes_per_step": 4, "calibration_episodes": 4},
+        "train": {
+            "model": str(assets.gpt2),
+            "steps": 1,
+            "episodes_per_step": 4,
+            "calibration_episodes": 4,
+        },
         "compare": {"metrics": ["reward"], "limit": 2, "methods": rows},
     }
     Path("my.yaml").write_text(json.dumps(config))
     done = cli("run", "--config", "my.yaml", "--output_dir", "out")
     assert "the row guided is left out" in done.err
-    assert [row["name"] for row in json.loads(Path("out/results/results.json").read_text())["results"]] == ["new"]
+    assert [
+        row["name"] for row in json.loads(Path("out/results/results.json").read_text())["results"]
+    ] == ["new"]
 
 
 def test_a_format_1_critic_is_told_how_to_get_an_all_token_head(cli, tmp_path, monkeypatch):
@@ -84,7 +128,17 @@ def test_a_format_1_critic_is_told_how_to_get_an_all_token_head(cli, tmp_path, m
     decode = ["decode", "--checkpoint", "run", "--prompt", "a", "--method", "guided"]
     assert "valuetree fit-critic --checkpoint" in cli.fails(*decode)
     [function] = re.findall(r"def (\w+)", Path("reward.py").read_text())
-    compare = ["compare", "--checkpoint", "run", "--prompts", "prompts.txt", "--limit", 2, "--output_dir", "table"]
+    compare = [
+        "compare",
+        "--checkpoint",
+        "run",
+        "--prompts",
+        "prompts.txt",
+        "--limit",
+        2,
+        "--output_dir",
+        "table",
+    ]
     compare += ["--reward", f"reward.py:{function}", "--metrics", "reward"]
     Path("only.yaml").write_text("compare: {methods: [{method: guided}]}")
     assert "valuetree fit-critic --checkpoint" in cli.fails(*compare, "--config", "only.yaml")

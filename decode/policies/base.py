@@ -1,0 +1,65 @@
+"""What the engine sees of a policy: anything that proposes next tokens."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from torch import Tensor
+
+from valuetree.decode.caches import Cache
+from valuetree.decode.prefix import Prefix
+from valuetree.decode.queries import Drawn, Options, OptionsQuery, SampleQuery
+
+PolicyAbility = Literal["options", "logits"]
+
+
+class Distribution(NamedTuple):
+    """What a policy samples from after each of N prefixes, over K candidates."""
+
+    tokens: Tensor | None
+    """[N, K], or None where the candidates are the whole vocabulary."""
+    logits: Tensor
+    """[N, K], before the sampling settings apply."""
+    logits_before_proxy: Tensor
+
+
+class Policy(Protocol):
+    """A model that continues texts. Each call takes a batch, with a query for each prefix."""
+
+    @property
+    def abilities(self) -> frozenset[PolicyAbility]:
+        """What it can do besides sampling. A method that needs more is refused."""
+
+    @property
+    def caches(self) -> Mapping[str, Cache]:
+        """The networks that it runs here, by the names under which their cost is reported."""
+
+    @property
+    def base(self) -> "Policy":
+        """The policy that it wraps, or itself. Requests with one base share a batch."""
+
+    def read(self, prefixes: Sequence[Prefix]) -> None:
+        """Do at once the work that any query about these prefixes will need."""
+
+    def sample(
+        self, prefixes: Sequence[Prefix], queries: Sequence[SampleQuery], seeds: Sequence[int]
+    ) -> list[Drawn]:
+        """A next token for each prefix. A row's draw depends on its own seed alone."""
+
+    def distribution(self, prefixes: Sequence[Prefix], query: SampleQuery) -> Distribution:
+        """What `sample` draws from, for measuring KL."""
+
+    def options(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> list[Options]:
+        """Each prefix's likeliest next tokens. It needs the ability `options`."""
+
+
+class OpenPolicy(Policy, Protocol):
+    """A policy with the ability `logits`, which can look inside its model."""
+
+    def logits(self, prefixes: Sequence[Prefix], banned: frozenset[int]) -> Tensor:
+        """[prefixes, vocabulary], in fp32."""
+
+    def logits_of(self, prefixes: Sequence[Prefix], tokens: Tensor) -> Tensor:
+        """[prefixes, K]: the logits of K tokens for each prefix."""
+
+    def likeness(self, prefixes: Sequence[Prefix]) -> list[float]:
+        """The largest cosine between a last token's state and an earlier token's."""

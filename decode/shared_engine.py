@@ -1,0 +1,117 @@
+"""An engine that several threads may use, and the ways to read its events."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from valuetree.decode.engine import Engine
+from valuetree.decode.jobs import Decided, Event, Failed, Finished, Job
+from valuetree.decode.streaming import TextStream
+
+_REPORT_SECONDS = 0.5
+
+
+class SharedEngine:
+    """Callers submit jobs, and take turns to own the engine for a step.
+
+    The owner works on everybody's jobs, and posts each event to its caller. There is no thread in
+    the background, so a program with one thread runs its rewards, and gets its signals, there.
+    """
+
+    def __init__(self) -> None:
+        self.engine = Engine()
+        self._turn = threading.Condition()
+        self._owner: int | None = None
+        self._orders: deque[Callable[[], None]] = deque()
+        self._inboxes: dict[Job, deque[Event]] = {}
+
+    def finished(
+        self, jobs: Sequence[Job], advance: Callable[[float], None] | None = None
+    ) -> Iterator[Finished]:
+        """Samples as they finish, in no fixed order. `advance` hears of progress, in samples."""
+        done = 0
+        reported = 0.0
+        due = time.monotonic() + _REPORT_SECONDS
+
+        def report() -> None:
+            nonlocal reported, due
+            if advance and time.monotonic() > due:
+                progress = max(reported, done + self.engine.underway(jobs[0].settings))
+                advance(progress - reported)
+                reported = progress
+                due = time.monotonic() + _REPORT_SECONDS
+
+        for event in self.events(jobs, report):
+            if isinstance(event, Finished):
+                done += 1
+                yield event
+        if advance:
+            advance(done - reported)
+
+    def in_order(self, jobs: Sequence[Job]) -> list[Finished]:
+        """Every sample, by its job's number and then its own."""
+        return sorted(self.finished(jobs), key=lambda each: (each.job.number, each.sample))
+
+    def text(self, job: Job) -> Iterator[str]:
+        """The completion of a job that streams one sample, in pieces, as they are decided."""
+        stream = TextStream(job.task)
+        for event in self.events([job]):
+            piece = stream.piece(event.tokens, finished=isinstance(event, Finished))
+            if piece:
+                yield piece
+
+    def events(
+        self, jobs: Sequence[Job], before_step: Callable[[], None] = lambda: None
+    ) -> Iterator[Decided | Finished]:
+        """The jobs' events. A failure is raised, and whatever is left unread is aborted."""
+        if self._owner == threading.get_ident():  # A reward is decoding, in the middle of a step.
+            yield from SharedEngine().events(jobs)
+            return
+        inbox: deque[Event] = deque()
+        unfinished = {job: len(job.samples) for job in jobs if job.samples}
+        self._orders.append(partial(self._add, list(unfinished), inbox))
+        try:
+            while unfinished:
+                while not inbox:
+                    self._step_or_wait(inbox, before_step)
+                event = inbox.popleft()
+                if isinstance(event, Failed):
+                    raise event.error
+                if isinstance(event, Finished):
+                    unfinished[event.job] -= 1
+                    if not unfinished[event.job]:
+                        del unfinished[event.job]
+                yield event
+        finally:
+            # The collector may run this at any moment, so it only leaves an order.
+            self._orders.append(partial(self._remove, jobs, list(unfinished)))
+
+    def _add(self, jobs: Sequence[Job], inbox: deque[Event]) -> None:
+        for job in jobs:
+            self._inboxes[job] = inbox
+            self.engine.add(job)
+
+    def _remove(self, jobs: Sequence[Job], unfinished: Sequence[Job]) -> None:
+        self.engine.abort(*unfinished)
+        for job in jobs:
+            self._inboxes.pop(job, None)
+
+    def _step_or_wait(self, inbox: deque[Event], before_step: Callable[[], None]) -> None:
+        try:
+            with self._turn:
+                self._turn.wait_for(lambda: inbox or self._owner is None)
+                if inbox:
+                    return
+                self._owner = threading.get_ident()
+            while self._orders:
+                self._orders.popleft()()
+            before_step()
+            for event in self.engine.step():
+                self._inboxes[event.job].append(event)
+        finally:
+            with self._turn:
+                if self._owner == threading.get_ident():
+                    self._owner = None
+                    self._turn.notify_all()

@@ -1,0 +1,229 @@
+"""From settings and prompts to jobs that are ready to run, and from their samples to rows."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from typing import Any
+
+from valuetree import defaults
+from valuetree.config.needs import check_needs, check_size, no_token_head
+from valuetree.config.settings import GenerationSettings
+from valuetree.data.prompts import Prompt, as_chats
+from valuetree.decode.jobs import Finished, Job, JobSettings, Roles
+from valuetree.decode.methods.base import Method
+from valuetree.decode.methods.sample import Sample
+from valuetree.decode.prefix import Task
+from valuetree.decode.scoring import RewardScorer
+from valuetree.decode.tasks import end_tokens, reward_input, to_tasks
+from valuetree.errors import out_of_memory
+from valuetree.loader import stored_scale
+from valuetree.models.structure import digest
+from valuetree.rewards.weighted_sum import Scale
+from valuetree.runtime.console import progress, say
+from valuetree.runtime.processes import World
+from valuetree.session import Session
+
+Row = dict[str, Any]
+"""A sample, with the keys of a generations file."""
+
+_CALIBRATION_EPISODES = 64
+_MEMORY_REMEDY = "lower --batch_size or --kv_budget_gb"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One decoding, with every input checked and every default filled in."""
+
+    session: Session
+    generation: GenerationSettings
+    tasks: list[Task]
+    settings: JobSettings
+    fingerprints: dict[str, str]
+    """Of the weights and the reward that the method uses."""
+
+    def rows(self, wanted: Iterable[tuple[int, Sequence[int]]], label: str) -> Iterator[Row]:
+        """Decode these samples of these prompts. Rows come as they finish."""
+        jobs = []
+        for index, samples in wanted:
+            recorded = 0 if index < self.generation.trees else None
+            jobs.append(Job(self.settings, index, self.tasks[index], samples, recorded))
+        total = sum(len(job.samples) for job in jobs)
+        with progress(label, total) as advance, out_of_memory(_MEMORY_REMEDY):
+            yield from map(self._row, self.session.engine.finished(jobs, advance))
+
+    def all_rows(self, world: World, label: str) -> list[Row]:
+        """Every row, in order, in every process."""
+        samples = range(self.generation.samples)
+        wanted = world.shard([(index, samples) for index in range(len(self.tasks))])
+        shards = world.each(lambda: list(self.rows(wanted, label)))
+        rows = [row for shard in shards for row in shard]
+        return sorted(rows, key=lambda row: (row["index"], row["sample"]))
+
+    def stream(self) -> Iterator[str]:
+        """The first prompt's first completion, in pieces, as the method decides them."""
+        with out_of_memory(_MEMORY_REMEDY):
+            yield from self.session.engine.text(Job(self.settings, 0, self.tasks[0], streams=True))
+
+    def _row(self, finished: Finished) -> Row:
+        task = finished.job.task
+        row: Row = {
+            "index": finished.job.number,
+            "sample": finished.sample,
+            "prompt": task.prompt.content,
+            "completion": task.completion(finished.tokens),
+            "token_ids": finished.tokens,
+        }
+        if task.prompt.reference is not None:
+            row["reference"] = task.prompt.reference
+        if task.prompt.columns:
+            row["columns"] = task.prompt.columns
+        if finished.trees:
+            row["trees"] = [self._spelt(tree) for tree in finished.trees]
+        if finished.divergence:
+            row["kl"], row["kl_is_bound"], row["kl_candidates"] = finished.divergence
+        return row
+
+    def _spelt(self, tree: dict[str, Any]) -> dict[str, Any]:
+        rounded = {key: round(value, 5) for key, value in tree.items() if key != "children"}
+        text = self.session.loader.tokenization.spell(tree["token"])
+        children = [self._spelt(child) for child in tree.get("children", [])]
+        return rounded | {"text": text, "children": children}
+
+
+def plan_decoding(
+    session: Session, prompts: Sequence[Prompt], method: Method, generation: GenerationSettings
+) -> Plan:
+    """Load what the method needs, and refuse whatever cannot run, before any work."""
+    loader = session.loader
+    check_size(len(prompts), generation.samples)
+    check_needs(loader.settings, method, loader.checkpoint, loader.proxy_checkpoint, loader.given)
+    with session.lock:
+        generation = defaults.generation_defaults(generation, loader)
+        defaults.warn_of_length(generation, loader)
+        method = defaults.method_defaults(method, loader)
+        mix = defaults.mix_for(method, generation, loader) if "critic" in method.needs() else None
+        generation = generation.model_copy(update={"mix": mix})
+        roles = _roles(session, method, generation)
+        readers = _readers(session, method)
+        tasks = _tasks(session, prompts, generation, readers, method)
+        kl_coef, gamma = defaults.kl_price_and_discount(method, mix, loader)
+        settings = JobSettings(
+            method,
+            roles,
+            seed=generation.seed,
+            banned=_banned(session, tasks, generation, readers),
+            mix=mix,
+            kl_coef=kl_coef,
+            gamma=gamma,
+            measures_kl=generation.kl,
+            batch_size=generation.batch_size,
+            kv_budget_gb=generation.kv_budget_gb,
+        )
+        fingerprints = {role: session.fingerprint(role, name) for role, name in readers.items()}
+        if "token head" in method.needs() and loader.critic.token_head:
+            fingerprints["token head"] = digest(loader.critic.token_head)
+        if "reward" in method.needs():
+            settings = _with_reward(session, settings, tasks)
+            fingerprints["reward"] = f"{loader.reward.name} {loader.reward.fingerprint}"
+    return Plan(session, generation, tasks, settings, fingerprints)
+
+
+def _roles(session: Session, method: Method, generation: GenerationSettings) -> Roles:
+    needs = method.needs()
+    roles = Roles(session.policy(generation.proxy_strength or 0.0))
+    if "critic" in needs:
+        critic = session.critic()
+        if "token head" in needs - critic.abilities:
+            raise no_token_head(session.loader.critic_checkpoint)
+        roles = replace(roles, critic=critic)
+    if "reference" in needs:
+        roles = replace(roles, reference=session.local_policy("reference"))
+    if "amateur" in needs:
+        name = getattr(method, "amateur", None)
+        amateur = session.local_policy("amateur", name, _amateur_skips_the_prompt(method))
+        roles = replace(roles, amateur=amateur)
+    if generation.kl and session.loader.is_trained:
+        roles = replace(roles, untrained=session.local_policy("untrained"))
+    return roles
+
+
+def _amateur_skips_the_prompt(method: Method) -> bool:
+    return getattr(method, "amateur_context", None) == "last-token"
+
+
+def _readers(session: Session, method: Method) -> dict[str, str | None]:
+    """The roles whose models read the text, each with its name if it is the amateur."""
+    roles = ["policy", *sorted(method.needs() & {"critic", "reference", "amateur"})]
+    if not session.loader.checkpoint and "reference" in roles:
+        roles.remove("reference")  # That is the policy itself.
+    if session.loader.settings.proxy:
+        roles += ["proxy", "proxy reference"]
+    return {role: getattr(method, role, None) if role == "amateur" else None for role in roles}
+
+
+def _tasks(
+    session: Session,
+    prompts: Sequence[Prompt],
+    generation: GenerationSettings,
+    readers: dict[str, str | None],
+    method: Method,
+) -> list[Task]:
+    tokenization = session.loader.tokenization
+    if generation.prompt_tokens:
+        prompts = tokenization.split(prompts, generation.prompt_tokens)
+    window = min(
+        session.window(role, name=name)
+        for role, name in readers.items()
+        if not (role == "amateur" and _amateur_skips_the_prompt(method))
+    )
+    assert generation.max_new_tokens is not None, "the defaults have been filled in"
+    chats = as_chats(prompts, generation)
+    return to_tasks(chats, tokenization, generation.max_new_tokens, generation, window)
+
+
+def _banned(
+    session: Session,
+    tasks: Sequence[Task],
+    generation: GenerationSettings,
+    readers: dict[str, str | None],
+) -> frozenset[int]:
+    """A larger model may pad its vocabulary with rows that a smaller one could not read."""
+    readable = min(session.vocabulary(role, name) for role, name in readers.items())
+    padding = range(readable, session.vocabulary("policy"))
+    return frozenset([*padding, *(end_tokens(tasks) if generation.ban_eos else ())])
+
+
+def _with_reward(session: Session, settings: JobSettings, tasks: Sequence[Task]) -> JobSettings:
+    loader = session.loader
+    needs = settings.method.needs()
+    parts = len(loader.reward.parts)
+    scale = None
+    if "scale" in needs or ("ranking" in needs and parts > 1):
+        # Beside a critic, the reward must be on that critic's scale, which may be another run's.
+        critic = loader.critic_checkpoint if "critic" in needs else None
+        run = critic or loader.checkpoint or loader.proxy_checkpoint
+        scale = stored_scale(run, loader.reward) or _calibrate(session, settings, tasks)
+    mix = settings.mix if len(settings.mix or ()) == parts else None
+    scorer = RewardScorer(loader.reward, scale, mix)
+    values = scorer.normalised if "scale" in needs else scorer.raw
+    return replace(settings, roles=replace(settings.roles, reward=values, ranking=scorer.ranks))
+
+
+def _calibrate(session: Session, settings: JobSettings, tasks: Sequence[Task]) -> Scale:
+    """A reward that no training has calibrated is calibrated here, under the untrained model."""
+    say(f"calibrating the reward on {_CALIBRATION_EPISODES} samples")
+    sampling = replace(
+        settings,
+        method=Sample(),
+        roles=Roles(session.local_policy("reference")),
+        seed=f"{settings.seed}/calibration",
+        measures_kl=False,
+    )
+    episodes = islice(cycle(tasks), _CALIBRATION_EPISODES)
+    jobs = [Job(sampling, number, task) for number, task in enumerate(episodes)]
+    with out_of_memory(_MEMORY_REMEDY):
+        finished = session.engine.in_order(jobs)
+    reward = session.loader.reward
+    return Scale.fit(
+        reward, reward([reward_input(each.job.task, each.tokens) for each in finished])
+    )
