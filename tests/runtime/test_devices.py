@@ -15,7 +15,6 @@ import valuetree
 from tests.support import tiny
 from valuetree.models.loading import load_model
 from valuetree.runtime.settings import Runtime
-from valuetree.runtime.tracking import choose_mode
 from valuetree.storage.checkpoints import open_checkpoint
 
 
@@ -110,12 +109,3 @@ def test_a_cached_model_opens_offline_at_the_revision_that_was_trained(
     settings = tiny.QUICK | {"learning_rate": 0, "revision": "v1"}
     run = valuetree.train_ppo("team/gated", tiny.PROMPTS, tiny.vowels, tmp_path / "run", **settings)
     assert texts(run) == texts(open_checkpoint(run).policy) == texts(assets.gpt2)
-
-
-@pytest.mark.parametrize("mode", ["offline", "disabled"])
-def test_the_users_own_wandb_mode_is_kept(tmp_path, monkeypatch, mode):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("WANDB_MODE")
-    monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path))
-    subprocess.run([sys.executable, "-m", "wandb", mode], check=True, capture_output=True)
-    assert choose_mode() == (mode, "wandb's settings say so")

@@ -1,5 +1,8 @@
 """Whether wandb is found to be logged in. No test here opens a connection."""
 
+import subprocess
+import sys
+
 import pytest
 import wandb
 from wandb.sdk.lib import wbauth
@@ -43,3 +46,12 @@ def test_a_malformed_key_stops_nothing(asked, monkeypatch):
     mode, reason = tracking.choose_mode()
     assert (mode, asked) == ("offline", [])
     assert "WANDB_API_KEY" in reason
+
+
+@pytest.mark.parametrize("mode", ["offline", "disabled"])
+def test_the_users_own_wandb_mode_is_kept(tmp_path, monkeypatch, mode):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path))
+    subprocess.run([sys.executable, "-m", "wandb", mode], check=True, capture_output=True)
+    assert tracking.choose_mode() == (mode, "wandb's settings say so")

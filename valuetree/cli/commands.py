@@ -21,7 +21,6 @@ from valuetree.commands import (
     train,
 )
 from valuetree.config.evaluate import EvaluateSettings
-from valuetree.config.export import ExportSettings
 from valuetree.config.prompts import PromptsSettings
 from valuetree.config.run import RunSettings
 from valuetree.config.settings import CompareSettings, DecodeSettings
@@ -101,7 +100,9 @@ COMMANDS = {
         common="metrics reward judge format json",
         add_arguments=_evaluate_arguments,
     ),
-    "export": Command(export, [ExportSettings], common="checkpoint output_dir merge push_to_hub"),
+    "export": Command(
+        export, [export.ExportSettings], common="checkpoint output_dir merge push_to_hub"
+    ),
     "fit-critic": Command(
         fit_critic,
         [CriticSettings],

@@ -1,24 +1,269 @@
-"""`valuetree export`."""
+"""`valuetree export`: a checkpoint as a folder that needs nothing else of this machine."""
 
+import posixpath
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from valuetree.commands import Values
-from valuetree.config.export import ExportSettings
-from valuetree.storage.checkpoints import open_checkpoint
-from valuetree.workflows.preflight import check_export_folder
+from valuetree.errors import ValuetreeError
+from valuetree.report.card import model_card
+from valuetree.report.card_examples import Example
+from valuetree.rewards.reward import without_folders
+from valuetree.rewards.specs import shareable
+from valuetree.runtime import files
+from valuetree.runtime.console import say, warn
+from valuetree.runtime.settings import Runtime, show_settings
+from valuetree.storage import exports, hub
+from valuetree.storage.checkpoints import Checkpoint, open_checkpoint
+from valuetree.storage.manifest import FORMAT_VERSION, Manifest
+
+_MODEL_KEYS = ("base_model", "reference_model", "critic_base_model")
+# The first two hold text for the model, which may look like a path.
+_KEPT_AS_THEY_ARE = ("turn", "chat", *_MODEL_KEYS)
+_RUNS_NEARBY = ("checkpoints/step-*", "*/checkpoints/step-*", "*/*/checkpoints/step-*")
 
 
-def check(config: Values, flags: Values) -> tuple[Values, Values]:
-    return config, flags
+class ExportSettings(Runtime):
+    """Write a folder that stands alone, with the policy, the critic and a model card."""
+
+    checkpoint: str
+    """A run directory, or one of its checkpoints, such as RUN/best."""
+    output_dir: str
+    """The folder to write. Other commands open it with --checkpoint."""
+    merge: bool = False
+    """Merge the adapters into whole models, which transformers loads without peft."""
+    push_to_hub: str | None = None
+    """Also upload the export to this repository, such as YOU/NAME."""
+    public: bool = False
+    """Make the repository public, if it is new. By default it is private."""
+    overwrite: bool = False
+    """Replace an earlier export instead of refusing."""
 
 
-def run(checked: tuple[Values, Values]) -> None:
-    config, flags = checked
+class Export(NamedTuple):
+    """What to export, and the resolved folder that it goes to."""
+
+    settings: ExportSettings
+    checkpoint: Checkpoint
+    folder: Path
+
+
+def check(config: Values, flags: Values) -> Export:
+    """Open the checkpoint, and make sure that its models exist and that the folder is free."""
     settings = ExportSettings.parse(flags)
     checkpoint = open_checkpoint(settings.checkpoint)
-    check_export_folder(settings, checkpoint)
+    for model in _local_models(checkpoint):
+        if not model.is_dir():
+            raise ValuetreeError(
+                f"the run needs the model folder {model}, which does not exist: "
+                "put it back, or link to it from there"
+            )
+    given = Path(settings.output_dir).expanduser()
+    folder = given.resolve()
+    if checkpoint.path.resolve().is_relative_to(folder):
+        raise ValuetreeError(f"{given} holds the checkpoint itself: choose another --output_dir")
+    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
+        if not exports.is_local_export(folder):
+            raise ValuetreeError(
+                f"{given} exists and is not an export: choose another --output_dir"
+            )
+        files.refuse_existing([given], settings.overwrite)
+    return Export(settings, checkpoint, folder)
 
-    from valuetree.workflows.exporting import export
 
-    export(settings, checkpoint)
+def run(export: Export) -> None:
+    """Write the export beside its folder, move it in once it is whole, and push it if asked."""
+    settings, _, folder = export
+    show_settings(settings)
+    staging = folder.with_name(f".{folder.name}.writing")
+    with files.locked(folder.with_name(f".{folder.name}.lock"), folder):
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            _write(export, staging)
+            _refuse_to_change_a_run(export, staging)
+            exports.install(staging, folder)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        say(f"wrote {settings.output_dir}")
+        if settings.push_to_hub:
+            names = exports.exported_files(folder)
+            hub.push(folder, names, settings.push_to_hub, settings.public, settings.overwrite)
+            say(f"pushed {settings.push_to_hub}")
 
 
+def _local_models(checkpoint: Checkpoint) -> list[Path]:
+    """The folders that a checkpoint needs. Its other models are on the hub."""
+    paths = [Path(checkpoint.resolve(name)) for name in checkpoint.manifest.models]
+    return [path for path in paths if path.is_absolute()]
+
+
+def _runs_nearby(export: Export) -> Iterator[Checkpoint]:
+    """A model's folder does not know what was trained from it, so look where runs usually are."""
+    for place in {Path.cwd(), export.folder.parent, export.checkpoint.run.parent}:
+        for pattern in _RUNS_NEARBY:
+            for path in place.glob(pattern):
+                with suppress(ValuetreeError, OSError):
+                    yield open_checkpoint(path)
+
+
+def _refuse_to_change_a_run(export: Export, staging: Path) -> None:
+    """A run of format 1 or 2 holds no copy of an export that it was trained from."""
+    if not exports.is_local_export(export.folder):
+        return
+    for checkpoint in [export.checkpoint, *_runs_nearby(export)]:
+        for model in map(Path.resolve, _local_models(checkpoint)):
+            if not model.is_relative_to(export.folder):
+                continue
+            if not exports.has_same_weights(model, staging / model.relative_to(export.folder)):
+                raise ValuetreeError(
+                    f"the run {checkpoint.run} was trained from {model}, and needs the weights "
+                    "that this export would replace: choose another --output_dir"
+                )
+
+
+def _write(export: Export, staging: Path) -> None:
+    settings, checkpoint, _ = export
+    manifest = _shareable_manifest(checkpoint)
+    _copy_tokenizer(checkpoint, staging)
+    _copy_local_models(checkpoint, manifest, staging)
+    if settings.merge:
+        _write_merged(export, staging)
+        manifest.load_in_4bit = False
+    else:
+        _copy_model(checkpoint.path / "critic", staging / "critic")
+        if checkpoint.stored_policy:
+            _copy_model(checkpoint.stored_policy, staging)
+    _copy_processor(checkpoint, staging)
+    example = _prepare_for_transformers(export, Checkpoint(staging, manifest))
+    exports.forget_local_paths(staging)
+    _point_adapters_at_their_bases(manifest, staging)
+    manifest.files = {name: (staging / name).stat().st_size for name in exports.files_in(staging)}
+    files.write_json(staging / exports.MANIFEST, manifest.model_dump())
+    files.write_atomically(staging / exports.CARD, [model_card(checkpoint, example)])
+
+
+def _shareable_manifest(checkpoint: Checkpoint) -> Manifest:
+    """The whole manifest, less the folders in it. The models' names are dealt with apart."""
+
+    def shared(key: str, value: Any) -> Any:
+        if key in _KEPT_AS_THEY_ARE:
+            return value
+        if isinstance(value, dict):
+            return {name: shared(name, each) for name, each in value.items()}
+        if isinstance(value, list):
+            return [shared(key, each) for each in value]
+        if key == "name":  # A part of the reward must keep the name that the reward has for it.
+            return without_folders(value)
+        return files.without_local_folders(value) if isinstance(value, str) else value
+
+    manifest = checkpoint.manifest
+    reward, terms = shareable(manifest.reward, manifest.reward_terms)
+    stored = shared("", manifest.model_dump()) | {"reward": reward, "reward_terms": terms}
+    return Manifest.model_validate(stored | {"exported": True, "format_version": FORMAT_VERSION})
+
+
+def _copy_model(source: Path, target: Path) -> None:
+    exports.copy_files(source, exports.model_files(source), target)
+
+
+def _copy_tokenizer(checkpoint: Checkpoint, staging: Path) -> None:
+    """With all that the run saved for it, since a rare tokenizer has files of its own kinds."""
+    source = Path(checkpoint.tokenizer)
+    listed = [name for name in checkpoint.manifest.files if name.startswith("tokenizer/")]
+    saved = {name.removeprefix("tokenizer/") for name in listed if ".." not in name}
+    exports.copy_files(source, exports.tokenizer_files(source) | saved, staging)
+
+
+def _copy_local_models(checkpoint: Checkpoint, manifest: Manifest, staging: Path) -> None:
+    """Even a merged export needs them: --kl_term, --untrained and --proxy read the reference."""
+    copies: dict[Path, str] = {}
+    for key in _MODEL_KEYS:
+        source = Path(checkpoint.resolve(getattr(manifest, key) or ""))
+        if source.is_absolute():
+            if source not in copies:
+                copies[source] = f"./{key.removesuffix('_model')}"
+                _copy_model(source, staging / copies[source])
+            setattr(manifest, key, copies[source])
+
+
+def _write_merged(export: Export, staging: Path) -> None:
+    """In fp32 unless --dtype says otherwise: half precision would round much of an adapter away."""
+    from valuetree.models.exporting import save_merged_critic, save_merged_policy
+
+    settings, checkpoint, _ = export
+    if checkpoint.manifest.load_in_4bit:
+        warn(
+            "the adapters were trained on 4-bit weights and are merged into the whole ones, "
+            "so outputs differ a little"
+        )
+    dtype = "float32" if settings.dtype == "auto" else settings.dtype
+    runtime = Runtime(device="cpu", dtype=dtype, trust_remote_code=settings.trust_remote_code)
+    base = checkpoint.resolve(checkpoint.manifest.base_model)
+    critic = checkpoint.path / "critic"
+    save_merged_policy(checkpoint.policy, base, runtime, staging)
+    save_merged_critic(str(critic), checkpoint.critic_base, runtime, staging / "critic")
+    heads = [path.name for path in critic.glob("heads.safetensors")]
+    exports.copy_files(critic, heads, staging / "critic")
+    if checkpoint.manifest.exported:  # Its own end tokens are not its base model's.
+        own = [path.name for path in checkpoint.path.glob("generation_config.json")]
+        exports.copy_files(checkpoint.path, own, staging)
+
+
+def _copy_processor(checkpoint: Checkpoint, staging: Path) -> None:
+    """Servers open an image-and-text model with its processor, which training does not store."""
+    from valuetree.models.loading import find_file
+
+    base = checkpoint.resolve(checkpoint.manifest.base_model)
+    has_template = (staging / "chat_template.jinja").exists()
+    for name in exports.PROCESSOR_FILES:
+        # A processor would prefer this file to the template that the run used.
+        is_rival = name == "chat_template.json" and has_template
+        source = None if is_rival or (staging / name).exists() else find_file(base, name)
+        if source:
+            shutil.copyfile(source, staging / name)
+
+
+def _prepare_for_transformers(export: Export, staged: Checkpoint) -> Example:
+    """Write the generation config, and return what the card's example needs to know."""
+    from valuetree.models.exporting import PlainUse, StoredPolicy
+
+    settings, checkpoint, folder = export
+    turn = staged.manifest.turn
+    is_chat = bool(turn.system) if turn.chat is None else turn.chat
+    is_whole = (staged.path / "config.json").exists()
+    whole_model = staged.resolve("." if is_whole else staged.manifest.base_model)
+    try:
+        policy = StoredPolicy(whole_model, staged.path, settings)
+    except ValuetreeError as error:  # Adapters can be exported without their base at hand.
+        warn(f"the export has no generation config of its own: {error}")
+        use = PlainUse(is_chat=is_chat)
+    else:
+        is_chat = is_chat or policy.were_chats(_logged_prompts(checkpoint))
+        policy.save_generation_config(staged.path, is_chat, staged.manifest.ban_eos)
+        use = policy.plain_use(is_chat)
+    return Example(
+        name=settings.push_to_hub or folder.name,
+        export=staged,
+        is_on_hub=bool(settings.push_to_hub),
+        trust_remote_code=settings.trust_remote_code,
+        **use._asdict(),
+    )
+
+
+def _logged_prompts(checkpoint: Checkpoint) -> Iterator[str]:
+    for step in files.appended_lines(checkpoint.run / "metrics.jsonl"):
+        yield from (sample["prompt"] for sample in step.get("samples", []))
+
+
+def _point_adapters_at_their_bases(manifest: Manifest, staging: Path) -> None:
+    """A base that was copied in is named from the adapter's own folder, so the export can move."""
+    for path in staging.rglob("adapter_config.json"):
+        place = path.parent.relative_to(staging).as_posix()
+        base = (place == "critic" and manifest.critic_base_model) or manifest.base_model
+        if base.startswith("./") and place != ".":
+            base = posixpath.relpath(base, place)
+        name = base.partition("@")[0]
+        files.write_json(path, files.read_json(path) | {"base_model_name_or_path": name})

@@ -1,29 +1,35 @@
 """Exports on the Hugging Face hub."""
 
-import json
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from valuetree.errors import ValuetreeError, brief
+from valuetree.runtime.files import read_json
 
 
 def is_export(name: str) -> bool:
-    """Of OWNER/NAME[@REVISION]. What looks like a run of the user's own is never sought on the hub."""
+    """Whether OWNER/NAME[@REVISION] is an export. What looks like a local run is never sought."""
     repository, _, revision = name.partition("@")
     owner = repository.partition("/")[0]
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repository) or owner == "runs" or Path(owner).exists():
+    is_local = owner == "runs" or Path(owner).exists()
+    if is_local or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repository):
         return False
-    from huggingface_hub import hf_hub_download
-
     with suppress(Exception):  # Whatever it is, loading it as a model will say what is wrong.
-        manifest = Path(hf_hub_download(repository, "manifest.json", revision=revision or None))
-        return json.loads(manifest.read_bytes())["exported"] is True
+        return _manifest(repository, revision or None)["exported"] is True
     return False
 
 
+def _manifest(repository: str, revision: str | None = None) -> dict[str, Any]:
+    from huggingface_hub import hf_hub_download
+
+    return read_json(Path(hf_hub_download(repository, "manifest.json", revision=revision)))
+
+
 def download(name: str) -> Path:
+    """The cached folder of OWNER/NAME[@REVISION]."""
     from huggingface_hub import snapshot_download
 
     repository, _, revision = name.partition("@")
@@ -33,19 +39,28 @@ def download(name: str) -> Path:
         raise ValuetreeError(f"cannot download {name} ({brief(error)})") from error
 
 
-def push(folder: Path, repository: str, public: bool, overwrite: bool) -> None:
-    """One commit. With `overwrite` it also deletes an earlier export's files, which stay in the history."""
+def push(
+    folder: Path, names: Collection[str], repository: str, public: bool, overwrite: bool
+) -> None:
+    """Upload these files of a folder in one commit.
+
+    With `overwrite` it also deletes an earlier export's files, which stay in the history.
+    """
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-    api, files = HfApi(), {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    api = HfApi()
     try:
         repository = api.create_repo(repository, private=not public, exist_ok=True).repo_id
         there = set(api.list_repo_files(repository)) - {".gitattributes"}
-        if there and not (overwrite and is_export(repository)):
-            raise ValuetreeError(f"{repository} is not empty: choose another, or pass --overwrite if it is an export")
-        earlier = json.loads(Path(api.hf_hub_download(repository, "manifest.json")).read_bytes()) if there else {}
-        stale = (there & earlier.get("files", {}).keys()) - files.keys()
-        operations: list[Any] = [*map(CommitOperationAdd, files, files.values()), *map(CommitOperationDelete, stale)]
+        earlier = _manifest(repository) if overwrite and "manifest.json" in there else {}
+        if there and not earlier.get("exported"):
+            raise ValuetreeError(
+                f"{repository} is not empty: choose another, or pass --overwrite if it is an export"
+            )
+        stale = there.intersection(earlier.get("files", ())).difference(names)
+        additions = [CommitOperationAdd(name, folder / name) for name in names]
+        deletions = [CommitOperationDelete(name) for name in sorted(stale)]
+        operations = [*additions, *deletions]
         api.create_commit(repository, operations, commit_message="Export from valuetree")
     except ValuetreeError:
         raise
