@@ -1,1 +1,0 @@
-"""The commands' work, which joins the stages below."""
