@@ -151,7 +151,7 @@ def trade_offs(results: Sequence[Result], colours: Colours) -> list[Chart]:
         has_bounds = any(result.get("kl_is_bound") for result in results)
         label = "nats a completion" + (" (◀ is an upper bound)" if has_bounds else "")
         title = f"{words.capitalize()} against KL"
-        charts.append(_chart(title, label, words, traces, 340, colours, rangemode="tozero"))
+        charts.append(_chart(title, label, words, traces, 340, colours))
     for cost, label in _COSTS.items():
         traces = _curves(results, metric, methodcaller("get", cost))
         if traces:
