@@ -12,9 +12,8 @@ from torch import Tensor
 from valuetree.decode.backends.runner import Runner
 from valuetree.storage.manifest import CriticRecord
 from valuetree.train import losses
-from valuetree.train.policy import FrozenPolicy, TrainingPolicy
+from valuetree.train.policy import TrainingPolicy
 from valuetree.train.rollouts import Episode, Rollout, flatten, to_table, unflatten
-from valuetree.train.settings import CriticSettings
 from valuetree.train.stage import Sampling, Stage
 from valuetree.train.trainer import Trainer
 
@@ -37,9 +36,9 @@ class Objective:
         """[prefixes, parts], from the heads' outputs and their targets."""
         return losses.value_loss(values, targets)
 
-    def predictions(self, values: Tensor) -> Tensor:
-        """The heads' outputs [..., parts], on the scale of the targets."""
-        return values
+    def judged(self, values: Tensor, mix: Tensor) -> tuple[Tensor, Tensor]:
+        """The predictions and targets [B, T + 1] by which the heads' outputs are judged."""
+        return values @ mix, self.targets @ mix
 
 
 class CriticStage(Stage[Rollout]):
@@ -90,13 +89,6 @@ class CriticStage(Stage[Rollout]):
         return self._record(includes_kl=False, kl_coef=self.kl_coef, gamma=1.0)
 
 
-def critic_stages(trainer: Trainer, settings: CriticSettings) -> list[Stage]:
-    """The stages of `valuetree fit-critic`."""
-    steps = range(1, settings.steps + 1)
-    policy = FrozenPolicy(trainer)
-    return [CriticStage(trainer, policy, steps, trainer.inputs.kl_coef, settings.top_p)]
-
-
 def update_critic(
     trainer: Trainer, step: int, episodes: Sequence[Episode], objective: Objective
 ) -> tuple[Tensor, dict[str, Any]]:
@@ -125,7 +117,8 @@ def update_critic(
         embedded = F.embedding(tokens[:, None], embeddings)
         estimates = critic.token_head(hidden.detach()[rows], embedded)[:, 0]
         gains = (values[rows + 1] - values[rows]).detach()
-        token_loss = (losses.value_loss(estimates, gains) * weights[rows]).sum() / count
+        positions = sum(len(episode.tokens) + 1 for episode in minibatch)
+        token_loss = (losses.value_loss(estimates, gains) * importance).sum() / positions
 
         (value_loss + token_loss).backward()
         if epoch == 0:
@@ -134,8 +127,7 @@ def update_critic(
 
     groups = [critic.model, *critic.heads], [critic.token_head]
     figures = trainer.optimizer.run_epochs(step, episodes, backward, *groups)
-    values = objective.predictions(to_table(trainer.world.gather(seen))) @ critic.mix
-    returns = objective.targets @ critic.mix
+    values, returns = objective.judged(to_table(trainer.world.gather(seen)), critic.mix)
     return values, figures | _explained_variance(values, returns, episodes, objective.learnt)
 
 

@@ -30,7 +30,7 @@ def evaluate(stage: Stage) -> Evaluation:
     method = Sampling(trainer.settings.temperature).plain()
     episodes = trainer.play(trainer.held_out, stage.runner(), method, "eval")
     figures: dict[str, Any] = trainer.describe(episodes) | stage.policy.figures(episodes)
-    values = trainer.critic.values(episodes) @ trainer.critic.mix
+    values = stage.values(episodes) @ trainer.critic.mix
     returns = (trainer.scores(episodes) @ trainer.critic.mix)[:, None].expand_as(values)
     figures["explained_variance"] = losses.explained_variance(
         flatten(values, episodes, finished=True), flatten(returns, episodes, finished=True)

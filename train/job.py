@@ -65,7 +65,7 @@ def _sources(settings: FitSettings) -> list[str]:
         for name in (settings.policy_run, settings.critic_run)
         if name
     ]
-    names = [settings.model, *runs, *settings.prompts, settings.eval_prompts]
+    names = [settings.model, settings.proxy_for, *runs, *settings.prompts, settings.eval_prompts]
     return [name for name in names if name]
 
 

@@ -20,12 +20,11 @@ from valuetree.storage.checkpoints import (
 )
 from valuetree.train import held_out, resuming
 from valuetree.train.checkpointer import Checkpointer
-from valuetree.train.fit_critic import critic_stages
-from valuetree.train.ppo import ppo_stages
 from valuetree.train.rollouts import logged_samples
 from valuetree.train.run_directory import Row, RunDirectory
 from valuetree.train.settings import CriticSettings, FitSettings, PpoSettings
 from valuetree.train.stage import Stage
+from valuetree.train.stages import critic_stages, ppo_stages
 from valuetree.train.trainer import Trainer
 
 STAGES: dict[type[FitSettings], Callable[[Trainer, Any], list[Stage]]] = {
@@ -33,7 +32,7 @@ STAGES: dict[type[FitSettings], Callable[[Trainer, Any], list[Stage]]] = {
     CriticSettings: critic_stages,
 }
 """For each command's settings, the function that lists its stages."""
-_SHOWN = ("reward", "kl", "explained_variance", "eval/reward", "eval/goal_rate")
+_SHOWN = ("reward", "goal_rate", "kl", "explained_variance", "eval/reward", "eval/goal_rate")
 
 
 def train(trainer: Trainer) -> None:

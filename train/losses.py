@@ -93,3 +93,15 @@ def explained_variance(values: Tensor, targets: Tensor) -> float:
     variance = float(targets.var(correction=0))
     unexplained = float((targets - values).var(correction=0))
     return 1 - unexplained / variance if variance > 1e-12 else 0.0
+
+
+def against_siblings(scores: Tensor, siblings: int) -> Tensor:
+    """Each score [B] less the mean of the others of its prompt, which are next to it."""
+    by_prompt = scores.view(-1, siblings)
+    centred = by_prompt - by_prompt.mean(1, keepdim=True)
+    return centred.flatten() * siblings / (siblings - 1)
+
+
+def kl(logprobs: Tensor, others: Tensor) -> Tensor:
+    """KL(q, p) over the last dimension, from the log-probabilities of q and of p."""
+    return (logprobs.exp() * (logprobs - others)).sum(-1)

@@ -148,6 +148,8 @@ class Optimizer:
             if name.startswith(lacking):
                 continue
             weight.detach().copy_(placed_like(weight, state[name]))
+            if f"{name}/step" not in state:  # No stage has updated it yet.
+                continue
             self.adam.state[weight] = {
                 "exp_avg": placed_like(weight, state[f"{name}/exp_avg"]),
                 "exp_avg_sq": placed_like(weight, state[f"{name}/exp_avg_sq"]),

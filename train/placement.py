@@ -48,9 +48,13 @@ class Placement:
         learner = self._learner(self._model, "policy")
         return self._placed(learner, self._backend, pack=self.settings.lora)
 
-    def new_reference(self) -> Any:
-        """A copy of the starting model that stays as it is."""
-        return self._placed(twin(self._model), self._backend, pack=True)
+    def new_reference(self, model: Any = None) -> Any:
+        """A copy that stays as it is, of the starting model or of another of its kind."""
+        return self._placed(twin(model or self._model), self._backend, pack=True)
+
+    def frozen_runner(self, model: Any) -> Runner:
+        """A back end on a whole model of the starting model's kind."""
+        return self._backend.on(self._on_device(model))
 
     def new_critic(self, earlier: CriticModel | None) -> Any:
         """A copy that can learn of the starting model, or of an earlier critic's."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from valuetree.decode.backends.runner import Runner
 from valuetree.models.adapters import save_adapter
+from valuetree.models.output_rows import OutputRows
 from valuetree.models.structure import project
 from valuetree.runtime.batching import logit_slices
 from valuetree.storage.checkpoints import copy_model
@@ -37,7 +38,8 @@ class TrainablePolicy:
         self.trainer = trainer
         self.placement = trainer.placement
         self.model = self.placement.new_policy()
-        self.reference = self.placement.new_reference()
+        self.reference = self.placement.new_reference(trainer.inputs.reference)
+        self._output_rows = OutputRows(trainer.inputs.model)
         trainer.optimizer.add("policy", self.model, learning_rate)
 
     def runner(self) -> Runner:
@@ -45,7 +47,9 @@ class TrainablePolicy:
         return self.placement.runner(self.model)
 
     def figures(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """The KL from the reference, in nats a completion."""
+        """The KL from the reference, in nats a completion. A proxy writes no text of its own."""
+        if self.trainer.inputs.large:
+            return {}
         log_ratios = self.logprobs(episodes) - self.reference_logprobs(episodes)
         return {"kl": log_ratios.sum(1).mean().item()}
 
@@ -82,6 +86,16 @@ class TrainablePolicy:
         banned = torch.tensor(self.trainer.banned, dtype=torch.long, device=self.placement.device)
         logits.data.index_fill_(1, banned, -1e9)
         return logits
+
+    def logits_of(self, model: Any, batch: Sequence[Episode], candidates: Tensor) -> Tensor:
+        """[tokens, K]: the logits of K candidates for each of the batch's tokens."""
+        hidden, _ = self.states(model, batch)
+        candidates = candidates.to(hidden.device)
+        is_frozen = self.trainer.settings.lora and not self.placement.world.fsdp
+        if is_frozen and self._output_rows.usable:  # The whole vocabulary would double the work.
+            return self._output_rows.logits(hidden, candidates)
+        with self.placement.autocast():
+            return project(model, hidden).gather(1, candidates)
 
     @torch.no_grad()
     def _logprobs(self, model: Any, episodes: Sequence[Episode]) -> Tensor:

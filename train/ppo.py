@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from valuetree.runtime.batching import logit_slices
 from valuetree.storage.manifest import CriticRecord
 from valuetree.train import losses
-from valuetree.train.fit_critic import CriticStage, Objective, update_critic
+from valuetree.train.fit_critic import Objective, update_critic
 from valuetree.train.policy import TrainablePolicy
 from valuetree.train.rollouts import Episode, Rollout, flatten
 from valuetree.train.settings import PpoSettings
@@ -143,15 +143,6 @@ class PpoStage(Stage[PpoRollout]):
         """The discounted score, less the KL still to come."""
         settings = self.settings
         return self._record(includes_kl=True, kl_coef=settings.kl_coef, gamma=settings.gamma)
-
-
-def ppo_stages(trainer: Trainer, settings: PpoSettings) -> list[Stage]:
-    """The stages of `valuetree train`: PPO, and then any critic steps."""
-    ppo = PpoStage(trainer, settings)
-    if not settings.critic_steps:
-        return [ppo]
-    steps = range(settings.steps + 1, settings.last_step + 1)
-    return [ppo, CriticStage(trainer, ppo.policy, steps, settings.kl_coef)]
 
 
 def _table(rows: Sequence[Sequence[float]]) -> Tensor:

@@ -13,7 +13,7 @@ from valuetree.storage.manifest import Manifest
 from valuetree.train.settings import FREE_ON_RESUME, FitSettings
 from valuetree.train.trainer import Trainer
 
-_DIGESTS = ("prompts", "model", "critic")
+_DIGESTS = ("prompts", "model", "critic", "proxy_for")
 
 
 def identity(trainer: Trainer) -> dict[str, Any]:
@@ -22,9 +22,10 @@ def identity(trainer: Trainer) -> dict[str, Any]:
     undated = inputs.tokenization.undated
     prompts = [(undated(task.prompt, task.ids), task.prompt.columns) for task in trainer.tasks]
     named_critic = inputs.critic if trainer.settings.critic_run else None
-    left_out = {*FREE_ON_RESUME, "checkpoint"}
+    left_out = {*FREE_ON_RESUME, "checkpoint", "start_from"}
     settings = {key: value for key, value in trainer.settings.flat().items() if key not in left_out}
     return settings | {
+        "proxy_for": inputs.large_digest,
         "critic": digest(named_critic.model) if named_critic else None,
         "prompts": hashlib.sha256(repr(prompts).encode()).hexdigest()[:16],
         "model": digest(inputs.model),

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from valuetree.data.degeneracy import loops
 from valuetree.decode.backends.runner import BackendFactory
+from valuetree.decode.queries import Choice
 from valuetree.decode.tasks import reward_input
 from valuetree.rewards.reward import Reward, Score
 from valuetree.runtime.batching import sizes_for
@@ -36,6 +37,8 @@ class Episode:
     score: Score
     logprobs: list[float]
     """Of each token as the sampler saw it, if they were asked for."""
+    choices: Sequence[Choice] = ()
+    """How each steered token was drawn, where a stage's method notes that."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ def scored_episodes(sampled: Sequence[Sampled], siblings: int, reward: Reward) -
             completion=text.completion,
             score=score,
             logprobs=each.logprobs,
+            choices=each.choices,
         )
         for each, text, score in zip(sampled, texts, reward(texts), strict=True)
     ]

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from valuetree.decode.backends.runner import Runner
-from valuetree.decode.critics.local import LocalCritic
+from valuetree.decode.critics.base import Critic
 from valuetree.decode.jobs import Job, JobSettings, Roles
 from valuetree.decode.methods.base import Method
-from valuetree.decode.policies.local import LocalPolicy
+from valuetree.decode.policies.base import Policy
 from valuetree.decode.prefix import Task
+from valuetree.decode.queries import Choice
 from valuetree.decode.scheduler import BudgetError
 from valuetree.decode.shared_engine import SharedEngine
 from valuetree.errors import ValuetreeError
@@ -23,24 +23,31 @@ class Sampled(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
     """Of each token as the sampler saw it, if they were asked for."""
+    choices: Sequence[Choice]
 
 
 def sample_tasks(
     tasks: Sequence[tuple[int, Task]],
     method: Method,
-    policy: Runner,
-    critic: Runner | None = None,
+    policy: Policy,
+    critic: Critic | None = None,
     *,
     samples: int,
     seed: str,
     banned: Sequence[int],
     batch_size: int,
     keep_logprobs: bool,
+    keep_choices: bool,
 ) -> list[Sampled]:
     """`samples` completions of each numbered task, in order."""
-    roles = Roles(LocalPolicy(policy), LocalCritic(critic) if critic else None)
     settings = JobSettings(
-        method, roles, seed, frozenset(banned), keep_logprobs=keep_logprobs, batch_size=batch_size
+        method,
+        Roles(policy, critic),
+        seed,
+        frozenset(banned),
+        keep_logprobs=keep_logprobs,
+        measures_kl=keep_choices,
+        batch_size=batch_size,
     )
     jobs = [Job(settings, number, task, range(samples)) for number, task in tasks]
     try:
@@ -49,6 +56,8 @@ def sample_tasks(
         problem = str(error).rpartition(";")[0]
         raise ValuetreeError(f"{problem}; shorten it, or lower --max_new_tokens") from None
     return [
-        Sampled(each.job.number, each.sample, each.job.task, each.tokens, each.logprobs)
+        Sampled(
+            each.job.number, each.sample, each.job.task, each.tokens, each.logprobs, each.choices
+        )
         for each in finished
     ]

@@ -1,9 +1,11 @@
 """The settings of `valuetree train` and `valuetree fit-critic`."""
 
-from typing import Annotated, Literal, Self
+import json
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from valuetree.decode.methods.guided import Guided
 from valuetree.runtime.settings import (
     ChatSettings,
     Composed,
@@ -16,6 +18,11 @@ from valuetree.runtime.settings import (
     PromptSelection,
     Tokens,
 )
+
+
+class _StoredDefaults(Guided):
+    mix: list[NonNegative] | None = None
+    proxy_strength: NonNegative | None = None
 
 
 class FitSettings(Composed):
@@ -71,6 +78,14 @@ class FitSettings(Composed):
     """Critic steps sample among this many likeliest tokens, as steering does; 0 keeps all."""
     critic_strength: NonNegative = 0.0
     """Critic steps sample with `guided` at this strength, so that the critic meets its mistakes."""
+    critic_target: Literal["reward", "goal"] = "reward"
+    """What critic steps fit. With the chance of the goal, `guided` eases off once that is met."""
+    proxy_for: str | None = None
+    """A larger model with the same tokenizer. Episodes come from it, steered by the policy."""
+    proxy_strength: NonNegative = 1.5
+    """How hard the policy steers the --proxy_for model. The run keeps it as decoding's default."""
+    decode_defaults: dict[str, Any] | None = None
+    """Settings of `guided`, `mix` or `proxy_strength` for the run to keep as defaults, as JSON."""
     lr_schedule: Literal["constant", "linear"] = "constant"
     """linear lowers all learning rates towards 0 at the last step."""
     max_grad_norm: Positive = 1.0
@@ -90,6 +105,14 @@ class FitSettings(Composed):
     selection: PromptSelection = PromptSelection()
     chat: ChatSettings = ChatSettings()
     output: Output = Output()
+
+    @field_validator("decode_defaults", mode="before")
+    @classmethod
+    def _known_defaults(cls, value: Any) -> Any:
+        defaults = json.loads(value) if isinstance(value, str) else value
+        if isinstance(defaults, dict):
+            _StoredDefaults.parse(defaults)
+        return defaults
 
     @property
     def updates(self) -> int:
@@ -137,6 +160,8 @@ class FitSettings(Composed):
 class PpoSettings(FitSettings):
     """Train a policy and its critic with PPO."""
 
+    start_from: str | None = None
+    """A run whose policy and critic to go on from. KL is still measured from that run's start."""
     critic: str | None = None
     """A run whose critic to start from. It needs the same reward, and may be on a smaller model."""
     learning_rate: NonNegative = 3e-4
@@ -159,6 +184,22 @@ class PpoSettings(FitSettings):
         """Critic steps are numbered on from PPO's."""
         return self.steps + self.critic_steps
 
+    @model_validator(mode="after")
+    def _has_what_its_stages_need(self) -> Self:
+        if self.start_from and self.model:
+            raise ValueError("give either --start_from RUN or --model ID")
+        if self.proxy_for and (self.samples_per_prompt < 2 or not self.critic_steps):
+            raise ValueError(
+                "--proxy_for compares sibling episodes, and then fits the critic: it needs "
+                "--samples_per_prompt 2 or more, and --critic_steps"
+            )
+        return self
+
+    @property
+    def policy_run(self) -> str | None:
+        """The run that --start_from names."""
+        return self.start_from
+
     @property
     def critic_run(self) -> str | None:
         """The run that --critic names."""
@@ -167,8 +208,12 @@ class PpoSettings(FitSettings):
     @property
     def unused(self) -> list[str]:
         """PPO's own steps sample from the policy as it is."""
-        sampling = {"critic_top_k": self.critic_top_k, "critic_strength": self.critic_strength}
-        return [] if self.critic_steps else [name for name, value in sampling.items() if value]
+        changed = {
+            "critic_top_k": self.critic_top_k,
+            "critic_strength": self.critic_strength,
+            "critic_target": self.critic_target != "reward",
+        }
+        return [] if self.critic_steps else [name for name, value in changed.items() if value]
 
 
 class CriticSettings(FitSettings):
@@ -189,6 +234,7 @@ class CriticSettings(FitSettings):
 FREE_ON_RESUME = {
     *("output_dir", "resume", "overwrite", "wandb_project", "save_steps", "keep_checkpoints"),
     *("steps", "critic_steps", "eval_prompts", "eval_steps", "goal_threshold"),
+    "decode_defaults",
     *("batch_size", "gradient_checkpointing", "device", "backend", "trust_remote_code", "revision"),
     # The prompts themselves are compared in place of the rest.
     "prompts",

@@ -1,7 +1,10 @@
 """A stage: consecutive steps of a training that sample and learn in one way."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
+
+from torch import Tensor
 
 from valuetree.decode.backends.runner import Runner
 from valuetree.decode.methods.base import Method
@@ -10,7 +13,7 @@ from valuetree.decode.methods.sample import Sample
 from valuetree.storage.manifest import CriticRecord, Manifest
 from valuetree.train.optimization import Schedule
 from valuetree.train.policy import TrainingPolicy
-from valuetree.train.rollouts import Rollout
+from valuetree.train.rollouts import Episode, Rollout
 from valuetree.train.trainer import Trainer
 
 R = TypeVar("R", bound=Rollout)
@@ -79,6 +82,10 @@ class Stage(ABC, Generic[R]):
         """The policy to sample from. Every process must call this."""
         return self.policy.runner()
 
+    def values(self, episodes: Sequence[Episode]) -> Tensor:
+        """[episodes, tokens + 1, parts]: the critic's, on the reward's normalised scale."""
+        return self.trainer.critic.values(episodes)
+
     def calibrate(self) -> None:
         """Begin a training. The critic knows nothing yet, so it does not steer."""
         self.trainer.calibrate(self.runner(), self.sampling.plain())
@@ -94,6 +101,7 @@ class Stage(ABC, Generic[R]):
 
     def _record(self, includes_kl: bool, kl_coef: float, gamma: float) -> CriticRecord:
         settings = self.trainer.settings
+        defaults = {"proxy_strength": settings.proxy_strength} if settings.proxy_for else {}
         return CriticRecord(
             parts=list(self.trainer.scale.parts),
             includes_kl=includes_kl,
@@ -103,4 +111,5 @@ class Stage(ABC, Generic[R]):
             max_new_tokens=settings.max_new_tokens,
             ban_eos=settings.ban_eos,
             chat=settings.chat,
+            defaults=defaults | (settings.decode_defaults or {}),
         )

@@ -3,19 +3,23 @@
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import safe_open
 
+from valuetree.decode.backends.choose import verified
 from valuetree.errors import ValuetreeError
 from valuetree.models.adapters import merged
+from valuetree.models.structure import digest
 from valuetree.rewards.reward import without_folders
 from valuetree.rewards.weighted_sum import Scale, WeightedSum
 from valuetree.runtime.console import warn
 from valuetree.runtime.processes import World
 from valuetree.storage.checkpoints import COPY_MARK, TRAINER_STATE, Checkpoint, copy_model
 from valuetree.storage.runs import is_borrowed, lasting_name, located, new_copy, point_at_base
+from valuetree.train.trainer import TrainingInputs
 
 
 class Inheritance(NamedTuple):
@@ -43,6 +47,10 @@ def inherit(earlier: Checkpoint, reward: WeightedSum, is_named: bool) -> Inherit
             for old, new in zip(stored, parts, strict=True)
         ]
         return Inheritance(True, Scale(reweighted))
+    # `soft:` in place of `logit:` changes the scale, but not the chance of the goal.
+    is_goal = earlier.critic_record.target == "goal"
+    if is_goal and len(stored) == len(parts) and manifest.reward_signature == reward.signature:
+        return Inheritance(True)
     if is_named:
         raise ValuetreeError(
             f"--critic was fitted to another reward, or another version of it: {manifest.reward}"
@@ -128,3 +136,8 @@ def held_policy(source: Checkpoint | None, run: Path, world: World) -> Iterator[
     finally:
         if world.is_main:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def with_large_model(inputs: TrainingInputs, model: Any, backend: str) -> TrainingInputs:
+    """The inputs, with the model that the policy is a proxy for."""
+    return replace(inputs, large=verified(model, None, backend), large_digest=digest(model))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,23 @@ from torch import Tensor
 
 from valuetree.data.prompts import Prompt
 from valuetree.decode.backends.runner import Runner
+from valuetree.decode.critics.local import LocalCritic
 from valuetree.decode.methods.base import Method
+from valuetree.decode.policies.base import Policy
+from valuetree.decode.policies.local import LocalPolicy
+from valuetree.decode.policies.proxy import Proxy, ProxyPolicy
 from valuetree.decode.prefix import Task
 from valuetree.decode.tasks import end_tokens, to_tasks
 from valuetree.models.critics import CriticModel
-from valuetree.models.structure import window_of
+from valuetree.models.structure import input_embeddings, window_of
 from valuetree.models.tokenization import Tokenization
 from valuetree.rewards.weighted_sum import Scale, WeightedSum
 from valuetree.runtime.processes import World
 from valuetree.runtime.signals import interruptible
 from valuetree.storage.checkpoints import TRAINER_STATE, Checkpoint
+from valuetree.storage.manifest import CriticRecord, GoalScale
 from valuetree.train.critic import TrainableCritic
+from valuetree.train.goal_labels import goal_labels
 from valuetree.train.optimization import Optimizer
 from valuetree.train.placement import Placement
 from valuetree.train.rollouts import Episode, describe, in_order, prompt_order, scored_episodes
@@ -38,8 +45,14 @@ class TrainingInputs:
     prompts: Sequence[Prompt]
     reward: WeightedSum
     held_out: Sequence[Prompt] = ()
+    reference: Any = None
+    """What the policy's KL is measured from, if the training goes on from a trained policy."""
+    large: Runner | None = None
+    large_digest: str | None = None
+    """These two are of the model that `proxy_for` names."""
     critic: CriticModel | None = None
     """An earlier critic to go on from."""
+    critic_record: CriticRecord | None = None
     scale: Scale | None = None
     """That critic's scale, if it still holds. Otherwise the training calibrates one."""
     policy_folder: Path | None = None
@@ -62,7 +75,8 @@ class Trainer:
         self.settings = settings
         self.inputs = inputs
         self.world = world
-        window = window_of(inputs.critic.model.config) if inputs.critic else None
+        readers = [each.model for each in (inputs.critic, inputs.large) if each]
+        window = min(filter(None, (window_of(each.config) for each in readers)), default=None)
         prompts = [*inputs.prompts, *inputs.held_out]
         length = settings.max_new_tokens
         tasks = to_tasks(prompts, inputs.tokenization, length, settings.chat, window)
@@ -84,6 +98,8 @@ class Trainer:
         scores = [episode.score for episode in episodes]
         self.scale = self.inputs.scale or Scale.fit(self.inputs.reward, scores)
         self.critic.standardise(episodes)
+        if self.settings.critic_target == "goal":
+            goal_labels(self, episodes)  # A reward that gives none is refused now, not after PPO.
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Take up the weights, the optimiser's state and the scale of a checkpoint."""
@@ -96,14 +112,19 @@ class Trainer:
         self.inputs.reward.set_step(step - 1, self.settings.last_step)
 
     def sample(
-        self, step: int, policy: Runner, method: Method, keep_logprobs: bool = False
+        self,
+        step: int,
+        policy: Runner,
+        method: Method,
+        keep_logprobs: bool = False,
+        goal: GoalScale | None = None,
     ) -> list[Episode]:
         """A step's episodes: several siblings for each of its share of the prompts."""
         siblings = self.settings.samples_per_prompt
         count = self.settings.episodes_per_step // siblings
         tasks = self._tasks((step - 1) * count, count)
         self.begin_step(step)
-        return self.play(tasks, policy, method, f"step {step}", siblings, keep_logprobs)
+        return self.play(tasks, policy, method, f"step {step}", siblings, keep_logprobs, goal)
 
     def _tasks(self, first: int, count: int) -> list[Task]:
         order = prompt_order(len(self.tasks), self.settings.seed, first, count)
@@ -117,26 +138,50 @@ class Trainer:
         stream: str,
         samples: int = 1,
         keep_logprobs: bool = False,
+        goal: GoalScale | None = None,
     ) -> list[Episode]:
         """Scored episodes, from the named random stream. Each process samples some and gets all."""
-        critic = self.critic.runner() if "critic" in method.needs() else None
+        critic = LocalCritic(self.critic.runner(), goal) if "critic" in method.needs() else None
+        sampled_policy = self._sampled_policy(policy)
 
         def shard() -> list[Episode]:
             with interruptible():
                 sampled = sample_tasks(
                     self.world.shard(list(enumerate(tasks))),
                     method,
-                    policy,
+                    sampled_policy,
                     critic,
                     samples=samples,
                     seed=f"{self.settings.seed}/{stream}",
-                    banned=self.banned,
+                    banned=[*self.banned, *self._unreadable],
                     batch_size=4 * self.settings.batch_size,  # Sampling keeps no activations.
                     keep_logprobs=keep_logprobs,
+                    keep_choices=bool(goal or self.inputs.large),
                 )
                 return scored_episodes(sampled, samples, self.inputs.reward)
 
         return in_order(self.world.each(shard))
+
+    def _sampled_policy(self, runner: Runner) -> Policy:
+        """With `proxy_for`, episodes come from the larger model, steered by the policy."""
+        if self.inputs.large is None:
+            return LocalPolicy(runner)
+        proxy = Proxy(LocalPolicy(runner, "proxy"), self._proxy_reference)
+        return ProxyPolicy(LocalPolicy(self.inputs.large), proxy, self.settings.proxy_strength)
+
+    @cached_property
+    def _proxy_reference(self) -> LocalPolicy:
+        reference = self.placement.frozen_runner(self.inputs.reference or self.inputs.model)
+        return LocalPolicy(reference, "proxy reference")
+
+    @cached_property
+    def _unreadable(self) -> range:
+        """The ids with which a larger model pads its vocabulary past the policy's."""
+        models = (
+            self.inputs.model,
+            self.inputs.large.model if self.inputs.large else self.inputs.model,
+        )
+        return range(*(len(input_embeddings(model)) for model in models))
 
     def scores(self, episodes: Sequence[Episode]) -> Tensor:
         """[episodes, parts], normalised."""

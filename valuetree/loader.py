@@ -122,6 +122,12 @@ class ModelLoader:
         self._check_tokenizer(absolute(name) if name else model.name_or_path, model, "amateur")
         return model
 
+    def steered_model(self, name: str, device: str) -> Any:
+        """A larger model, for the policy to be trained as its proxy."""
+        own = ModelLoader(self.settings.for_another_model(model=name, device=device))
+        own._check_tokenizer(self.reference_name, self.policy, "policy")
+        return own.policy
+
     @cached_property
     def tokenizer(self) -> Any:
         """The policy's."""

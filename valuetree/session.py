@@ -68,8 +68,7 @@ class Session:
         if not self.loader.has_critic:
             raise ValuetreeError("this decoder has no critic: open a run, or pass critic=")
         run = self.loader.critic_checkpoint
-        record = run.critic_record if run else None
-        goal = record.parts[0] if record and record.target == "goal" else None
+        goal = run.critic_record.goal if run else None
         return LocalCritic(self._runner("critic").variant(), goal)
 
     def steering(self) -> Steering:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from valuetree.decode.backends.runner import Runner
@@ -10,14 +9,14 @@ from valuetree.decode.caches import Cache
 from valuetree.decode.critics.base import CriticAbility
 from valuetree.decode.prefix import Prefix
 from valuetree.models.structure import embed, input_embeddings
-from valuetree.storage.checkpoints import PartScale
+from valuetree.storage.manifest import GoalScale
 
 
 class LocalCritic:
     """Linear heads on a backbone's last hidden state."""
 
-    def __init__(self, runner: Runner, goal: PartScale | None = None) -> None:
-        """`goal` is the first part's scale, if its head gives the logit of the goal's chance."""
+    def __init__(self, runner: Runner, goal: GoalScale | None = None) -> None:
+        """`goal` is given if the first head gives the logit of the chance of the goal."""
         assert runner.critic is not None, "a critic's runner has its heads"
         self._runner = runner
         self._heads = runner.critic
@@ -34,7 +33,7 @@ class LocalCritic:
         """[prefixes, parts]"""
         values = self._outputs(self._runner.hidden(prefixes))
         if self._goal:
-            values[:, 0] = self._goal_value(values[:, 0])
+            values[:, 0] = self._goal.value(values[:, 0])
         return values
 
     def advantages(self, prefixes: Sequence[Prefix], tokens: Tensor) -> Tensor:
@@ -42,8 +41,8 @@ class LocalCritic:
         if not self._goal:
             return self._changes(self._runner.hidden(prefixes), tokens)
         logits, changes = self.goal_logits(prefixes, tokens)
-        after = self._goal_value(logits[:, None] + changes[..., 0])
-        changes[..., 0] = after - self._goal_value(logits[:, None])
+        after = self._goal.value(logits[:, None] + changes[..., 0])
+        changes[..., 0] = after - self._goal.value(logits[:, None])
         return changes
 
     def goal_logits(self, prefixes: Sequence[Prefix], tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,7 +58,3 @@ class LocalCritic:
     def _changes(self, hidden: Tensor, tokens: Tensor) -> Tensor:
         assert self._heads.token_head is not None, "the job was checked against the abilities"
         return self._heads.token_head(hidden, embed(self._heads.model, tokens.to(hidden.device)))
-
-    def _goal_value(self, logits: Tensor) -> Tensor:
-        assert self._goal is not None, "only a goal critic gives logits"
-        return (torch.sigmoid(logits) - self._goal.mean) / self._goal.std

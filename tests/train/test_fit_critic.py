@@ -12,6 +12,7 @@ from valuetree.commands import train
 from valuetree.storage.checkpoints import checkpoints_in, open_checkpoint, recent_explained_variance
 from valuetree.train import ppo
 from valuetree.train.fit_critic import Objective, update_critic
+from valuetree.train.stages import ppo_stages
 
 
 def spaces(completions):
@@ -157,7 +158,7 @@ def test_refitting_goes_on_from_the_critic_and_keeps_the_policy(run, assets, cli
 def critic_stage(**changes):
     """A stage of critic steps after one of PPO, with a critic whose all-token head has opinions."""
     trainer = training.trainer(critic_steps=1, ban_eos=True, episodes_per_step=32, **changes)
-    first, stage = ppo.ppo_stages(trainer, trainer.settings)
+    first, stage = ppo_stages(trainer, trainer.settings)
     first.calibrate()
     torch.nn.init.normal_(trainer.critic.token_head.up, generator=torch.Generator().manual_seed(0))
     return first, stage

@@ -61,7 +61,7 @@ def run(job: TrainingJob) -> None:
     with out_of_memory(_MEMORY_REMEDY), world.writing(folder, folder / LOCK):
         is_resumed = job.settings.resume and checkpoints_in(folder)
         latest = open_checkpoint(folder) if is_resumed else None
-        settings = _placed(job.settings, world, latest)
+        settings = _placed(_as_it_was_begun(job.settings, latest), world, latest)
         model = settings.model and start.surviving_model(settings.model, folder, latest)
         if job.model is not None:
             model = world.on_main(
@@ -75,6 +75,16 @@ def run(job: TrainingJob) -> None:
         with start.held_policy(loader.checkpoint, folder, world) as policy_folder:
             inputs = _load(replace(job, settings=settings), reward, loader, world, latest)
             train(Trainer(settings, replace(inputs, policy_folder=policy_folder), world))
+
+
+def _as_it_was_begun(settings: FitSettings, latest: Checkpoint | None) -> FitSettings:
+    """A run from before goal critics goes on without one, though its preset has gained one."""
+    if latest is None or settings.critic_target == "reward":
+        return settings
+    if "critic_target" in read_json(latest.run / "run.json")["identity"]:
+        return settings
+    warn(f"{settings.output_dir} keeps the reward critic that it began with; --overwrite refits it")
+    return settings.model_copy(update={"critic_target": "reward", "decode_defaults": None})
 
 
 def _placed(settings: FitSettings, world: "World", latest: Checkpoint | None) -> FitSettings:
@@ -138,6 +148,11 @@ def _load(
     inputs = TrainingInputs(loader.policy, loader.tokenization, job.prompts, reward, job.held_out)
     if loader.checkpoint:
         inputs = replace(inputs, kl_coef=loader.checkpoint.manifest.kl_coef)
+    if loader.is_trained and (settings.proxy_for or isinstance(settings, PpoSettings)):
+        inputs = replace(inputs, reference=loader.reference)
+    if settings.proxy_for:
+        large = loader.steered_model(settings.proxy_for, settings.loading.device)
+        inputs = start.with_large_model(inputs, large, settings.loading.backend)
 
     earlier = loader.critic_checkpoint
     is_named = bool(settings.critic_run)
@@ -145,7 +160,10 @@ def _load(
     if earlier and (is_named or not latest or not start.began_afresh(latest)):
         inherited = start.inherit(earlier, reward, is_named)
         if inherited.critic:
-            inputs = replace(inputs, critic=loader.critic, scale=inherited.scale)
+            record = earlier.critic_record
+            inputs = replace(
+                inputs, critic=loader.critic, critic_record=record, scale=inherited.scale
+            )
             critic_base = None if earlier.critic_base == loader.base_name else earlier.critic_base
 
     models = (loader.base_name, loader.reference_name, critic_base)

@@ -1,12 +1,15 @@
 """A checkpoint's manifest.json, in every format that was released."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, model_validator
 
 from valuetree.runtime.settings import ChatSettings
 from valuetree.storage.ratings import PartRating, Rating
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FORMAT_VERSION = 3
 
@@ -20,6 +23,18 @@ class PartScale(BaseModel):
     std: float
 
 
+class GoalScale(BaseModel):
+    """How a goal critic's first head gives a value on the reward's normalised scale."""
+
+    of: Literal["chance", "logit"]
+    slope: float
+    offset: float
+
+    def value(self, logits: "Tensor") -> "Tensor":
+        """From the logits of the chance of the goal."""
+        return self.offset + self.slope * (logits if self.of == "logit" else logits.sigmoid())
+
+
 class CriticRecord(BaseModel):
     """What a critic predicts, and of which texts. Search reads this, and not the policy's run."""
 
@@ -27,6 +42,7 @@ class CriticRecord(BaseModel):
     """The reward's parts, on whose normalised scale the values are."""
     target: Literal["reward", "goal"] = "reward"
     """With `goal`, the first head gives the logit of the chance that the goal is met."""
+    goal: GoalScale | None = None
     includes_kl: bool
     """Whether the first part's values include the KL penalty still to come."""
     kl_coef: float

@@ -1,0 +1,102 @@
+"""A critic that predicts the chance of the goal, if the text goes on unsteered."""
+
+import json
+from math import log
+
+import pytest
+import torch
+
+import valuetree
+from tests.support import tiny, training
+from valuetree.runtime.files import read_json
+from valuetree.storage.checkpoints import open_checkpoint
+from valuetree.train.stages import ppo_stages
+
+
+def has_a_vowel(completions):
+    return [float(count > 0) for count in tiny.vowels(completions)]
+
+
+@pytest.fixture(scope="module")
+def fitted(assets, tmp_path_factory):
+    settings = {"episodes_per_step": 64, "batch_size": 64, "max_new_tokens": 3, "ban_eos": True}
+    rates = {"head_learning_rate": 2e-2, "critic_learning_rate": 1e-2, "lr_schedule": "linear"}
+    goal = {"critic_target": "goal", "critic_strength": 5, "steps": 50}
+    folder = tmp_path_factory.mktemp("goal")
+    return valuetree.fit_critic(
+        assets.llama, tiny.PROMPTS, has_a_vowel, folder, **settings, **rates, **goal
+    )
+
+
+def test_it_predicts_the_unsteered_chance_although_its_episodes_were_steered(fitted):
+    decoder = valuetree.Decoder(fitted)
+    part = open_checkpoint(fitted).critic_record.parts[0]
+
+    def chances(completion):
+        values = decoder.values(tiny.PROMPTS, [completion] * len(tiny.PROMPTS))
+        return sum(each[-1] * part.std + part.mean for each in values) / len(values)
+
+    plain, steered = (
+        has_a_vowel(decoder.generate(tiny.PROMPTS, "guided", samples=40, strength=strength))
+        for strength in (0, 5)
+    )
+    plain_rate = sum(plain) / len(plain)
+    assert sum(steered) / len(steered) > plain_rate + 0.25
+    assert chances("") == pytest.approx(plain_rate, abs=0.12)
+    assert chances("a") > 0.7
+    assert chances("bcd") < 0.3
+
+
+def test_guided_eases_off_once_the_goal_is_met(fitted):
+    rows = valuetree.Decoder(fitted).decode(tiny.PROMPTS, "guided", samples=40, confidence=0.6)
+    openers = [row["completion"] for row in rows if has_a_vowel([row["completion"][:1]])[0]]
+    later = sum(tiny.vowels([text[1:] for text in openers])) / (2 * len(openers))
+    assert len(openers) / len(rows) > 1.5 * later
+
+
+def test_the_run_stores_defaults_that_a_flag_beats(fitted, assets, cli, tmp_path):
+    decode = ["decode", "--critic", fitted, "--prompts", assets.prompts, "--method", "guided"]
+    cli(*decode, "--output", tmp_path / "a.jsonl", "--strength", 2)
+    settings = json.loads((tmp_path / "a.jsonl.meta.json").read_text())["settings"]
+    assert (settings["strength"], settings["confidence"], settings["branching"]) == (2, 0.88, 50)
+
+
+def test_confidence_needs_a_goal_critic(run):
+    with pytest.raises(valuetree.ValuetreeError, match="--critic_target goal"):
+        valuetree.Decoder(run).generate(["a"], "guided", confidence=0.5)
+
+
+def test_only_the_positions_after_the_steering_are_learnt():
+    changes = {"critic_steps": 1, "critic_target": "goal", "episodes_per_step": 64, "ban_eos": True}
+    trainer = training.trainer(goal_threshold=1, **changes)
+    _, stage = ppo_stages(trainer, trainer.settings)
+    rollout = stage.rollout(3)
+    objective = stage.objective(rollout)
+    firsts = objective.learnt.int().argmax(1).tolist()
+    assert firsts == [len(episode.choices) for episode in rollout.episodes]
+    assert set(firsts) == set(range(6))
+    assert objective.learnt[:, -1].all()
+    assert objective.targets[:, 0, 0].tolist() == has_a_vowel(
+        [episode.completion for episode in rollout.episodes]
+    )
+    loss = objective.losses(torch.tensor([[log(3)]]), torch.tensor([[1.0]]))
+    assert loss.item() == pytest.approx(-log(0.75))
+
+
+def test_a_reward_that_is_no_probability_is_refused_before_the_first_step(assets, tmp_path):
+    settings = tiny.QUICK | {"critic_steps": 1, "critic_target": "goal", "max_new_tokens": 20}
+    with pytest.raises(valuetree.ValuetreeError, match="--goal_threshold"):
+        valuetree.train_ppo(assets.gpt2, tiny.PROMPTS, tiny.vowels, tmp_path, **settings)
+    assert not list(tmp_path.glob("checkpoints/step-*"))
+
+
+def test_a_run_from_before_goal_critics_resumes_under_a_preset_with_one(train_flags, cli, tmp_path):
+    train = ["train", *train_flags, "--output_dir", tmp_path, "--resume"]
+    cli(*train)
+    assert "critic_target (was reward)" in cli.fails(*train, "--critic_target", "goal")
+    stored = read_json(tmp_path / "run.json")
+    del stored["identity"]["critic_target"]
+    (tmp_path / "run.json").write_text(json.dumps(stored))
+    done = cli(*train, "--critic_target", "goal", "--critic_steps", 1)
+    assert "keeps the reward critic" in done.err
+    assert open_checkpoint(tmp_path).critic_record.target == "reward"

@@ -1,0 +1,106 @@
+"""A critic that predicts the chance of the goal, if the text goes on unsteered.
+
+Its episodes are steered up to a random position and plain after it, and it learns only from that
+position on (as in FUDGE, and Q#, arXiv 2502.20548). A critic fitted to wholly steered episodes
+would expect to be rescued, and `guided` would ease off at once.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import exp
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from typing_extensions import override
+
+from valuetree.decode.methods.guided import CONFIDENCE, Guided
+from valuetree.decode.policies.proxy import CANDIDATES
+from valuetree.decode.prefix import Node
+from valuetree.decode.queries import Steps
+from valuetree.decode.search import Search
+from valuetree.storage.manifest import CriticRecord
+from valuetree.train import losses
+from valuetree.train.fit_critic import CriticStage, Objective
+from valuetree.train.goal_labels import goal_labels, goal_scale
+from valuetree.train.rollouts import Episode, Rollout
+
+_PLAIN_SHARE = 0.25
+_STRENGTH = 5.0
+
+
+class SteeredThenPlain(Guided):
+    """`guided` up to a random position, and then top-k sampling with no proxy and no critic."""
+
+    @override
+    def decode(self, node: Node, search: Search) -> Steps[Node]:
+        steered = search.rng.randint(1, node.prefix.task.max_new_tokens)
+        if search.rng.random() < _PLAIN_SHARE:
+            steered = 0
+        while not node.done and node.prefix.depth < steered:
+            node = yield from self.step(node, search)
+        while not node.done:  # These draws are not noted, so an episode's choices end here.
+            options = yield from search.options(node, self.branching, before_proxy=True)
+            logprobs = options.logprobs_before_proxy()
+            top = max(logprobs)
+            weights = [exp((logprob - top) / self.temperature) for logprob in logprobs]
+            node = node.child(search.rng.choices(options.tokens, weights)[0])
+        return node
+
+
+@dataclass(frozen=True)
+class GoalObjective(Objective):
+    """The first head gives a logit, and is fitted to its labels by cross-entropy."""
+
+    @override
+    def losses(self, values: Tensor, targets: Tensor) -> Tensor:
+        goal = F.binary_cross_entropy_with_logits(values[:, :1], targets[:, :1], reduction="none")
+        return torch.cat([goal, losses.value_loss(values[:, 1:], targets[:, 1:])], 1)
+
+    @override
+    def judged(self, values: Tensor, mix: Tensor) -> tuple[Tensor, Tensor]:
+        return values[..., 0].sigmoid(), self.targets[..., 0]
+
+
+class GoalStage(CriticStage):
+    """Critic steps with `critic_target` goal."""
+
+    @override
+    def rollout(self, step: int) -> Rollout:
+        settings = self.trainer.settings
+        method = SteeredThenPlain(
+            strength=settings.critic_strength,
+            branching=settings.critic_top_k or CANDIDATES,
+            temperature=settings.temperature,
+        )
+        goal = goal_scale(self.trainer)
+        return Rollout(self.trainer.sample(step, self.runner(), method, goal=goal))
+
+    @override
+    def objective(self, rollout: Rollout) -> Objective:
+        episodes = rollout.episodes
+        targets = super().objective(rollout).targets.clone()
+        targets[..., 0] = torch.tensor(goal_labels(self.trainer, episodes))[:, None]
+        steered = torch.tensor([len(episode.choices) for episode in episodes])
+        return GoalObjective(targets, torch.arange(targets.shape[1]) >= steered[:, None])
+
+    @override
+    def values(self, episodes: Sequence[Episode]) -> Tensor:
+        values = super().values(episodes)
+        values[..., 0] = goal_scale(self.trainer).value(values[..., 0])
+        return values
+
+    @override
+    def critic_record(self) -> CriticRecord:
+        record = super().critic_record()
+        first, *others = self.trainer.scale.mix
+        suited: dict[str, Any] = {
+            "strength": _STRENGTH,
+            "confidence": CONFIDENCE,
+            "branching": self.trainer.settings.critic_top_k or CANDIDATES,
+            # `strength` does not multiply the other parts, so their weights must stand beside it.
+            "mix": [first, *(round(_STRENGTH * weight / first, 3) for weight in others)],
+        }
+        changes = {"target": "goal", "goal": goal_scale(self.trainer)}
+        return record.model_copy(update=changes | {"defaults": suited | record.defaults})
