@@ -19,11 +19,14 @@ from valuetree.commands import (
     report,
     run,
     train,
+    tune,
 )
 from valuetree.config.evaluate import EvaluateSettings
 from valuetree.config.prompts import PromptsSettings
 from valuetree.config.run import RunSettings
 from valuetree.config.settings import CompareSettings, DecodeSettings
+from valuetree.config.tune import TuneSettings
+from valuetree.decode.methods.guided import Guided
 from valuetree.metrics.settings import Scoring
 from valuetree.runtime.settings import Settings
 from valuetree.train.settings import CriticSettings, PpoSettings
@@ -87,6 +90,11 @@ COMMANDS = {
         [DecodeSettings],
         common="checkpoint model proxy critic method prompt prompts output samples max_new_tokens",
         takes_methods=True,
+    ),
+    "tune": Command(
+        tune,
+        [TuneSettings, Guided],
+        common="model proxy checkpoint critic prompts target_rate kl_budget output reward",
     ),
     "compare": Command(
         compare,

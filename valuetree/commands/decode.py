@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from valuetree.commands import Values
 from valuetree.config.layers import complete, keys_of, layered, values_for
 from valuetree.config.needs import check_needs, check_size, critic_run, no_token_head, proxy_run
-from valuetree.config.settings import DecodeSettings, ModelSettings, parse_decode
+from valuetree.config.settings import DecodeSettings, ModelSettings, method_only_keys, parse_decode
 from valuetree.data.prompts import Prompt, as_text, read_prompts, to_prompt
 from valuetree.decode.methods.base import Method
-from valuetree.decode.methods.registry import identity_of, method_class, method_keys, shared_fields
+from valuetree.decode.methods.registry import identity_of, method_class, shared_fields
 from valuetree.errors import ValuetreeError
 from valuetree.report.explain import explain
 from valuetree.rewards.specs import terms_to_store
@@ -67,7 +67,7 @@ def config_for_method(config: Values, flags: Values) -> Values:
     name = flags.get("method", values.get("method"))
     if not name:
         return values
-    foreign = method_keys()
+    foreign = method_only_keys()
     if name == values.get("method"):
         foreign &= (keys_of("train") | keys_of("fit-critic")) & config.keys()
         foreign -= (config.get("decode") or {}).keys() & method_class(name).model_fields.keys()

@@ -9,7 +9,9 @@ from valuetree.config.presets import find_config
 from valuetree.config.prompts import PromptsSettings
 from valuetree.config.run import RunSettings
 from valuetree.config.settings import CompareSettings, DecodeSettings
+from valuetree.config.tune import TuneSettings
 from valuetree.config.yaml_files import read_yaml
+from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.registry import method_class, method_keys
 from valuetree.errors import ValuetreeError
 from valuetree.metrics.settings import Scoring
@@ -22,6 +24,7 @@ _SETTINGS: dict[str, list[type[Settings]]] = {
     "decode": [DecodeSettings],
     "evaluate": [EvaluateSettings],
     "compare": [CompareSettings, Scoring],
+    "tune": [TuneSettings, Guided],
     "run": [RunSettings],
     "prompts": [PromptsSettings],
 }

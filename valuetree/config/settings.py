@@ -152,6 +152,11 @@ def parse_decode(values: Mapping[str, Any]) -> tuple[DecodeSettings, Method]:
     return settings, build_method(settings.method, others)
 
 
+def method_only_keys() -> set[str]:
+    """The names of methods' settings, less those that a plug-in shares with one of ours."""
+    return method_keys() - DecodeSettings.options().keys()
+
+
 def refuse_taken_names(method: type[Method]) -> None:
     """A method's field may share its name only with a setting that came later."""
     taken = {"name", "config", "help"}

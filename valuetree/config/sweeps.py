@@ -10,9 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from valuetree.config.layers import complete, layered, row_keys
-from valuetree.config.settings import CompareSettings, DecodeSettings, parse_decode
+from valuetree.config.settings import (
+    CompareSettings,
+    DecodeSettings,
+    method_only_keys,
+    parse_decode,
+)
 from valuetree.decode.methods.base import Method
-from valuetree.decode.methods.registry import method_class, method_keys, shared_fields
+from valuetree.decode.methods.registry import method_class, shared_fields
 from valuetree.errors import ValuetreeError, suggest
 from valuetree.metrics.settings import Scoring
 from valuetree.rewards.specs import parse_spec
@@ -63,7 +68,7 @@ def plan_comparison(config: Mapping[str, Any], flags: Mapping[str, Any]) -> Comp
     scoring = Scoring.pick(fixed | {"reward": None, "judge": None})
     rows = [each for row in settings.methods for each in _one_for_each_method(row)]
     methods = [method_class(str(row["method"])) for row in rows]
-    for key in method_keys() & flags.keys():
+    for key in method_only_keys() & flags.keys():
         if not any(key in method.model_fields for method in methods):
             raise ValuetreeError(f"no method of this config uses --{key}: drop it")
     shared = {key for method in methods for key in shared_fields(method)}
@@ -119,7 +124,7 @@ def _values_of(
     every method that has it now.
     """
     method = method_class(str(row["method"]))
-    from_config = row_keys() - (method_keys() - shared_fields(method))
+    from_config = row_keys() - ((method_only_keys() | shared) - shared_fields(method))
     from_flags = from_config | (method.model_fields.keys() - shared)
     if row.get("model") or row.get("checkpoint"):  # Such a row is there to show that other model.
         from_flags -= {"model", "checkpoint"}

@@ -1,7 +1,6 @@
 """Finding and opening checkpoints. docs/formats.md describes them."""
 
 import re
-import shutil
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,7 +13,7 @@ from pydantic import ValidationError
 
 from valuetree.errors import ValuetreeError, brief
 from valuetree.runtime.files import check_format, read_json
-from valuetree.storage import hub
+from valuetree.storage import exports, hub
 from valuetree.storage.manifest import FORMAT_VERSION, CriticRecord, Manifest
 from valuetree.storage.manifest import PartScale as PartScale
 from valuetree.storage.ratings import Rating, merits
@@ -138,12 +137,7 @@ def best_checkpoints(run: Path) -> dict[Path, Rating]:
 
 def copy_model(source: Path, target: Path) -> None:
     """Copy a model's own files, without the rest of an export."""
-
-    def ignored(folder: str, names: list[str]) -> list[str]:
-        ours = ("manifest.json", "README.md")
-        return [name for name in names if name in ours or Path(folder, name).is_dir()]
-
-    shutil.copytree(source, target, ignore=ignored, dirs_exist_ok=True)
+    exports.copy_files(source, exports.model_files(source), target)
 
 
 def open_checkpoint(location: str | Path) -> Checkpoint:

@@ -6,10 +6,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 
 import valuetree
 from tests.support import tiny
 from tests.support.paths import FIXTURES
+from valuetree.decode.methods.guided import Guided
+from valuetree.decode.queries import Options, Outlook
 
 
 def spaces(completions):
@@ -157,3 +161,29 @@ def test_a_format_1_critic_is_told_how_to_get_an_all_token_head(cli, tmp_path, m
         1,
     )
     assert cli(*decode, "--critic", "refit").out.startswith("a")
+
+
+def test_easing_off_follows_its_formula():
+    logprobs = torch.tensor([0.5, 0.3, 0.2]).log()
+    terms, changes, others = torch.tensor([[0.4, -1, 2], [1, -2, 0.5], [0.1, 0.2, -0.3]])
+    options = Options([0, 1, 2], [], (logprobs + terms).tolist(), terms.tolist())
+    outlook = Outlook(others.tolist(), 0.7, changes.tolist())
+    found = Guided(strength=3, confidence=0.8).logits(options, outlook)
+    margin = 0.7 - torch.tensor(0.8).logit()
+    expected = logprobs + torch.sigmoid(-2 * margin) * terms
+    expected += 3 * torch.sigmoid(margin + changes).log() + others
+    assert found == pytest.approx(expected.tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "filters", [{"temperature": 0.5, "top_p": 0.8}, {"min_p": 0.3}, {"top_p": 0.01}]
+)
+def test_the_steered_logits_are_filtered_as_transformers_would(filters):
+    logprobs, advantages = torch.randn(2, 12, generator=torch.Generator().manual_seed(0))
+    options = Options(list(range(12)), [], logprobs.tolist())
+    found = Guided(strength=0.5, **filters).logits(options, Outlook(advantages.tolist()))
+    expected = (logprobs + 0.5 * advantages)[None] / filters.get("temperature", 1)
+    expected = transformers.TopPLogitsWarper(filters.get("top_p", 1.0))(None, expected)
+    expected = transformers.MinPLogitsWarper(filters.get("min_p", 0.0))(None, expected)
+    assert found == pytest.approx(expected[0].tolist(), abs=1e-5)
+    assert -torch.inf in found

@@ -1,0 +1,62 @@
+"""`valuetree tune`."""
+
+import re
+
+import pytest
+import yaml
+
+import valuetree
+from tests.support import tiny
+
+REWARD = "def f(completions):\n    return [sum(c in 'aeiou' for c in t) for t in completions]\n"
+
+
+@pytest.fixture(scope="module")
+def tune(assets, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tune")
+    (folder / "reward.py").write_text(REWARD)
+    reward = f"{folder}/reward.py:f"
+    settings = {"steps": 8, "batch_size": 64, "learning_rate": 2e-2, "samples_per_prompt": 4}
+    settings |= {"critic_steps": 2, "critic_target": "goal", "goal_threshold": 2}
+    settings |= {"max_new_tokens": 4, "ban_eos": True, "proxy_for": assets.llama}
+    run = valuetree.train_ppo(assets.gpt2, tiny.PROMPTS, reward, folder / "run", **settings)
+    flags = ["--model", assets.llama, "--proxy", run, "--prompts", assets.prompts, "--samples", 8]
+    return ["tune", *flags, "--reward", reward, "--coherence_model", assets.classifier]
+
+
+def test_the_written_config_gives_the_figures_that_were_printed(tune, assets, cli, tmp_path):
+    config = tmp_path / "tuned.yaml"
+    printed = cli(*tune, "--target_rate", 40, "--output", config).out
+    trials = re.findall(
+        r"^strength (\S+), proxy_strength \S+ goal rate (\d+)%.* kl (\S+),", printed, re.M
+    )
+    assert len(trials) >= 4
+    assert printed.count(" |") == 3 * len(trials)
+    assert trials[0][::2] == ("0", "0.0")
+    strength, rate, kl = min(
+        (each for each in trials if int(each[1]) >= 40), key=lambda each: float(each[0])
+    )
+    assert yaml.safe_load(config.read_text())["decode"]["strength"] == float(strength)
+
+    output = tmp_path / "out.jsonl"
+    cli(
+        "decode",
+        "--config",
+        config,
+        "--prompts",
+        assets.prompts,
+        "--samples",
+        8,
+        "--output",
+        output,
+    )
+    found = valuetree.evaluate(output, reward=tiny.vowels, goal_threshold=2, metrics=["goal_rate"])
+    assert (f"{found['goal_rate']:.0f}", f"{found['kl']:.1f}") == (rate, kl)
+    assert "exists" in cli.fails(*tune, "--target_rate", 40, "--output", config)
+
+
+def test_nothing_is_written_if_no_strength_will_do(tune, cli, tmp_path):
+    aim = ["--target_rate", 99, "--kl_budget", 0.01, "--output", tmp_path / "tuned.yaml"]
+    assert "more than --kl_budget" in cli.fails(*tune, *aim)
+    assert not list(tmp_path.iterdir())
+    assert "--target_rate PERCENT" in cli.fails(*tune, *aim[-2:])
