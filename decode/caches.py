@@ -24,5 +24,8 @@ class Cache(Protocol):
     def reserve(self, positions: int, most: int | None = None) -> None:
         """Expect about this many positions to be alive at once, and not more than `most`."""
 
+    def remember_prompts(self, positions: int) -> None:
+        """Keep up to this many positions of recent prompts, for later ones that begin alike."""
+
     def clear(self) -> None:
         """Forget every prefix. One that is asked about afterwards is read again."""

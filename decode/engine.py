@@ -2,17 +2,20 @@
 
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from valuetree.decode import answers
-from valuetree.decode.jobs import Event, Failed, Job, JobSettings
-from valuetree.decode.prefix import Node
+from valuetree.decode.jobs import Decided, Event, Failed, Finished, Job, JobSettings
+from valuetree.decode.prefix import Node, Prefix
 from valuetree.decode.queues import Queues
 from valuetree.decode.samples import RunningSample
 from valuetree.decode.scheduler import Scheduler, too_small
 from valuetree.errors import ValuetreeError, is_out_of_memory
+
+Watcher = Callable[[Decided | Finished, Sequence[Prefix]], None]
+"""Sees an event with its tokens' positions, while the models still have those in their caches."""
 
 
 class Engine:
@@ -21,7 +24,9 @@ class Engine:
     Only one thread may use it at a time. `SharedEngine` lets several take turns.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, watcher: Watcher | None = None) -> None:
+        """An error in the `watcher` fails the job that it was shown."""
+        self._watcher = watcher
         self.measuring_seconds = 0.0
         """Spent on measuring KL, which is no part of a method's cost."""
         self._scheduler = Scheduler()
@@ -119,22 +124,26 @@ class Engine:
             finished = running.resume(answer)
             if finished is None:
                 self._queues.put(running)
+            event = finished or self._newly_decided(running)
+            if event and self._watcher:
+                self._watcher(event, running.path(len(event.tokens)))
         except Exception as error:
             self._fail(running.job, error)
             return
+        if event:
+            self._events.append(event)
         if finished:
-            self._events.append(finished)
             self._scheduler.remove(running)
-        elif running.job.streams:
-            self._report_decided(running)
 
-    def _report_decided(self, running: RunningSample) -> None:
+    def _newly_decided(self, running: RunningSample) -> Decided | None:
         """A sample that was preempted decides its tokens again, and they are reported once."""
+        if not running.job.streams:
+            return None
         streamed = self._streamed.setdefault(running.job, {})
         decided = running.decided(streamed.get(running.sample, 0))
         if decided:
             streamed[running.sample] = len(decided.tokens)
-            self._events.append(decided)
+        return decided
 
     def _fail(self, job: Job, error: Exception) -> None:
         self._scheduler.drop({job})

@@ -45,7 +45,8 @@ def _guess(query: Query, prefix: Prefix | None) -> Any:
 def choose(batch: Sequence[RunningSample], device: torch.device) -> dict[Prefix, RunningSample]:
     """Prefixes for the idle rows of a batch, each with the sample that may ask about it."""
     guessers = [each for each in batch if each.search.remaining]
-    if not guessers:
+    # A fuller batch takes longer, which a sample with no patience would have to wait for.
+    if not guessers or not all(each.settings.patience for each in batch):
         return {}
     asked = {prefix for each in batch for prefix in each.request.prefixes}
     # A long prompt's KV is read once a pass, which can cost more than a row does.

@@ -105,6 +105,10 @@ class RunningSample:
             return None
         return Decided(self.job, self.sample, common.tokens())
 
+    def path(self, length: int) -> list[Prefix]:
+        """The first positions of its result, as far as they are decided."""
+        return (self._result or self.search.decided[0]).generated()[:length]
+
     def close(self) -> None:
         """Let go of its tree."""
         self._steps.close()

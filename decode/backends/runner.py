@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -12,10 +12,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from valuetree.decode.backends.kv import KVCache
+from valuetree.decode.backends.tree.memory import PromptMemory
 from valuetree.decode.prefix import Node, Prefix, Task
 from valuetree.models.critics import CriticModel
 from valuetree.models.output_rows import OutputRows
 from valuetree.models.structure import backbone, input_embeddings, project
+from valuetree.runtime.batching import logit_slices
 
 
 @dataclass
@@ -64,6 +66,7 @@ class Runner(ABC):
         self.last_token_only = False
         self.fork_bytes = 0
         self.cache = KVCache()
+        self.memory: PromptMemory | None = None
         self.counters = Counters()
         self._output_rows = OutputRows(snapshot)
 
@@ -84,6 +87,7 @@ class Runner(ABC):
         other.critic = critic or self.critic
         other.last_token_only = last_token_only
         other.counters = Counters()
+        other.memory = None
         other.clear()
         return other
 
@@ -97,6 +101,9 @@ class Runner(ABC):
         """Expect about `positions` to be alive at once, and keep no spare room past `most`."""
         self.cache.reserve(positions, most)
 
+    def remember_prompts(self, positions: int) -> None:  # noqa: B027
+        """Keep so much of recent prompts for later ones, if the back end can go on from them."""
+
     def clear(self) -> None:
         """Forget every prefix, and free the cache."""
         self.cache = KVCache()
@@ -106,6 +113,22 @@ class Runner(ABC):
         """[prefixes, vocabulary], in fp32."""
         self.counters.logits += len(prefixes)
         return project(self.model, self.hidden(prefixes))
+
+    @torch.inference_mode()
+    def prompt_logits(self, root: Prefix) -> Iterator[Tensor]:
+        """In slices, the logits that predict each token of a prompt but its first."""
+        self.run([root])
+        if root.task in self.cache.shared:
+            hidden = self.cache.shared[root.task]["hidden"]
+        elif root.task in self.cache.blocks:
+            hidden = self.cache.stores["hidden"][
+                self._tensor(self.cache.blocks[root.task].slots), 0
+            ]
+        else:
+            [path] = self.cache.paths(self._slots([root]), np.array([root.length]))
+            hidden = self.cache.stores["hidden"][self._tensor(path[:-1]), 0]
+        for part in logit_slices(len(hidden), self.device):
+            yield project(self.model, hidden[part])
 
     @torch.inference_mode()
     def logits_of(self, prefixes: Sequence[Prefix], tokens: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """A policy that is a language model in this process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
 from torch import Tensor
@@ -57,6 +57,10 @@ class LocalPolicy:
     def logits(self, prefixes: Sequence[Prefix], banned: frozenset[int]) -> Tensor:
         """[prefixes, vocabulary]"""
         return from_logits.without(self._runner.logits(prefixes), banned)
+
+    def prompt_logits(self, root: Prefix) -> Iterator[Tensor]:
+        """In slices, the logits that predict each token of a prompt but its first."""
+        return self._runner.prompt_logits(root)
 
     def logits_of(self, prefixes: Sequence[Prefix], tokens: Tensor) -> Tensor:
         """[prefixes, K], on the device that the tokens came on."""

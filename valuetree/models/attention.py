@@ -70,7 +70,8 @@ def causal(
 ) -> Tensor:
     """Causal attention on [texts, heads, tokens, width]. No scores are kept for the backward pass.
 
-    A query sees `window` tokens, its own included. The queries are already scaled.
+    A query sees `window` tokens, its own included. The queries are already scaled. If there are
+    fewer of them than keys, they are the last tokens'.
     """
     groups = query.shape[1] // key.shape[1]
     if groups > 1:
@@ -78,14 +79,15 @@ def causal(
         value = value.repeat_interleave(groups, 1)
     length = key.shape[2]
     window = min(window or length, length)
-    if cap is None and window == length:
+    first = length - query.shape[2]
+    if cap is None and window == length and not first:
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=1)
     if cap is None:
-        band = _band(range(length), range(length), window, query)
+        band = _band(range(first, length), range(length), window, query)
         return F.scaled_dot_product_attention(query, key, value, band, scale=1)
     # No fused kernel caps its scores, so they are made a block at a time, and again for gradients.
     blocks = []
-    for start in range(0, length, _QUERY_BLOCK):
+    for start in range(first, length, _QUERY_BLOCK):
         arguments = (query, key, value, start, window, cap)
         if torch.is_grad_enabled():
             blocks.append(checkpoint(_capped_block, *arguments, use_reentrant=False))
@@ -99,7 +101,9 @@ def _capped_block(
 ) -> Tensor:
     end = min(start + _QUERY_BLOCK, key.shape[2])
     first = max(start - window + 1, 0)
-    scores = capped((query[:, :, start:end] @ key[:, :, first:end].mT).float(), cap)
+    unasked = key.shape[2] - query.shape[2]
+    own = query[:, :, start - unasked : end - unasked]
+    scores = capped((own @ key[:, :, first:end].mT).float(), cap)
     scores += _band(range(start, end), range(first, end), window, scores)
     return scores.softmax(-1).to(value.dtype) @ value[:, :, first:end]
 

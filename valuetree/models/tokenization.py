@@ -62,9 +62,13 @@ class Tokenization:
 
     def encode(self, prompt: Prompt, new_tokens: int, window: int | None = None) -> list[int]:
         """The prompt's ids, provided that `new_tokens` more fit the model's window and `window`."""
-        ids = self._ids(prompt) or [self._start_token(prompt)]
+        ids = self.ids(prompt)
         self.check(prompt.where, ids, new_tokens, window)
         return ids
+
+    def ids(self, prompt: Prompt) -> list[int]:
+        """The prompt's ids, however many they are."""
+        return self._ids(prompt) or [self._start_token(prompt)]
 
     def check(self, where: str, ids: Sequence[int], new_tokens: int, window: int | None) -> None:
         """Refuse ids that the model lacks, or that leave no room for `new_tokens` more."""

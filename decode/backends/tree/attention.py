@@ -3,7 +3,7 @@
 A tree position attends to its prompt's shared prefix, and to its own path of slots.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from valuetree.decode.backends.kv import Block, KVCache, SharedKV
+from valuetree.decode.backends.tree.memory import States
 from valuetree.decode.backends.tree.readers import (
     BlockAttention,
     Gathered,
@@ -107,10 +108,51 @@ class PrefillPass:
         cap: float | None,
     ) -> Tensor:
         """Attend, and keep the keys and values in `kv`."""
-        query, key, value = (each.transpose(0, 1) for each in (query, key, value))
-        self.kv["k", layer] = F.pad(key.mT, (0, 1)).contiguous()
-        self.kv["v", layer] = F.pad(value, (0, 0, 0, 1)).contiguous()
-        return causal(query[None], key[None], value[None], window, cap)[0].transpose(0, 1)
+        self.kv |= as_shared(layer, key, value)
+        return _within_one_text(query, key, value, window, cap)
+
+
+class ResumedPass:
+    """The rest of one prompt, after the tokens whose states are `known`, if any are."""
+
+    def __init__(self, known: States) -> None:
+        self._known = known
+        self.states: States = {}
+        """Of the whole prompt."""
+
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None,
+        cap: float | None,
+    ) -> Tensor:
+        """Attend to the known tokens and the new ones."""
+        keys = self.extend(("k", layer), key)
+        values = self.extend(("v", layer), value)
+        return _within_one_text(query, keys, values, window, cap)
+
+    def extend(self, name: Hashable, new: Tensor) -> Tensor:
+        """Put the new tokens' states after the known ones', and return them all."""
+        self.states[name] = torch.cat([self._known.get(name, new[:0]), new])
+        return self.states[name]
+
+
+def as_shared(layer: int, keys: Tensor, values: Tensor) -> SharedKV:
+    """One layer's states [tokens, heads, width], laid out as a shared prefix's are."""
+    return {
+        ("k", layer): F.pad(keys.permute(1, 2, 0), (0, 1)).contiguous(),
+        ("v", layer): F.pad(values.transpose(0, 1), (0, 0, 0, 1)).contiguous(),
+    }
+
+
+def _within_one_text(
+    query: Tensor, key: Tensor, value: Tensor, window: int | None, cap: float | None
+) -> Tensor:
+    query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
+    return causal(query, key, value, window, cap)[0].transpose(0, 1)
 
 
 class BlocksPass(TextsPass):

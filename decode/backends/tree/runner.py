@@ -12,7 +12,14 @@ from torch import Tensor
 
 from valuetree.decode.backends.kv import Block, SharedKV
 from valuetree.decode.backends.runner import BackendFactory, Runner
-from valuetree.decode.backends.tree.attention import BlocksPass, PrefillPass, TreePass
+from valuetree.decode.backends.tree.attention import (
+    BlocksPass,
+    PrefillPass,
+    ResumedPass,
+    TreePass,
+    as_shared,
+)
+from valuetree.decode.backends.tree.memory import PromptMemory
 from valuetree.decode.backends.tree.readers import Span
 from valuetree.decode.prefix import Prefix, Task
 from valuetree.models.attention import IMPLEMENTATION, Pass, layer_windows, run_rows
@@ -53,11 +60,9 @@ class TreeRunner(Runner):
         earlier = self._tensor(np.arange(tree.paths.shape[1]) < tree.lengths[:, None] - 1)
         best = (dots / norms).where(earlier, -1).amax(1)
         for kv, _, start, end in tree.spans:
-            if isinstance(kv, Block):
-                prompt = F.normalize(hidden[self._tensor(kv.slots), 0], dim=1)
-            else:
-                prompt = kv["unit"]
-            best[start:end] = best[start:end].maximum((states[start:end] @ prompt.T).amax(1))
+            prompt = hidden[self._tensor(kv.slots), 0] if isinstance(kv, Block) else kv["hidden"]
+            cosines = states[start:end] @ F.normalize(prompt, dim=1).T
+            best[start:end] = best[start:end].maximum(cosines.amax(1))
         return best.float()
 
     @torch.inference_mode()
@@ -74,12 +79,44 @@ class TreeRunner(Runner):
         self.cache.link(self._slots(unread))
         long_prompts = [task for task in by_task if self._shared(task)]
         self._prefill([task for task in long_prompts if self._shared_kv(task) is None])
+        short_prompts = self._whole_prompts(by_task) if self.memory else []
+        recalled = {prefix for prompt in short_prompts for prefix in self._recall(prompt)}
+        unread = [prefix for prefix in unread if prefix not in recalled]
         longest = max(map(self._place, unread)) + 1
         longest += int(_SHARED_WEIGHT * max(map(self._shared, by_task)))
         sizes = sizes_for(self.device)
         most_rows = min(sizes.tree_rows, max(sizes.path_positions // longest, _FEWEST_ROWS))
         for part in even_slices(len(unread), most_rows):
             self._read(unread[part])
+        for prompt in short_prompts:
+            self._memorise(prompt)
+
+    def remember_prompts(self, positions: int) -> None:
+        """Keep the states of recent prompts, through any `clear`, for those that begin alike."""
+        self.memory = None if self.last_token_only else PromptMemory(positions)
+
+    def _whole_prompts(self, new_rows: dict[Task, list[Prefix]]) -> list[list[Prefix]]:
+        """The positions of each prompt that has no shared prefix, and of which nothing is read."""
+        return [
+            rows[: len(task.ids)]
+            for task, rows in new_rows.items()
+            if rows and rows[0].parent is None and not task.shared
+        ]
+
+    def _recall(self, prompt: list[Prefix]) -> list[Prefix]:
+        """Fill the slots of a prompt's first positions from memory, and return those."""
+        assert self.memory is not None, "only a runner with a memory recalls"
+        count, states = self.memory.recall([prefix.token for prefix in prompt[:-1]])
+        slots = self._tensor(self._slots(prompt)[:count])
+        for name, each in states.items():
+            self.cache.write(name, slots, each)
+        return prompt[:count]
+
+    def _memorise(self, prompt: list[Prefix]) -> None:
+        assert self.memory is not None, "only a runner with a memory memorises"
+        slots = self._tensor(self._slots(prompt))
+        states = {name: store[slots.to(store.device)] for name, store in self.cache.stores.items()}
+        self.memory.keep([prefix.token for prefix in prompt], states)
 
     def _read(self, prefixes: Sequence[Prefix]) -> None:
         tree = self._tree_pass(prefixes)
@@ -94,6 +131,10 @@ class TreeRunner(Runner):
 
     def _prefill(self, tasks: Sequence[Task]) -> None:
         """Read shared prefixes: together where launches cost, and otherwise with no padding."""
+        if self.memory:
+            for task in tasks:  # One at a time, so that each can use what the last one read.
+                self._prefill_from(self.memory, task)
+            return
         lengths = [task.shared for task in tasks]
         self.counters.prefill += sum(lengths)
         if sizes_for(self.device).launches_cost:
@@ -107,7 +148,30 @@ class TreeRunner(Runner):
         prefill = PrefillPass()
         positions = self._tensor(np.arange(task.shared))
         hidden = self._forward(self._tensor(task.ids[:-1]), positions, prefill)
-        self.cache.shared[task] = {**prefill.kv, "unit": F.normalize(hidden, dim=1)}
+        self.cache.shared[task] = {**prefill.kv, "hidden": hidden}
+
+    def _prefill_from(self, memory: PromptMemory, task: Task) -> None:
+        ids = task.ids[:-1]
+        count, states = memory.recall(ids)
+        if count < len(ids):
+            resumed = ResumedPass(states)
+            positions = self._tensor(np.arange(count, len(ids)))
+            hidden = self._forward(self._tensor(ids[count:]), positions, resumed)[:, None]
+            resumed.extend("hidden", hidden)
+            resumed.extend("norm", hidden.norm(dim=2, keepdim=True))
+            states = resumed.states
+            memory.keep(ids, states)
+            self.counters.prefill += len(ids) - count
+        if sizes_for(self.device).launches_cost:
+            block = self.cache.blocks[task] = Block(self.cache, task.shared)
+            slots = self._tensor(block.slots)
+            for name, each in states.items():
+                self.cache.write(name, slots, each)
+            return
+        shared: SharedKV = {"hidden": states["hidden"][:, 0]}
+        for layer in range(len(self._windows)):
+            shared |= as_shared(layer, states["k", layer], states["v", layer])
+        self.cache.shared[task] = shared
 
     def _prefill_together(self, tasks: Sequence[Task]) -> None:
         blocks = {task: Block(self.cache, task.shared) for task in tasks}
