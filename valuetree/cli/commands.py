@@ -18,12 +18,14 @@ from valuetree.commands import (
     prompts,
     report,
     run,
+    serve,
     train,
     tune,
 )
 from valuetree.config.evaluate import EvaluateSettings
 from valuetree.config.prompts import PromptsSettings
 from valuetree.config.run import RunSettings
+from valuetree.config.serve import ServeSettings
 from valuetree.config.settings import CompareSettings, DecodeSettings
 from valuetree.config.tune import TuneSettings
 from valuetree.decode.methods.guided import Guided
@@ -107,6 +109,12 @@ COMMANDS = {
         [EvaluateSettings],
         common="metrics reward judge format json",
         add_arguments=_evaluate_arguments,
+    ),
+    "serve": Command(
+        serve,
+        [ServeSettings],
+        common="checkpoint model proxy critic method host port api_key",
+        takes_methods=True,
     ),
     "export": Command(
         export, [export.ExportSettings], common="checkpoint output_dir merge push_to_hub"

@@ -8,6 +8,7 @@ from valuetree.config.evaluate import EvaluateSettings
 from valuetree.config.presets import find_config
 from valuetree.config.prompts import PromptsSettings
 from valuetree.config.run import RunSettings
+from valuetree.config.serve import ServeSettings
 from valuetree.config.settings import CompareSettings, DecodeSettings
 from valuetree.config.tune import TuneSettings
 from valuetree.config.yaml_files import read_yaml
@@ -27,6 +28,7 @@ _SETTINGS: dict[str, list[type[Settings]]] = {
     "tune": [TuneSettings, Guided],
     "run": [RunSettings],
     "prompts": [PromptsSettings],
+    "serve": [ServeSettings],
 }
 SECTIONS = _SETTINGS.keys()
 """The commands that take a config."""

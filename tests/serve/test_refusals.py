@@ -1,0 +1,157 @@
+"""A bad request gets a 4xx, and costs no other request anything."""
+
+import socket
+
+import openai
+import pytest
+
+from tests.support import tiny
+from tests.support.serving import serving, wait_until
+from valuetree.decode.methods.sample import Greedy
+
+CHAT = [{"role": "user", "content": "a"}]
+EVERY_TOKEN = {str(token): -100 for token in range(tiny.VOCABULARY)}
+BAD = [
+    ({"prompt": None}, "prompt"),
+    ({"prompt": []}, "at least one"),
+    ({"prompt": [[3], []]}, "at least one"),
+    ({"prompt": [1, "a"]}, "token ids"),
+    ({"prompt": [-1]}, "token ids"),
+    ({"prompt": [tiny.VOCABULARY]}, "token ids"),
+    ({"prompt": [10**30]}, "token ids"),
+    ({"prompt": "a" * 128}, "limit of 128"),
+    ({"prompt": "a" * 2**20}, "1024 kB"),
+    ({"max_tokens": 128}, "limit of 128"),
+    ({"max_tokens": -1}, "max_tokens"),
+    ({"n": 0}, "n:"),
+    ({"n": 10**30}, "limit of 64"),
+    ({"prompt": ["a"] * 33, "n": 2}, "limit of 64"),
+    ({"logprobs": 257}, "limit of 256"),
+    ({"logprobs": 256, "n": 64, "max_tokens": 100}, "fewer"),
+    ({"stop": ["a"] * 17}, "stop"),
+    ({"temperature": -1}, "temperature"),
+    ({"temperature": 1e300}, "temperature"),
+    ({"strength": 1e308}, "strength"),
+    ({"strength": "hard"}, "strength"),
+    ({"strength": [1]}, "strength"),
+    ({"strenght": 1}, "did you mean strength"),
+    ({"confidence": 0.5}, "critic_target"),
+    ({"mix": [1, 2]}, "2 weights"),
+    ({"mix": []}, "mix"),
+    ({"mix": [1e300]}, "mix"),
+    ({"simulations": 3}, "has no simulations"),
+    ({"presence_penalty": 1}, "does not support"),
+    ({"logit_bias": {"3": 5}}, "only ban"),
+    ({"logit_bias": EVERY_TOKEN}, "no token"),
+    ({"model": "unsteered", "proxy_strength": 1}, "no proxy"),
+    ({"model": "unsteered", "mix": [1]}, "no critic"),
+    ({"model": "sample", "typical_p": 1e-60}, "typical_p"),
+    ({"model": "mcts", "simulations": 129}, "limit of 128"),
+    ({"model": "mcts", "simulations": "5000"}, "limit of 128"),
+    ({"model": "mcts", "prior_temperature": 1e-300}, "prior_temperature"),
+    ({"model": "block-search", "num_beams": 100}, "times candidates"),
+    ({"model": "mcts", "terminal_reward": True}, "would need"),
+    ({"model": "mcts", "kl_term": True}, "would need"),
+    ({"model": "best-of-n", "guide": "reward"}, "only whoever starts"),
+    ({"model": "vote", "answer": "a+"}, "only whoever starts"),
+    ({"reward": "mine.py:score"}, "cannot set reward"),
+    ({"method": "mine.py:Mine"}, "cannot set method"),
+    ({"critic": "folder"}, "cannot set critic"),
+    ({"chat_template": "{{ 1 }}"}, "cannot set chat_template"),
+]
+
+
+@pytest.mark.parametrize(("body", "cause"), BAD, ids=[cause for _, cause in BAD])
+def test_a_bad_field_is_a_400_that_names_the_cause(served, body, cause):
+    response = served.post(**{"prompt": "a"} | body)
+    assert response.status_code == 400
+    assert cause in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"[]",
+        b"\xff",
+        b"[" * 5000,
+        b'{"messages": []}',
+        b'{"messages": [{"role": "user", "content": "\\ud800"}]}',
+        b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
+        b'{"messages": [{"role": "user", "content": "a"}], "temperature": NaN}',
+        b'{"messages": [{"role": "user", "content": "a"}], "strength": Infinity}',
+    ],
+    ids=range(9),
+)
+def test_a_body_that_is_no_request_is_a_400(served, content):
+    assert served.http.post("/v1/chat/completions", content=content).status_code == 400
+
+
+def test_neutral_values_and_extreme_ones_that_mean_something_are_taken(served):
+    neutral = {"repetition_penalty": 1.0, "frequency_penalty": 0, "logit_bias": {}, "user": "me"}
+    edges = {"top_k": -1, "top_p": 0, "stop": "", "seed": -1, "suffix": None, "strength": None}
+    assert len(set(served.texts(model="sample", prompt="", n=3, **neutral, **edges))) == 1
+
+
+def test_a_model_name_is_never_a_file(served):
+    with pytest.raises(openai.NotFoundError, match="choose from"):
+        served.client.chat.completions.create(model="mine.py:Mine", messages=CHAT)
+    assert served.http.get("/v1/nothing").json()["error"]["message"] == "Not Found"
+
+
+def test_a_search_past_the_memory_budget_is_a_400_even_as_a_stream(assets):
+    with serving(model=assets.gpt2, kv_budget_gb=1e-5) as served:
+        response = served.post(prompt="a", max_tokens=100, stream=True)
+        assert response.status_code == 400
+        assert "budget" in response.text
+        assert served.ask(prompt="a", max_tokens=2)["choices"]
+
+
+def test_a_method_that_fails_ends_only_its_own_request(served, monkeypatch, caplog):
+    def fail(self, node, search):
+        options = yield from search.options(node, 1)
+        search.decide(node.child(options.tokens[0]))
+        yield from search.options(node, 2)
+        raise KeyError("secret")
+
+    monkeypatch.setattr(Greedy, "decode", fail)
+    expected = served.texts(prompt="a", seed=0)
+    response = served.post(model="greedy", prompt="a")
+    assert (response.status_code, "secret" in response.text) == (500, False)
+    assert "secret" in caplog.text
+    assert served.chunks(model="greedy", prompt="a")[-1]["error"]["type"] == "server_error"
+    assert served.texts(prompt="a", seed=0) == expected
+
+
+def test_the_key_guards_all_but_health(assets, monkeypatch):
+    monkeypatch.setenv("VALUETREE_API_KEY", "right")
+    with serving(model=assets.gpt2) as served:
+        assert served.ask(prompt="a", max_tokens=1)["choices"]
+        with pytest.raises(openai.AuthenticationError):
+            served.client.with_options(api_key="wrong").chat.completions.create(
+                model="", messages=CHAT
+            )
+        del served.http.headers["Authorization"]
+        statuses = [served.http.get(path).status_code for path in ("/v1/models", "/metrics")]
+        assert statuses == [401, 401]
+        assert served.http.get("/health").status_code == 200
+
+
+@pytest.mark.parametrize("stream", ["true", "false"])
+def test_a_full_queue_is_a_429_until_a_client_leaves(assets, monkeypatch, stream):
+    def for_ever(self, node, search):
+        while True:
+            [child] = yield from search.sample([node])
+            search.decide(child)
+
+    with serving(model=assets.gpt2, max_requests=1) as served:
+        monkeypatch.setattr(Greedy, "decode", for_ever)
+        body = f'{{"model": "greedy", "prompt": "a", "stream": {stream}}}'
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: here\r\nContent-Length: {len(body)}"
+        with socket.create_connection(("127.0.0.1", served.http.base_url.port)) as client:
+            client.sendall(f"{head}\r\n\r\n{body}".encode())
+            wait_until(lambda: served.metric("valuetree_kv_bytes"))
+            assert served.post(prompt="a").status_code == 429
+        wait_until(lambda: not served.metric("valuetree_kv_bytes"))
+        assert served.metric("valuetree_requests_total", model="greedy", status="499") == 1
+        assert served.ask(prompt="a")["choices"]

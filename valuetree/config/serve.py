@@ -1,0 +1,64 @@
+"""The settings of `valuetree serve`."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, SecretStr, model_validator
+from pydantic.fields import FieldInfo
+
+from valuetree.config.settings import GenerationSettings, ModelSettings
+from valuetree.runtime.settings import Composed, Count, NonNegative, Settings, Tokens, Width
+
+# Each request decides these for itself, or they are about files.
+_NOT_FOR_A_SERVER = {"samples", "seed", "chat", "prompt_tokens", "trees", "kl"}
+# Its models run in its own process.
+_NOT_FOR_A_SERVER |= {"server", "tokenizer", "concurrency", "server_timeout", "server_retries"}
+
+
+class Limits(Settings):
+    """What requests may ask for."""
+
+    max_body_kb: Count = 1024
+    """The largest body of a request."""
+    max_request_tokens: Tokens = 8192
+    """The most tokens in a prompt and its completion together, if the models' windows allow."""
+    max_choices: Width = 64
+    """The most completions in one request: its prompts times its n."""
+    max_width: Width = 128
+    """The most that a request may set a search's candidates, simulations or branching to."""
+    max_logprobs: Width = 256
+    """The most alternatives to each token that a request may ask for."""
+    max_requests: Count = 256
+    """How many requests may be running or waiting. Any more get the status 429."""
+
+
+class ServeSettings(Composed):
+    """Answer the OpenAI API with a model, unsteered or by any method."""
+
+    models: ModelSettings
+    generation: GenerationSettings
+    limits: Limits
+    method: str = "sample"
+    """The method behind the model name `default`."""
+    host: str = "127.0.0.1"
+    """The address to listen on. Any other than this machine's own lets others in."""
+    port: Annotated[int, Field(ge=0, le=65_535)] = 8000
+    """The port to listen on; 0 takes a free one."""
+    api_key: SecretStr | None = None
+    """The key that requests must bear; by default VALUETREE_API_KEY, if that is set."""
+    prompt_cache_gb: NonNegative = 0.5
+    """Memory for recent prompts, so that a start that they share is read once."""
+    log_prompts: bool = False
+    """Log each request's prompts."""
+
+    @model_validator(mode="after")
+    def _one_model(self) -> Self:
+        if (self.models.checkpoint is None) == (self.models.model is None):
+            raise ValueError("give either --checkpoint DIR or --model ID")
+        return self
+
+    @classmethod
+    def options(cls) -> dict[str, FieldInfo]:
+        """Without those of decoding's settings that mean nothing to a server."""
+        return {
+            key: each for key, each in super().options().items() if key not in _NOT_FOR_A_SERVER
+        }

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. docs/serving.md is its manual."""
