@@ -1,4 +1,4 @@
-"""A method of one's own: valuetree decode --method examples/lookahead.py:Lookahead. See docs/your-own-method.md."""
+"""Try a few tokens, sample on from each, and keep the one whose text the critic likes best."""
 
 import valuetree
 
@@ -17,7 +17,9 @@ class Lookahead(valuetree.Method):
             options = yield from search.options(node, self.width)
             children = ends = [node.child(token) for token in options.tokens]
             for _ in range(self.depth):
-                grown = iter((yield from search.sample([end for end in ends if not end.done], top_k=20)))
+                grown = iter(
+                    (yield from search.sample([end for end in ends if not end.done], top_k=20))
+                )
                 ends = [end if end.done else next(grown) for end in ends]
             values = yield from search.values(ends)
             node = children[values.index(max(values))]

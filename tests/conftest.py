@@ -18,7 +18,9 @@ import pytest
 from tests.support import tiny
 from valuetree.cli import main
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40
+)
 hypothesis.settings.load_profile("seeded")
 
 
@@ -39,9 +41,10 @@ def assets(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def train_flags(assets):
-    flags = f"--model {assets.gpt2} --prompts {assets.prompts} --reward classifier:{assets.classifier}:positive"
-    flags += " --learning_rate 1e-2"
-    return f"{flags} --steps 2 --episodes_per_step 8 --max_new_tokens 5 --calibration_episodes 8".split()
+    flags = f"--model {assets.gpt2} --prompts {assets.prompts}"
+    flags += f" --reward classifier:{assets.classifier}:positive --learning_rate 1e-2"
+    flags += " --steps 2 --episodes_per_step 8 --max_new_tokens 5 --calibration_episodes 8"
+    return flags.split()
 
 
 @pytest.fixture(scope="session")
@@ -54,7 +57,7 @@ def run(train_flags, tmp_path_factory):
 
 @pytest.fixture
 def cli(capsys):
-    """Runs a command that must succeed. `cli.fails` runs one that must not, and returns its one line of error."""
+    """Runs a command that must succeed. `cli.fails` returns the error of one that must not."""
 
     def call(*arguments, expected=0):
         capsys.readouterr()

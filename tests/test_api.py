@@ -36,7 +36,9 @@ def snapshot(model):
 def test_models_in_memory_are_left_as_they_were_found(tmp_path, adapted):
     policy, amateur = tiny.language_model("llama"), tiny.language_model("gpt2", 1)
     policy = (
-        get_peft_model(policy, LoraConfig(init_lora_weights=False, target_modules="all-linear")) if adapted else policy
+        get_peft_model(policy, LoraConfig(init_lora_weights=False, target_modules="all-linear"))
+        if adapted
+        else policy
     )
     critic = tiny.language_model("llama", 2, AutoModelForSequenceClassification, num_labels=1)
     models = [model.train() for model in (policy, amateur, critic)]
@@ -45,20 +47,24 @@ def test_models_in_memory_are_left_as_they_were_found(tmp_path, adapted):
         copy.deepcopy([model.state_dict() for model in models]),
         torch.get_rng_state(),
     )
-    decoder = valuetree.Decoder(policy, tiny.tokenizer(), critic=critic, amateur=amateur, reward=lengths)
+    decoder = valuetree.Decoder(
+        policy, tiny.tokenizer(), critic=critic, amateur=amateur, reward=lengths
+    )
     with pytest.raises(valuetree.ValuetreeError, match="valuetree fit-critic --model"):
         decoder.generate(["a"], "guided")
     for method in METHODS.keys() - {"guided"}:
         assert len(decoder.generate(["the cat", "a"], method, max_new_tokens=3, samples=2)) == 4
     settings = {"steps": 1, "episodes_per_step": 4, "calibration_episodes": 4, "learning_rate": 0}
-    run = valuetree.train_ppo(policy, ["a"], lengths, tmp_path / "run", tokenizer=tiny.tokenizer(), **settings)
+    run = valuetree.train_ppo(
+        policy, ["a"], lengths, tmp_path / "run", tokenizer=tiny.tokenizer(), **settings
+    )
     assert list(map(snapshot, models)) == before
     torch.testing.assert_close([model.state_dict() for model in models], weights, atol=0, rtol=0)
     assert torch.equal(torch.get_rng_state(), rng)
     # The run holds its own copy of the model, and can be moved.
-    assert valuetree.Decoder(run.rename(tmp_path / "moved")).generate(["a"], "greedy") == decoder.generate(
+    assert valuetree.Decoder(run.rename(tmp_path / "moved")).generate(
         ["a"], "greedy"
-    )
+    ) == decoder.generate(["a"], "greedy")
 
 
 def test_chats_go_through_the_template_and_stop_on_the_models_end_tokens(tmp_path):
@@ -67,10 +73,13 @@ def test_chats_go_through_the_template_and_stop_on_the_models_end_tokens(tmp_pat
     decoder = valuetree.Decoder(model, tiny.tokenizer())
     rows = decoder.decode([CHAT], samples=30, max_new_tokens=40)
     assert [row["token_ids"] for row in rows] == [
-        row["token_ids"] for row in decoder.decode(["user: hi<end>assistant: "], samples=30, max_new_tokens=40)
+        row["token_ids"]
+        for row in decoder.decode(["user: hi<end>assistant: "], samples=30, max_new_tokens=40)
     ]
     assert any(row["token_ids"][-1] == 1 for row in rows)
-    assert not any({0, 1} & set(row["token_ids"][:-1]) or "<end>" in row["completion"] for row in rows)
+    assert not any(
+        {0, 1} & set(row["token_ids"][:-1]) or "<end>" in row["completion"] for row in rows
+    )
     seen = []
 
     def reward(prompts, completions):
@@ -78,7 +87,13 @@ def test_chats_go_through_the_template_and_stop_on_the_models_end_tokens(tmp_pat
         return [len(each[0]["content"]) for each in completions]
 
     valuetree.train_ppo(
-        model, [{"messages": CHAT}], reward, tmp_path, tokenizer=tiny.tokenizer(), steps=1, calibration_episodes=4
+        model,
+        [{"messages": CHAT}],
+        reward,
+        tmp_path,
+        tokenizer=tiny.tokenizer(),
+        steps=1,
+        calibration_episodes=4,
     )
     assert seen == [(CHAT, "assistant")] * 2
 
@@ -92,7 +107,9 @@ def test_a_wrong_setting_is_an_error(assets):
 
 def test_no_public_name_is_shadowed_by_a_module():
     assert all(callable(getattr(valuetree, name)) for name in valuetree.__all__)
-    assert not set(valuetree.__all__) & {path.stem for path in [*ROOT.iterdir(), *ROOT.glob("valuetree/*")]}
+    assert not set(valuetree.__all__) & {
+        path.stem for path in [*ROOT.iterdir(), *ROOT.glob("valuetree/*")]
+    }
 
 
 def python_in(page):
@@ -109,7 +126,9 @@ def test_the_manuals_python_runs(run, assets, tmp_path, monkeypatch):
     for snippet in snippets:
         for name, folder in stand_ins.items():
             snippet = snippet.replace(name, folder)
-        exec(snippet.replace("sentiment:positive", f"classifier:{assets.classifier}:positive"), names)
+        exec(
+            snippet.replace("sentiment:positive", f"classifier:{assets.classifier}:positive"), names
+        )
     assert len(names["completions"]) > 0
     assert (names["run"] / "checkpoints").is_dir()
 
@@ -117,9 +136,9 @@ def test_the_manuals_python_runs(run, assets, tmp_path, monkeypatch):
 def test_a_program_can_capture_and_silence_the_messages(run, caplog, capsys):
     decoder = valuetree.Decoder(run)
     decoder.generate(["a"], max_new_tokens=6)
-    assert [(each.name, each.levelname) for each in caplog.records if "trained on 5" in each.message] == [
-        ("valuetree", "WARNING")
-    ]
+    assert [
+        (each.name, each.levelname) for each in caplog.records if "trained on 5" in each.message
+    ] == [("valuetree", "WARNING")]
     assert "warning: the critic was trained" in capsys.readouterr().err
     with caplog.at_level(logging.ERROR, "valuetree"):
         decoder.generate(["a"], max_new_tokens=6)

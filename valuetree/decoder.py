@@ -145,7 +145,7 @@ class Decoder:
     def logits_processor(
         self, *, mix: Any = None, proxy_strength: float | None = None, **settings: Any
     ) -> LogitsProcessor:
-        """`guided` with its settings, and any proxy, for transformers' `generate` and `pipeline`."""
+        """`guided`, and any proxy, for transformers' `generate` and `pipeline`."""
         loader = self._session.loader
         generation = GenerationSettings.parse({"mix": mix, "proxy_strength": proxy_strength})
         with self._session.lock:

@@ -19,7 +19,7 @@ class Method(Settings):
 
     @abstractmethod
     def decode(self, node: Node, search: Search) -> Steps[Node]:
-        """Run one sample, from the prompt's node to a finished one, asking the models through `search`."""
+        """Write one sample, from the prompt's node to a finished one, by asking `search`."""
 
     def needs(self) -> set[Need]:
         """What it asks besides the policy.

@@ -1,4 +1,4 @@
-"""Beam search over sampled blocks of tokens, such as the steps of an argument, ranked by a guide."""
+"""Beam search over sampled blocks of tokens, such as the steps of an argument."""
 
 from typing import Self
 

@@ -1,4 +1,4 @@
-"""Seeded results on tiny models, through the public API alone, so that any release can compute them.
+"""Seeded results on tiny models, through the public API alone, which any release can compute.
 
 fixtures/pins.json holds what commit a54c82d gave for these functions. Never edit it.
 """
@@ -12,12 +12,28 @@ import transformers
 import valuetree
 
 TOKENIZER = Path(__file__).parents[1] / "fixtures/format-1/run/base"
-PROMPTS = ["the cat", "a", "it was a dark and stormy night, and the rain fell in torrents, except at intervals"]
-TRAINING = {"steps": 2, "episodes_per_step": 8, "max_new_tokens": 6, "calibration_episodes": 8, "learning_rate": 1e-2}
+PROMPTS = [
+    "the cat",
+    "a",
+    "it was a dark and stormy night, and the rain fell in torrents, except at intervals",
+]
+TRAINING = {
+    "steps": 2,
+    "episodes_per_step": 8,
+    "max_new_tokens": 6,
+    "calibration_episodes": 8,
+    "learning_rate": 1e-2,
+}
 TRAININGS = {
     "lora": {},
     "full": {"lora": False, "learning_rate": 1e-3},
-    "bootstrapped": {"value_lam": 0.8, "gamma": 0.9, "epochs": 2, "temperature": 0.8, "lr_schedule": "linear"},
+    "bootstrapped": {
+        "value_lam": 0.8,
+        "gamma": 0.9,
+        "epochs": 2,
+        "temperature": 0.8,
+        "lr_schedule": "linear",
+    },
 }
 DECODINGS = [
     ("greedy", {}),
@@ -45,10 +61,20 @@ def vowels(completions):
 def save_model(kind, seed, folder):
     """Its weights come from the seed alone, whatever transformers would draw."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
-    shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
+    shape = {
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 128,
+    }
     shape |= {"intermediate_size": 24, "num_key_value_heads": 2} if kind == "llama" else {}
-    config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, **shape)
-    model, generator = transformers.AutoModelForCausalLM.from_config(config), torch.Generator().manual_seed(seed)
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, **shape
+    )
+    model, generator = (
+        transformers.AutoModelForCausalLM.from_config(config),
+        torch.Generator().manual_seed(seed),
+    )
     for name, weight in sorted(model.named_parameters()):
         is_gain = weight.dim() == 1 and name.endswith("weight")
         weight.data = 0.6 * torch.rand(weight.shape, generator=generator) - 0.3 + is_gain
@@ -63,17 +89,26 @@ def metrics(run):
 
 
 def results(kind, folder):
-    model, amateur = save_model(kind, 0, folder / "model"), save_model("gpt2", 1, folder / "amateur")
+    model, amateur = (
+        save_model(kind, 0, folder / "model"),
+        save_model("gpt2", 1, folder / "amateur"),
+    )
     runs = {
         name: valuetree.train_ppo(model, PROMPTS, vowels, folder / name, **TRAINING | changes)
         for name, changes in TRAININGS.items()
     }
-    runs["refit"] = valuetree.fit_critic(runs["lora"], PROMPTS, vowels, steps=2, episodes_per_step=8, top_p=0.9)
+    runs["refit"] = valuetree.fit_critic(
+        runs["lora"], PROMPTS, vowels, steps=2, episodes_per_step=8, top_p=0.9
+    )
     decoder = valuetree.Decoder(runs["lora"], amateur=amateur, reward=vowels)
     tokens = {
-        f"{method} {settings}": [row["token_ids"] for row in decoder.decode(PROMPTS, method, samples=2, **settings)]
+        f"{method} {settings}": [
+            row["token_ids"] for row in decoder.decode(PROMPTS, method, samples=2, **settings)
+        ]
         for method, settings in DECODINGS
     }
-    calibrated = valuetree.Decoder(model, reward=vowels).decode(PROMPTS, "mcts", guide="reward", max_new_tokens=4)
+    calibrated = valuetree.Decoder(model, reward=vowels).decode(
+        PROMPTS, "mcts", guide="reward", max_new_tokens=4
+    )
     tokens["calibrated"] = [row["token_ids"] for row in calibrated]
     return {"metrics": {name: metrics(run) for name, run in runs.items()}, "tokens": tokens}

@@ -70,7 +70,10 @@ def results(kind, folder):
     }
     run = runs["guided"]
     decoder = valuetree.Decoder(run)
-    tokens = {f"{method} {settings}": token_ids(decoder, method, **settings) for method, settings in DECODINGS}
+    tokens = {
+        f"{method} {settings}": token_ids(decoder, method, **settings)
+        for method, settings in DECODINGS
+    }
     tokens["logits processor"] = with_the_logits_processor(decoder, model)
     beside = valuetree.Decoder(model, critic=run)
     tokens["critic beside a model"] = token_ids(beside, "guided", strength=60, max_new_tokens=6)

@@ -1,1 +1,1 @@
-"""What any command needs: messages, safe writes, processes, signals and the settings' base classes."""
+"""Messages, files, devices, processes and settings, which every other package uses."""

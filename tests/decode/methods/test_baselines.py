@@ -61,9 +61,18 @@ def test_greedy_equals_transformers(kind):
 
 @pytest.mark.parametrize(
     "filters",
-    [{}, {"temperature": 0.6}, {"top_k": 4}, {"top_p": 0.5}, {"top_p": 0.01}, {"min_p": 0.2}, {"typical_p": 0.6},
-     {"top_k": 9, "top_p": 0.8, "temperature": 2.0}, {"top_p": 0.9, "min_p": 0.05, "typical_p": 0.7}],
-)  # fmt: skip
+    [
+        {},
+        {"temperature": 0.6},
+        {"top_k": 4},
+        {"top_p": 0.5},
+        {"top_p": 0.01},
+        {"min_p": 0.2},
+        {"typical_p": 0.6},
+        {"top_k": 9, "top_p": 0.8, "temperature": 2.0},
+        {"top_p": 0.9, "min_p": 0.05, "typical_p": 0.7},
+    ],
+)
 def test_sampling_follows_transformers_warpers(filters):
     logits = torch.randn(1, 23, generator=torch.Generator().manual_seed(0)) * 1.5
     logits[0, 7] = -torch.inf
@@ -264,14 +273,14 @@ def contrast(expert, amateur, samples=1, **settings):
 
 
 def test_the_mask_fixes_a_false_positive():
-    # The ratios are 1, 2, 0.5 and 1000: a token that neither model believes in wins on two tiny numbers.
+    # The ratios are 1, 2, 0.5 and 1000: a token that neither model believes in wins.
     expert, amateur = [0.4, 0.4, 0.199, 1e-3], [0.4, 0.2, 0.399999, 1e-6]
     assert contrast(expert, amateur, alpha=0) == {(0, 0): [3]}
     assert contrast(expert, amateur, alpha=0.1) == {(0, 0): [1]}  # 0.001 < 0.1 x 0.4
 
 
 def test_the_mask_fixes_a_false_negative():
-    # Both models are sure of token 0, as of "corn" after "uni", so its ratio of 0.99 loses to 2 and 1.
+    # Both models are sure of token 0, as of "corn" after "uni", so its ratio of 0.99 loses.
     expert, amateur = [0.97, 0.02, 0.01], [0.98, 0.01, 0.01]
     assert contrast(expert, amateur, alpha=0) == {(0, 0): [1]}
     assert contrast(expert, amateur, alpha=0.1) == {(0, 0): [0]}  # 0.02 < 0.1 x 0.97
