@@ -15,7 +15,7 @@ RESUME = $(if $(filter --overwrite,$(ARGS)),,--resume)
 # torchrun would kill its processes 30 s after a signal, in the middle of a long step.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT ?= 600
 
-.PHONY: demo install train critic decode test test-families gpu-check lint bench
+.PHONY: demo install train critic decode test test-families test-servers gpu-check lint bench
 
 demo: install
 	$(MAKE) train
@@ -43,6 +43,14 @@ test: install
 
 test-families: install
 	FAMILIES=all $(BIN)/pytest --numprocesses 2 tests/test_families.py $(ARGS)
+
+.servers/%/.installed: tests/servers/install.sh | install
+	PYTHON=$(BIN)/python tests/servers/install.sh $* $(abspath $(@D))
+	touch $@
+
+# The real llama.cpp and vLLM, on a CPU. They take 4 GB, and the first needs micromamba.
+test-servers: install .servers/llama/.installed .servers/vllm/.installed
+	$(BIN)/pytest tests/servers $(ARGS)
 
 gpu-check: install
 	$(BIN)/python benchmarks/gpu_check.py $(ARGS)

@@ -12,10 +12,12 @@ from valuetree.decode.critics.base import Critic
 from valuetree.decode.critics.mixing import mixed_values, outlooks
 from valuetree.decode.jobs import JobSettings, Roles
 from valuetree.decode.policies import from_logits
-from valuetree.decode.policies.base import OpenPolicy, Policy
+from valuetree.decode.policies.base import BlockPolicy, OpenPolicy, Policy
 from valuetree.decode.prefix import Prefix
 from valuetree.decode.queries import (
     AdvantagesQuery,
+    Block,
+    BlockQuery,
     DivergenceQuery,
     Drawn,
     LikenessQuery,
@@ -130,7 +132,11 @@ def _open_policy(rows: Sequence[Row]) -> OpenPolicy:
 
 
 def _options(rows: Sequence[Row]) -> list[Options]:
-    found = _policy(rows).options(_prefixes(rows), [row.query for row in rows])
+    queries = [row.query for row in rows]
+    if "blocks" in _policy(rows).base.abilities:
+        cast(BlockPolicy, _policy(rows)).send_for(_prefixes(rows), queries)
+        _read_ahead(rows)
+    found = _policy(rows).options(_prefixes(rows), queries)
     roles = rows[0].settings.roles
     if roles.reference is None:
         return found
@@ -144,6 +150,23 @@ def _options(rows: Sequence[Row]) -> list[Options]:
         options._replace(log_ratios=list(map(sub, options.logprobs, reference)))
         for options, reference in zip(found, theirs, strict=True)
     ]
+
+
+def _read_ahead(rows: Sequence[Row]) -> None:
+    """While a server works, run the critics that will be asked about these same prefixes."""
+    unread: defaultdict[Critic, list[Prefix]] = defaultdict(list)
+    for row in rows:
+        critic = row.settings.roles.critic
+        if critic and "token head" in row.settings.method.needs():
+            unread[critic].append(row.prefix)
+    for critic, prefixes in unread.items():
+        critic.values(prefixes)
+
+
+def _blocks(rows: Sequence[Row]) -> list[Block]:
+    policy = cast(BlockPolicy, _policy(rows))
+    queries = [row.query for row in rows]
+    return policy.extend(_prefixes(rows), queries, [row.detail for row in rows])
 
 
 def _sample(rows: Sequence[Row]) -> list[Drawn]:
@@ -210,6 +233,7 @@ def _divergence(rows: Sequence[Row]) -> list[float]:
 _ANSWERS: dict[type, Callable[[Sequence[Row]], Sequence[Any]]] = {
     OptionsQuery: _options,
     SampleQuery: _sample,
+    BlockQuery: _blocks,
     ScoredQuery: _scored,
     LikenessQuery: _likeness,
     ValueQuery: _values,

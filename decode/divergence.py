@@ -17,6 +17,7 @@ from valuetree.decode.jobs import Divergence, Roles
 from valuetree.decode.policies.proxy import CANDIDATES
 from valuetree.decode.prefix import Prefix
 from valuetree.decode.queries import (
+    KL_CANDIDATES,
     Choice,
     DivergenceQuery,
     Request,
@@ -50,6 +51,8 @@ def measure(last: Prefix, search: Search, roles: Roles) -> Steps[Divergence | No
         nats = yield Request("divergence", DivergenceQuery(search.sampling), before)
     choosing = log(search.among) - (search.among - 1) / search.among
     width = params.top_k or (CANDIDATES if has_proxy else None)
+    if nats and roles.takes_blocks:  # A server lists only its likeliest tokens.
+        width = min(width or KL_CANDIDATES, KL_CANDIDATES)
     return Divergence(max(sum(nats), 0.0) + choosing, search.among > 1, width)
 
 

@@ -40,6 +40,11 @@ class Roles:
         models = (self.policy, self.critic, self.reference, self.amateur)
         return {name: cache for each in models if each for name, cache in each.caches.items()}
 
+    @cached_property
+    def takes_blocks(self) -> bool:
+        """Whether the policy is best asked for many tokens at a time."""
+        return self.policy is not None and "blocks" in self.policy.abilities
+
     @property
     def device(self) -> torch.device:
         """Where those networks are."""

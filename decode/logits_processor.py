@@ -36,6 +36,12 @@ class Steering:
     """They can read the tokens below this. A larger model may pad its output layer past it."""
     window: int
 
+    def forget(self) -> None:
+        """Empty the small models' caches. They read again what they are next asked about."""
+        for model in filter(None, [self.critic, *(self.proxy or ())]):
+            for cache in model.caches.values():
+                cache.clear()
+
     @torch.inference_mode()
     def apply(
         self, prefixes: Sequence[Prefix], scores: Tensor, guidance: Sequence[Guidance]

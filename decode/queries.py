@@ -90,6 +90,28 @@ class Drawn(NamedTuple):
     """At the sampling temperature and before any filter, if it was asked for."""
 
 
+KL_CANDIDATES = 20
+"""How many of a server's likeliest tokens a sampled token's KL is measured among."""
+
+
+class BlockQuery(NamedTuple):
+    """Several next tokens, drawn with the seed in the request's details. The answer is `Block`."""
+
+    params: SamplingParams
+    banned: frozenset[int] = frozenset()
+    length: int | None = None
+    """The most tokens to draw. None goes on to the end of the text."""
+    keep_options: bool = False
+
+
+class Block(NamedTuple):
+    """One sampled token or more."""
+
+    tokens: list[int]
+    options: Sequence[Options] = ()
+    """The `KL_CANDIDATES` likeliest before each token, if they were asked for and given."""
+
+
 class ScoredQuery(NamedTuple):
     """Next tokens by a method's own scores: the `k` best, or with `k` 0 one that is drawn."""
 
@@ -146,6 +168,7 @@ class DivergenceQuery(NamedTuple):
 Query = (
     OptionsQuery
     | SampleQuery
+    | BlockQuery
     | ScoredQuery
     | LikenessQuery
     | ValueQuery

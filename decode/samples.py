@@ -40,6 +40,7 @@ class RunningSample:
             settings.keep_logprobs,
             recording=sample == job.recorded,
             choices=[] if settings.measures_kl else None,
+            takes_blocks=settings.roles.takes_blocks,
         )
         self.request = _NO_REQUEST
         self._steps: Steps[Any] = begin(settings, root, self.search)

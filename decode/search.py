@@ -10,7 +10,9 @@ from typing import Any
 
 from valuetree.decode.prefix import Node, Prefix
 from valuetree.decode.queries import (
+    KL_CANDIDATES,
     AdvantagesQuery,
+    BlockQuery,
     Choice,
     Guide,
     LikenessQuery,
@@ -50,6 +52,8 @@ class Search:
     """In place of `choices`: how every token of the result was sampled from the policy."""
     among: int = 1
     """How many whole samples the result was picked from."""
+    takes_blocks: bool = False
+    """Whether the policy is far away, so that `sample_until` asks it for many tokens at a time."""
 
     def decide(self, *nodes: Node) -> None:
         """Promise that the result goes on from one of these nodes, so that it can be streamed."""
@@ -114,6 +118,26 @@ class Search:
             child.prefix.logprob = logprob
             children.append(child)
         return children
+
+    def blocks(
+        self, nodes: Sequence[Node], params: SamplingParams, length: int | None = None
+    ) -> Steps[list[list[Node]]]:
+        """With `takes_blocks`: a sampled path from each node, of `length` tokens or to the end."""
+        will_measure = self.choices is not None and self.sampling is not None
+        query = BlockQuery(params, self.banned, length, will_measure and params.temperature != 1)
+        seeds = [self.rng.getrandbits(64) for _ in nodes]
+        blocks = yield Request("policy", query, [node.prefix for node in nodes], seeds)
+        listing = OptionsQuery(KL_CANDIDATES, 1.0, self.banned)
+        paths = []
+        for node, block in zip(nodes, blocks, strict=True):
+            path = [node]
+            for token in block.tokens:
+                if not path[-1].done:
+                    path.append(path[-1].child(token))
+            for before, options in zip(path, block.options, strict=False):
+                before.prefix.answers[listing] = options
+            paths.append(path[1:])
+        return paths
 
     def sampled_with(self, params: SamplingParams, among: int = 1) -> None:
         """State that the result is one of `among` plain samples, from which its KL follows."""

@@ -18,6 +18,8 @@ import pytest
 from tests.support import tiny
 from valuetree.cli import main
 
+collect_ignore = ["servers"]  # `make test-servers` installs what those need, and runs them.
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40
 )

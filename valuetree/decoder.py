@@ -10,22 +10,22 @@ from valuetree import defaults
 from valuetree.config.settings import GenerationSettings, ModelSettings, refuse_taken_names
 from valuetree.data.containers import listed
 from valuetree.data.prompts import as_chats, from_memory
-from valuetree.decode.logits_processor import Guidance, GuidedLogitsProcessor
+from valuetree.decode.logits_processor import GuidedLogitsProcessor
 from valuetree.decode.methods.base import Method
-from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.registry import build_method, checked_class, method_class, method_keys
 from valuetree.decode.prefix import Task
 from valuetree.decode.valuing import token_values
 from valuetree.errors import ValuetreeError
 from valuetree.loader import ModelLoader
 from valuetree.models.tokenization import Tokenization
-from valuetree.plan import Plan, plan_decoding
+from valuetree.plan import Plan, guidance_for, plan_decoding
 from valuetree.rewards.specs import Spec
 from valuetree.runtime.processes import World
 from valuetree.runtime.settings import Loading
 from valuetree.session import Session
 
 MethodSpec = str | type[Method] | Method
+_SERVER_SETTINGS = ("server", "concurrency", "server_timeout", "server_retries")
 
 
 def class_of(method: MethodSpec) -> type[Method]:
@@ -56,13 +56,16 @@ class Decoder:
     and `reward` is a spec or a function. `runtime` takes `device`, `dtype`, `backend`, `revision`,
     `load_in_4bit` and `trust_remote_code`, for the models that are loaded here.
 
+    With `server=URL`, `model` is a name on that server, and `tokenizer` may be a name too.
+    `runtime` then takes `concurrency`, `server_timeout` and `server_retries` as well.
+
     Models in memory are never changed. They are read when first needed, so make a new decoder
     after training one.
     """
 
     def __init__(
         self,
-        model: Any,
+        model: Any = None,
         tokenizer: Any = None,
         *,
         critic: Any = None,
@@ -71,11 +74,19 @@ class Decoder:
         reward: Spec | None = None,
         **runtime: Any,
     ) -> None:
-        Loading.refuse_unknown(runtime, Loading.options())
+        Loading.refuse_unknown(runtime, {*Loading.options(), *_SERVER_SETTINGS})
         given = {"model": model, "critic": critic, "amateur": amateur, "reward": reward}
         names = [name for name, value in given.items() if isinstance(value, str | PathLike)]
         named = {name: fspath(given.pop(name)) for name in names}
         self._amateur = named.pop("amateur", None)
+        if runtime.get("server"):
+            if given.pop("model", None) is not None:
+                raise ValuetreeError("with server=, the model is its name on that server")
+            if isinstance(tokenizer, str | PathLike):
+                named["tokenizer"] = fspath(tokenizer)
+                tokenizer = None
+        elif model is None:
+            raise ValuetreeError("a decoder needs a model, or server=URL")
         if "model" in given:
             if tokenizer is None:
                 raise ValuetreeError(
@@ -128,13 +139,17 @@ class Decoder:
             )
         loader = self._session.loader
         with self._session.lock:
-            critic = self._session.own_critic()
+            critic = self._session.critic_in_its_tokens()
             generation = defaults.generation_defaults(GenerationSettings.parse(settings), loader)
             mix = defaults.mix_for(None, generation, loader)
-            tokenization = Tokenization(loader.tokenizer, loader.critic.model)
+            tokenization = Tokenization(
+                loader.critic_tokenizer or loader.tokenizer, loader.critic.model
+            )
         texts = []
         for prompt, ending in zip(as_chats(starts, generation), endings, strict=True):
             ids = tokenization.encode(prompt, 0)
+            if loader.critic_tokenizer and not isinstance(ending, str):
+                raise ValuetreeError("the critic has a tokenizer of its own: give texts, not ids")
             if isinstance(ending, str):
                 ending = tokenization.continuation(prompt, ids, ending)
             tokens = list(map(int, ending))
@@ -147,14 +162,11 @@ class Decoder:
     ) -> LogitsProcessor:
         """`guided`, and any proxy, for transformers' `generate` and `pipeline`."""
         loader = self._session.loader
-        generation = GenerationSettings.parse({"mix": mix, "proxy_strength": proxy_strength})
+        settings |= {"mix": mix, "proxy_strength": proxy_strength}
         with self._session.lock:
             steering = self._session.steering()
-            generation = defaults.generation_defaults(generation, loader)
-            method = defaults.method_defaults(Guided.parse(settings), loader)
-            weights = defaults.mix_for(method, generation, loader) if steering.critic else None
+            guidance = guidance_for(loader, settings)
             tokenizer = loader.tokenizer
-        guidance = Guidance(method, weights, generation.proxy_strength or 0.0)
         # Scripts pad with any of these, whatever the tokenizer was saved with.
         pads = {tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id}
         start = next(iter(tokenizer("").input_ids), None)

@@ -8,6 +8,7 @@ from typing import Any
 
 from valuetree.config.needs import critic_run, proxy_run
 from valuetree.config.settings import ModelSettings
+from valuetree.connection import Connection, connect
 from valuetree.errors import ValuetreeError
 from valuetree.models.adapters import load_lm
 from valuetree.models.critics import CriticModel, critic_from, load_critic
@@ -26,6 +27,10 @@ from valuetree.rewards.weighted_sum import Scale, WeightedSum
 from valuetree.runtime.console import warn
 from valuetree.runtime.devices import resolved
 from valuetree.storage.checkpoints import Checkpoint, copy_model, open_checkpoint
+
+
+class OtherTokenizerError(ValuetreeError):
+    """A model cannot read the policy's token ids."""
 
 
 class ModelLoader:
@@ -50,13 +55,14 @@ class ModelLoader:
 
     def hold_checkpoints(self) -> None:
         """Take what will be needed from the runs now, since their training may prune them."""
+        _ = self.connection  # It may need their tokenizers.
         with suppress(ValuetreeError):  # A method that needs a model will say what is wrong.
             if self.checkpoint:
                 _ = self.tokenizer
                 self._hold_policy(self.checkpoint)
         with suppress(ValuetreeError):
             if self.critic_checkpoint:
-                _ = self.critic
+                _ = self.critic, self.critic_tokenizer
         if self.settings.proxy:
             _ = self.proxy
 
@@ -98,10 +104,26 @@ class ModelLoader:
     @property
     def base_name(self) -> str:
         """The whole model under the adapters."""
+        if self.connection:
+            return self.connection.name
         if self.checkpoint:
             return self.checkpoint.resolve(self.checkpoint.manifest.base_model)
         config = adapter_config(self.reference_name)
         return base_of(config) if config else self.reference_name
+
+    @cached_property
+    def connection(self) -> Connection | None:
+        """The policy, if it runs on a server."""
+        if not self.settings.server:
+            return None
+        proxy = self.proxy_checkpoint.tokenizer if self.proxy_checkpoint else self.settings.proxy
+        guesses = dict.fromkeys(filter(None, [proxy, self._critic_tokenizer_name]))
+        return connect(self.settings, self.given.get("tokenizer"), list(guesses))
+
+    @property
+    def gives_only_text(self) -> bool:
+        """Whether the policy is on a server whose tokens are not known."""
+        return bool(self.connection and "options" not in self.connection.policy.abilities)
 
     @cached_property
     def reference(self) -> Any:
@@ -131,12 +153,20 @@ class ModelLoader:
     @cached_property
     def tokenizer(self) -> Any:
         """The policy's."""
+        if self.connection:
+            return self.tokenization.tokenizer
         name = self.checkpoint.tokenizer if self.checkpoint else self.reference_name
         return self.given.get("tokenizer") or load_tokenizer(name, self.settings)
 
     @cached_property
     def tokenization(self) -> Tokenization:
         """The tokenizer, with the policy's end tokens and window."""
+        if "tokenization" in self.given:
+            return self.given["tokenization"]
+        if self.connection:
+            if self.connection.tokenization is None:
+                raise ValuetreeError("this needs the server's tokenizer: give --tokenizer ID")
+            return self.connection.tokenization
         policy = self.policy  # Its error for a wrong name is the clearer one.
         return Tokenization(self.tokenizer, policy)
 
@@ -190,16 +220,40 @@ class ModelLoader:
         run = self.critic_checkpoint
         name = str(run.path / "critic") if run else absolute(str(self.settings.critic))
         base = self._base_under(name, run.critic_base if run else None)
-        critic = load_critic(name, self.settings, base)
-        self._check_tokenizer(run.tokenizer if run else name, critic.model, "critic")
-        return critic
+        return load_critic(name, self.settings, base)
+
+    @property
+    def _critic_tokenizer_name(self) -> str | None:
+        if self.critic_checkpoint:
+            return self.critic_checkpoint.tokenizer
+        return absolute(self.settings.critic) if self.settings.critic else None
+
+    @cached_property
+    def critic_tokenizer(self) -> Any | None:
+        """The critic's own, if it cannot read the policy's tokens."""
+        name = self._critic_tokenizer_name
+        if self.gives_only_text:
+            name = name or self.critic.model.name_or_path
+            if not name:
+                raise ValuetreeError(
+                    "the critic must read this server's text with its own tokenizer: save the "
+                    "two to a folder, and name that"
+                )
+            return load_tokenizer(name, self.settings)
+        if name is None:  # One in memory is taken to share the policy's.
+            return None
+        try:
+            self._check_tokenizer(name, self.critic.model, "critic")
+        except OtherTokenizerError:
+            return load_tokenizer(name, self.settings)
+        return None
 
     def _check_tokenizer(self, name: str, model: Any, role: str) -> None:
         """It reads the policy's token ids, so they must mean the same to it."""
         ours = self.tokenizer.get_vocab()
         rows = len(input_embeddings(model))
         if rows < len(ours) and rows < self.tokenization.size:
-            raise ValuetreeError(
+            raise OtherTokenizerError(
                 f"the {role} {name} has a smaller vocabulary than the policy: "
                 "they must share a tokenizer"
             )
@@ -210,7 +264,7 @@ class ModelLoader:
             return
         shared = ((token, number) for token, number in ours.items() if number < len(theirs))
         if any(theirs.get(token) != number for token, number in shared):
-            raise ValuetreeError(
+            raise OtherTokenizerError(
                 f"the {role} {name} has a different tokenizer from the policy: they must share one"
             )
 

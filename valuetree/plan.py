@@ -1,26 +1,32 @@
 """From settings and prompts to jobs that are ready to run, and from their samples to rows."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any
 
 from valuetree import defaults
-from valuetree.config.needs import check_needs, check_size, no_token_head
+from valuetree.config.needs import check_needs, check_size
 from valuetree.config.settings import GenerationSettings
 from valuetree.data.prompts import Prompt, as_chats
 from valuetree.decode.jobs import Finished, Job, JobSettings, Roles
+from valuetree.decode.logits_processor import Guidance
 from valuetree.decode.methods.base import Method
+from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.sample import Sample
+from valuetree.decode.policies.pieces import text_task
+from valuetree.decode.policies.remote import RemotePolicy
 from valuetree.decode.prefix import Task
+from valuetree.decode.rules import demands
 from valuetree.decode.scoring import RewardScorer
 from valuetree.decode.tasks import end_tokens, reward_input, to_tasks
 from valuetree.errors import out_of_memory
-from valuetree.loader import stored_scale
+from valuetree.loader import ModelLoader, stored_scale
 from valuetree.models.structure import digest
 from valuetree.rewards.weighted_sum import Scale
 from valuetree.runtime.console import progress, say
 from valuetree.runtime.processes import World
+from valuetree.runtime.settings import MAX_TOKENS
 from valuetree.session import Session
 
 Row = dict[str, Any]
@@ -119,6 +125,10 @@ def plan_decoding(
             batch_size=generation.batch_size,
             kv_budget_gb=generation.kv_budget_gb,
         )
+        if loader.connection:
+            settings = _for_server(loader.connection.policy, settings, tasks)
+        if "token head" in method.needs() and roles.critic:
+            session.require_token_head(roles.critic)
         fingerprints = {role: session.fingerprint(role, name) for role, name in readers.items()}
         if "token head" in method.needs() and loader.critic.token_head:
             fingerprints["token head"] = digest(loader.critic.token_head)
@@ -128,14 +138,36 @@ def plan_decoding(
     return Plan(session, generation, tasks, settings, fingerprints)
 
 
+def guidance_for(loader: ModelLoader, settings: Mapping[str, Any]) -> Guidance:
+    """`guided`'s settings, with `mix` and `proxy_strength`, over the defaults of the runs."""
+    general = {key: settings[key] for key in settings.keys() & {"mix", "proxy_strength"}}
+    own = {key: value for key, value in settings.items() if key not in general}
+    generation = defaults.generation_defaults(GenerationSettings.parse(general), loader)
+    method = defaults.method_defaults(Guided.parse(own), loader)
+    mix = defaults.mix_for(method, generation, loader) if loader.has_critic else None
+    return Guidance(method, mix, generation.proxy_strength or 0.0)
+
+
+def _for_server(policy: RemotePolicy, settings: JobSettings, tasks: Sequence[Task]) -> JobSettings:
+    """Refuse what the server cannot give, and run no more samples than it has room for.
+
+    More would push each other out of its cache, and would all be lost if it died.
+    """
+    asked = demands(settings.method, has_proxy=settings.roles.policy is not policy)
+    policy.check(asked.queries, tasks, settings.banned)
+    room = max(1, policy.endpoint.concurrency // asked.width)
+    return replace(
+        settings,
+        batch_size=min(settings.batch_size, room),
+        measures_kl=settings.measures_kl and policy.can_measure_kl(),
+    )
+
+
 def _roles(session: Session, method: Method, generation: GenerationSettings) -> Roles:
     needs = method.needs()
     roles = Roles(session.policy(generation.proxy_strength or 0.0))
     if "critic" in needs:
-        critic = session.critic()
-        if "token head" in needs - critic.abilities:
-            raise no_token_head(session.loader.critic_checkpoint)
-        roles = replace(roles, critic=critic)
+        roles = replace(roles, critic=session.critic())
     if "reference" in needs:
         roles = replace(roles, reference=session.local_policy("reference"))
     if "amateur" in needs:
@@ -168,17 +200,21 @@ def _tasks(
     readers: dict[str, str | None],
     method: Method,
 ) -> list[Task]:
-    tokenization = session.loader.tokenization
+    loader = session.loader
     if generation.prompt_tokens:
-        prompts = tokenization.split(prompts, generation.prompt_tokens)
-    window = min(
+        prompts = loader.tokenization.split(prompts, generation.prompt_tokens)
+    length = generation.max_new_tokens
+    assert length is not None, "the defaults have been filled in"
+    chats = as_chats(prompts, generation)
+    if loader.gives_only_text:
+        return [text_task(chat, length, generation.stop or ()) for chat in chats]
+    windows = [
         session.window(role, name=name)
         for role, name in readers.items()
-        if not (role == "amateur" and _amateur_skips_the_prompt(method))
-    )
-    assert generation.max_new_tokens is not None, "the defaults have been filled in"
-    chats = as_chats(prompts, generation)
-    return to_tasks(chats, tokenization, generation.max_new_tokens, generation, window)
+        if session.reads_ids(role) and not (role == "amateur" and _amateur_skips_the_prompt(method))
+    ]
+    window = min(windows, default=MAX_TOKENS)
+    return to_tasks(chats, loader.tokenization, length, generation, window)
 
 
 def _banned(
@@ -188,8 +224,11 @@ def _banned(
     readers: dict[str, str | None],
 ) -> frozenset[int]:
     """A larger model may pad its vocabulary with rows that a smaller one could not read."""
-    readable = min(session.vocabulary(role, name) for role, name in readers.items())
-    padding = range(readable, session.vocabulary("policy"))
+    padding = range(0)
+    if session.reads_ids("policy"):  # A server's padding is dropped as it comes.
+        own = {role: name for role, name in readers.items() if session.reads_ids(role)}
+        readable = min(session.vocabulary(role, name) for role, name in own.items())
+        padding = range(readable, session.vocabulary("policy"))
     return frozenset([*padding, *(end_tokens(tasks) if generation.ban_eos else ())])
 
 
@@ -212,10 +251,11 @@ def _with_reward(session: Session, settings: JobSettings, tasks: Sequence[Task])
 def _calibrate(session: Session, settings: JobSettings, tasks: Sequence[Task]) -> Scale:
     """A reward that no training has calibrated is calibrated here, under the untrained model."""
     say(f"calibrating the reward on {_CALIBRATION_EPISODES} samples")
+    connection = session.loader.connection
     sampling = replace(
         settings,
         method=Sample(),
-        roles=Roles(session.local_policy("reference")),
+        roles=Roles(connection.policy if connection else session.local_policy("reference")),
         seed=f"{settings.seed}/calibration",
         measures_kl=False,
     )

@@ -8,6 +8,7 @@ from valuetree.decode.backends.choose import verified
 from valuetree.decode.backends.runner import Runner
 from valuetree.decode.critics.base import Critic
 from valuetree.decode.critics.local import LocalCritic
+from valuetree.decode.critics.retokenized import RetokenizedCritic, other_tokens
 from valuetree.decode.logits_processor import Steering
 from valuetree.decode.policies.base import Policy
 from valuetree.decode.policies.local import LocalPolicy
@@ -16,6 +17,7 @@ from valuetree.decode.shared_engine import SharedEngine
 from valuetree.errors import ValuetreeError
 from valuetree.loader import ModelLoader
 from valuetree.models.structure import digest, input_embeddings, text_config, window_of
+from valuetree.models.tokenization import Tokenization
 from valuetree.runtime.settings import MAX_TOKENS
 
 _PROXY_ROLES = ("proxy", "proxy reference")
@@ -40,7 +42,8 @@ class Session:
 
     def policy(self, proxy_strength: float) -> Policy:
         """The model that decodes, under the proxy if there is one."""
-        base = self.local_policy("policy")
+        connection = self.loader.connection
+        base: Policy = connection.policy if connection else self.local_policy("policy")
         if not self.loader.settings.proxy:
             return base
         proxy = Proxy(*map(self.local_policy, _PROXY_ROLES))
@@ -65,6 +68,14 @@ class Session:
 
     def own_critic(self) -> Critic:
         """The same weights with another cache, for work outside the engine."""
+        critic = self.critic_in_its_tokens()
+        if self.loader.critic_tokenizer is None:
+            return critic
+        own = Tokenization(self.loader.critic_tokenizer, self.loader.critic.model)
+        return RetokenizedCritic(critic, own)
+
+    def critic_in_its_tokens(self) -> Critic:
+        """Like `own_critic`, but it reads the ids of its own tokenizer, whatever the policy's."""
         if not self.loader.has_critic:
             raise ValuetreeError("this decoder has no critic: open a run, or pass critic=")
         run = self.loader.critic_checkpoint
@@ -79,10 +90,22 @@ class Session:
         if self.loader.has_critic or not own:
             critic = self.own_critic()
             roles.append("critic")
-            if "token head" not in critic.abilities:
-                raise no_token_head(self.loader.critic_checkpoint)
+            self.require_token_head(critic)
         vocabulary = min(map(self.vocabulary, roles))
         return Steering(critic, Proxy(*own) if own else None, vocabulary, self.window(*roles))
+
+    def require_token_head(self, critic: Critic) -> None:
+        """Refuse a critic that cannot guide each token."""
+        if isinstance(critic, RetokenizedCritic):
+            raise other_tokens()
+        if "token head" not in critic.abilities:
+            raise no_token_head(self.loader.critic_checkpoint)
+
+    def reads_ids(self, role: str) -> bool:
+        """Whether a role's model is here, and reads the policy's tokens."""
+        if role == "critic":
+            return self.loader.critic_tokenizer is None
+        return not (role == "policy" and self.loader.connection)
 
     def vocabulary(self, role: str, name: str | None = None) -> int:
         """How many token ids a role's model can read."""
@@ -95,6 +118,8 @@ class Session:
 
     def fingerprint(self, role: str, name: str | None = None) -> str:
         """Of a role's weights."""
+        if role == "policy" and self.loader.connection:
+            return self.loader.connection.fingerprint
         self._runner(role, name)
         return self._fingerprints[role, name]
 

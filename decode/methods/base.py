@@ -13,6 +13,8 @@ Need = Literal[
     "critic", "token head", "reward", "scale", "ranking", "reference", "amateur", "logits"
 ]
 
+_BLOCK_OF_UNKNOWN_LENGTH = 64
+
 
 class Method(Settings):
     """A way to continue a prompt. Its fields are its flags."""
@@ -42,11 +44,15 @@ def sample_until(
     search: Search,
     params: SamplingParams,
     pause: Callable[[Node, int], bool] | None = None,
+    longest: int | None = None,
 ) -> Steps[list[Node]]:
     """Sample on from each node until it is finished, or `pause(node, its new tokens)` is true.
 
-    The nodes are returned in the order in which they stopped.
+    The nodes are returned in the order in which they stopped. If `pause` is sure to be true after
+    `longest` tokens, saying so spares a server the tokens past that.
     """
+    if search.takes_blocks:
+        return (yield from _sample_in_blocks(growing, search, params, pause, longest))
     stopped: list[Node] = []
     length = 0
     while growing:
@@ -57,3 +63,28 @@ def sample_until(
             stops = child.done or (pause is not None and pause(child, length))
             (stopped if stops else growing).append(child)
     return stopped
+
+
+def _sample_in_blocks(
+    nodes: list[Node],
+    search: Search,
+    params: SamplingParams,
+    pause: Callable[[Node, int], bool] | None,
+    longest: int | None,
+) -> Steps[list[Node]]:
+    """The same, by blocks that are cut where they pause."""
+    size = longest or (_BLOCK_OF_UNKNOWN_LENGTH if pause else None)
+    growing = [(node, 0) for node in nodes]
+    stopped: list[tuple[Node, int]] = []
+    while growing:
+        paths = yield from search.blocks([node for node, _ in growing], params, size)
+        lengths = [length for _, length in growing]
+        growing = []
+        for path, before in zip(paths, lengths, strict=True):
+            for length, node in enumerate(path, before + 1):
+                if node.done or (pause is not None and pause(node, length)):
+                    stopped.append((node, length))
+                    break
+            else:
+                growing.append((path[-1], before + len(path)))
+    return [node for node, _ in sorted(stopped, key=lambda pair: pair[1])]

@@ -1,4 +1,4 @@
-"""Beam search over sampled blocks of tokens, such as the steps of an argument."""
+"""Beam search over sampled blocks, such as the steps of an argument."""
 
 from typing import Self
 
@@ -46,9 +46,10 @@ class BlockSearch(Method, SamplingParams):
     def decode(self, node: Node, search: Search) -> Steps[Node]:
         beams = [node] * self.num_beams
         del node  # Holding the root would keep every node below it alive.
+        longest = None if self.block_end else self.block_tokens
         while not all(beam.done for beam in beams):
             starts = [beam for beam in beams if not beam.done] * self.candidates
-            blocks = yield from sample_until(starts, search, self, self.ends_block)
+            blocks = yield from sample_until(starts, search, self, self.ends_block, longest)
             finished = [beam for beam in beams if beam.done]
             texts = list(dict.fromkeys(finished + blocks))
             ranks = yield from search.ranks(texts, self.guide)

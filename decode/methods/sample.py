@@ -2,7 +2,7 @@
 
 from typing_extensions import override
 
-from valuetree.decode.methods.base import Method
+from valuetree.decode.methods.base import Method, sample_until
 from valuetree.decode.prefix import Node
 from valuetree.decode.queries import SamplingParams, Steps
 from valuetree.decode.search import Search
@@ -27,6 +27,8 @@ class Sample(Method, SamplingParams):
     @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:
         search.sampled_with(self)
+        if search.takes_blocks:
+            [node] = yield from sample_until([node], search, self)
         while not node.done:
             [node] = yield from search.sample([node], self)
             search.decide(node)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from valuetree.decode.caches import Cache
 from valuetree.decode.prefix import Prefix
-from valuetree.decode.queries import Drawn, Options, OptionsQuery, SampleQuery
+from valuetree.decode.queries import Block, BlockQuery, Drawn, Options, OptionsQuery, SampleQuery
 
-PolicyAbility = Literal["options", "logits"]
+PolicyAbility = Literal["options", "logits", "blocks"]
 
 
 class Distribution(NamedTuple):
@@ -50,6 +50,18 @@ class Policy(Protocol):
 
     def options(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> list[Options]:
         """Each prefix's likeliest next tokens. It needs the ability `options`."""
+
+
+class BlockPolicy(Policy, Protocol):
+    """A policy with the ability `blocks`. It is far away, so that every call has a cost."""
+
+    def extend(
+        self, prefixes: Sequence[Prefix], queries: Sequence[BlockQuery], seeds: Sequence[int]
+    ) -> list[Block]:
+        """A block of sampled tokens after each prefix."""
+
+    def send_for(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> None:
+        """Begin on these `options`, so that the caller can do other work until it needs them."""
 
 
 class OpenPolicy(Policy, Protocol):

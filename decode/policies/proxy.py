@@ -10,7 +10,7 @@ where z are the logits of the small policy and of the model that its training st
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -18,7 +18,13 @@ from torch import Tensor
 
 from valuetree.decode.caches import Cache
 from valuetree.decode.policies import from_logits
-from valuetree.decode.policies.base import Distribution, OpenPolicy, Policy, PolicyAbility
+from valuetree.decode.policies.base import (
+    BlockPolicy,
+    Distribution,
+    OpenPolicy,
+    Policy,
+    PolicyAbility,
+)
 from valuetree.decode.prefix import Prefix
 from valuetree.decode.queries import Drawn, Options, OptionsQuery, SampleQuery
 
@@ -66,11 +72,12 @@ class ProxyPolicy:
 
     def options(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> list[Options]:
         """The likeliest tokens under the proxy, with what it added to each."""
-        asked = [
-            OptionsQuery(each.k if each.before_proxy else max(each.k, CANDIDATES), 1.0, each.banned)
-            for each in queries
-        ]
+        asked = list(map(_of_base, queries))
         return list(map(self._options, self._shortlists(prefixes, asked), queries))
+
+    def send_for(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> None:
+        """Have a base with the ability `blocks` begin on what these `options` need."""
+        cast(BlockPolicy, self.base).send_for(prefixes, list(map(_of_base, queries)))
 
     def _options(self, shortlist: _Shortlist, query: OptionsQuery) -> Options:
         logprobs = _log_softmax(shortlist.logprobs + self.strength * shortlist.contrast)
@@ -122,7 +129,11 @@ class ProxyPolicy:
         new = {pair: None for pair in pairs if ("shortlist", pair[1]) not in pair[0].answers}
         if new:
             unread = [prefix for prefix, _ in new]
-            found = self.base.options(unread, [query for _, query in new])
+            queries = [query for _, query in new]
+            if "blocks" in self.base.abilities:  # The small models run while the server works.
+                cast(BlockPolicy, self.base).send_for(unread, queries)
+                self.read(unread)
+            found = self.base.options(unread, queries)
             width = max(len(each.tokens) for each in found)
             tokens = [each.tokens + [0] * (width - len(each.tokens)) for each in found]
             contrasts = self.proxy.contrast(unread, torch.tensor(tokens)).double().numpy()
@@ -132,6 +143,11 @@ class ProxyPolicy:
                     np.array(each.tokens), np.array(each.logprobs), contrast[: len(each.tokens)]
                 )
         return [prefix.answers["shortlist", query] for prefix, query in pairs]
+
+
+def _of_base(query: OptionsQuery) -> OptionsQuery:
+    count = query.k if query.before_proxy else max(query.k, CANDIDATES)
+    return OptionsQuery(count, 1.0, query.banned)
 
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:

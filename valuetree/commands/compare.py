@@ -118,7 +118,7 @@ def _decode_all(entries: Sequence[Entry], prompts: Sequence[list[Prompt]], world
             sessions[models], prompts[number], entry.method, entry.decode.generation
         )
         decode_to_file(entry.decode, plan, world, f"[{number + 1}/{len(entries)}] {entry.name}")
-        if plan.session.loader.has_critic:
+        if plan.session.loader.has_critic and not plan.session.loader.gives_only_text:
             _note_values(entry.path, plan, world)
         del plan
         later = placed[number + 1 :]

@@ -136,7 +136,7 @@ def run(checked: Checked) -> None:
     show_settings(settings, method)
     world = World(settings.models.device)
     models = placed_models(settings, world)
-    say(f"decoding on {models.device} in {models.dtype}")
+    say(f"decoding on {models.server or f'{models.device} in {models.dtype}'}")
     generation = settings.generation
     if not settings.output:  # Nothing would show the KL or, without --explain, the trees.
         trees = generation.trees if settings.explain else 0
@@ -238,8 +238,10 @@ def _identity(settings: DecodeSettings, plan: Plan) -> dict[str, Any]:
     method = plan.settings.method
     prompts = hashlib.sha256()
     for task in plan.tasks:
-        ids = loader.tokenization.undated(task.prompt, task.ids)
-        prompts.update(repr((ids, task.prompt.reference, task.prompt.columns)).encode())
+        read: object = task.prompt.content, task.prompt.template_options
+        if not loader.gives_only_text:
+            read = loader.tokenization.undated(task.prompt, task.ids)
+        prompts.update(repr((read, task.prompt.reference, task.prompt.columns)).encode())
     decisive = {"samples", "max_new_tokens", "ban_eos", "seed", "stop"}
     if loader.settings.proxy:
         decisive.add("proxy_strength")

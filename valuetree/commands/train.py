@@ -160,6 +160,10 @@ def _load(
     if earlier and (is_named or not latest or not start.began_afresh(latest)):
         inherited = start.inherit(earlier, reward, is_named)
         if inherited.critic:
+            if loader.critic_tokenizer:
+                raise ValuetreeError(
+                    "--critic has a different tokenizer from the policy: they must share one"
+                )
             record = earlier.critic_record
             inputs = replace(
                 inputs, critic=loader.critic, critic_record=record, scale=inherited.scale

@@ -76,9 +76,13 @@ def check_needs(
     """The checkpoints are those that `models` names, or stand for ones still to be trained."""
     needs = method.needs() - set(in_memory)
     run = checkpoint or proxy
+    if models.server and needs & {"logits", "reference"}:
+        what = "this method looks inside" if "logits" in needs else "--kl_term needs the weights of"
+        raise ValuetreeError(f"{what} the model, so it cannot run with --server")
     if "critic" in needs and not run and not models.critic:
         other = ", or use --guide reward" if "guide" in type(method).model_fields else ""
-        raise ValuetreeError(f"this method needs a critic: give --checkpoint or --critic{other}")
+        flags = "--critic" if models.server else "--checkpoint or --critic"
+        raise ValuetreeError(f"this method needs a critic: give {flags}{other}")
     if "reward" in needs and not models.reward:
         stored_terms(*(run.manifest.reward, run.manifest.reward_terms) if run else (None, None))
     if not checkpoint and (models.untrained or ("reference" in needs and not proxy)):

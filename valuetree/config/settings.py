@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
@@ -43,6 +44,34 @@ class ModelSettings(Loading):
     """sentiment:positive, classifier:MODEL:LABEL, model:MODEL, FILE.py:FUNCTION, or their sum."""
     untrained: bool = False
     """Decode with the model that the checkpoint's training started from."""
+    server: Annotated[str | None, ADDED] = None
+    """The URL of an OpenAI-compatible server that runs the model. --model is then its name there,
+    and its key is read from VALUETREE_API_KEY."""
+    tokenizer: Annotated[str | None, ADDED] = None
+    """The server's tokenizer, if it is not that of --model, of the proxy or of the critic."""
+    concurrency: Annotated[int, Field(ge=1, le=1024), ADDED] = 16
+    """How many texts the server is given at once."""
+    server_timeout: Annotated[float, Field(gt=0, le=86_400), ADDED] = 300.0
+    """How many seconds to wait for one answer from the server."""
+    server_retries: Annotated[int, Field(ge=0, le=100), ADDED] = 5
+    """How often to repeat a request after a timeout, a 429 or a 5xx, waiting longer each time."""
+
+    @model_validator(mode="after")
+    def _server_or_local(self) -> Self:
+        if self.server is None:
+            if self.tokenizer:
+                raise ValueError("--tokenizer is for --server: a local model has its own")
+            return self
+        url = urlsplit(self.server)  # No error quotes it, since it may hold a secret.
+        if "@" in self.server or url.query or url.fragment:
+            raise ValueError("--server takes a plain URL: put its key in VALUETREE_API_KEY")
+        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+            raise ValueError("--server takes a URL, such as http://127.0.0.1:8000")
+        if self.checkpoint:
+            raise ValueError(
+                "--server takes the place of --checkpoint: give the run as --critic or --proxy"
+            )
+        return self
 
     @model_validator(mode="after")
     def _revision_of_a_hub_model(self) -> Self:
@@ -68,7 +97,7 @@ class ModelSettings(Loading):
 
     def run_or_model(self) -> Self:
         """Where one argument takes either, a `model` that names a run is the checkpoint."""
-        if self.model and is_run(Path(self.model)):
+        if self.model and not self.server and is_run(Path(self.model)):
             return self.model_copy(update={"checkpoint": self.model, "model": None})
         return self
 
@@ -124,7 +153,8 @@ class DecodeSettings(Composed, Output):
 
     @model_validator(mode="after")
     def _one_of_each(self) -> Self:
-        if (self.models.checkpoint is None) == (self.models.model is None):
+        models = self.models
+        if not models.server and (models.checkpoint is None) == (models.model is None):
             raise ValueError("give either --checkpoint DIR or --model ID")
         if (self.prompt is None) == (self.prompts is None):
             raise ValueError("give either --prompt TEXT or --prompts FILE")
@@ -145,7 +175,8 @@ def parse_decode(values: Mapping[str, Any]) -> tuple[DecodeSettings, Method]:
     DecodeSettings.refuse_unknown(values, ours | method_keys())
     own = {key: value for key, value in values.items() if key in ours}
     critic = own.get("critic")
-    if critic and not own.get("checkpoint") and not own.get("model") and is_run(Path(critic)):
+    names_a_policy = any(own.get(key) for key in ("checkpoint", "model", "server"))
+    if critic and not names_a_policy and is_run(Path(critic)):
         own["checkpoint"] = critic  # A critic's run knows the model that it was fitted to.
     settings = DecodeSettings.parse(own)
     others = {key: value for key, value in values.items() if key not in ours}

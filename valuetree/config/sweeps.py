@@ -134,6 +134,10 @@ def _values_of(
         for layer in (defaults, overrides):
             layer.pop("proxy", None)
             layer.pop("proxy_strength", None)
+    if row.get("checkpoint") or ("server" in row and row["server"] is None):  # It runs here.
+        for layer in (defaults, overrides):
+            layer.pop("server", None)
+            layer.pop("tokenizer", None)
     values = complete(layered(defaults, row, overrides))
     mix = values.get("mix")
     if isinstance(mix, list) and all(isinstance(each, int | float) for each in mix):

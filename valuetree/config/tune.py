@@ -32,7 +32,8 @@ class TuneSettings(Composed):
 
     @model_validator(mode="after")
     def _has_an_aim(self) -> Self:
-        if (self.models.checkpoint is None) == (self.models.model is None):
+        models = self.models
+        if not models.server and (models.checkpoint is None) == (models.model is None):
             raise ValueError("give either --checkpoint DIR or --model ID")
         if self.target_rate is None and self.kl_budget is None:
             raise ValueError("give --target_rate PERCENT, --kl_budget NATS, or both")

@@ -1,0 +1,244 @@
+"""Policies that run on a server."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from math import exp, inf, log
+from typing import Self
+
+import torch
+
+from valuetree.decode.caches import Cache
+from valuetree.decode.policies.base import Distribution, PolicyAbility
+from valuetree.decode.policies.dialects import Dialect, Likeliest
+from valuetree.decode.policies.endpoint import Endpoint, RefusedError
+from valuetree.decode.policies.from_logits import refuse_nan
+from valuetree.decode.prefix import Prefix, Task
+from valuetree.decode.queries import (
+    KL_CANDIDATES,
+    Block,
+    BlockQuery,
+    Drawn,
+    Options,
+    OptionsQuery,
+    Query,
+    SampleQuery,
+    SamplingParams,
+)
+from valuetree.errors import ValuetreeError
+
+_SEEDS = 2**31
+
+
+class RemotePolicy(ABC):
+    """Each sample is a request with its own seed.
+
+    A request is kept on its prefix. When the engine halves a batch to find the job that failed,
+    nothing is asked again, and a dead server is waited for only once.
+    """
+
+    abilities: frozenset[PolicyAbility]
+    caches: Mapping[str, Cache] = {}
+
+    def __init__(self, endpoint: Endpoint, lacks: Collection[str]) -> None:
+        """`lacks` names the sampling settings that the server would ignore in silence."""
+        self.endpoint = endpoint
+        self._lacks = lacks
+
+    @property
+    def base(self) -> Self:
+        """It wraps no other policy."""
+        return self
+
+    def read(self, prefixes: Sequence[Prefix]) -> None:  # noqa: B027
+        """Nothing can be asked before the query is known."""
+
+    def sample(
+        self, prefixes: Sequence[Prefix], queries: Sequence[SampleQuery], seeds: Sequence[int]
+    ) -> list[Drawn]:
+        """Blocks of one token."""
+        asked = [BlockQuery(query.params, query.banned, 1) for query in queries]
+        return [Drawn(block.tokens[0]) for block in self.extend(prefixes, asked, seeds)]
+
+    def extend(
+        self, prefixes: Sequence[Prefix], queries: Sequence[BlockQuery], seeds: Sequence[int]
+    ) -> list[Block]:
+        """A sampled block after each prefix."""
+        rows = list(zip(prefixes, zip(queries, seeds, strict=True), strict=True))
+        new = [(prefix, key) for prefix, key in rows if key not in prefix.answers]
+        calls = []
+        for prefix, (query, seed) in new:
+            room = prefix.task.max_new_tokens - prefix.depth
+            calls.append(self._call(prefix, min(query.length or room, room), query, seed % _SEEDS))
+        for (prefix, key), pending in zip(new, self.endpoint.start(calls), strict=True):
+            prefix.answers[key] = pending
+        for prefix, key in rows:  # None is left running when another fails.
+            prefix.answers[key].wait()
+        return [prefix.answers[key].get() for prefix, key in rows]
+
+    def check(self, asked: Sequence[Query], tasks: Sequence[Task], banned: frozenset[int]) -> None:
+        """Refuse a method that would put these queries, if the server could not answer them."""
+        for query in asked:
+            if not isinstance(query, SampleQuery | BlockQuery):
+                continue
+            for name in self._lacks:
+                if is_set(query.params, name):
+                    raise ValuetreeError(f"this server has no --{name}: drop it")
+
+    @abstractmethod
+    def can_measure_kl(self) -> bool:
+        """Whether the server gives the log-probabilities for that."""
+
+    @abstractmethod
+    def send_for(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> None:
+        """Ask for options now, without waiting for them."""
+
+    @abstractmethod
+    def options(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> list[Options]:
+        """Each prefix's likeliest next tokens."""
+
+    def distribution(self, prefixes: Sequence[Prefix], query: SampleQuery) -> Distribution:
+        """Its likeliest tokens, which have usually come with the block that was sampled."""
+        asked = OptionsQuery(KL_CANDIDATES, 1.0, query.banned)
+        unknown = [prefix for prefix in prefixes if asked not in prefix.answers]
+        found = self.options(unknown, [asked] * len(unknown))
+        for prefix, options in zip(unknown, found, strict=True):
+            prefix.answers[asked] = options
+        tokens = torch.zeros(len(prefixes), KL_CANDIDATES, dtype=torch.long)
+        logits = torch.full(tokens.shape, -inf)
+        for row, prefix in enumerate(prefixes):
+            options = prefix.answers[asked]
+            tokens[row, : len(options.tokens)] = torch.tensor(options.tokens)
+            logits[row, : len(options.tokens)] = torch.tensor(options.logprobs)
+        return Distribution(tokens, logits, logits)
+
+    @abstractmethod
+    def _call(
+        self, prefix: Prefix, length: int, query: BlockQuery, seed: int
+    ) -> Callable[[], Block]:
+        """A request for one block, to be made in another thread. It must not hold the prefix."""
+
+
+class TokenPolicy(RemotePolicy):
+    """A server that shares our tokenizer, and lists its likeliest tokens."""
+
+    abilities: frozenset[PolicyAbility] = frozenset({"options", "blocks"})
+
+    def __init__(
+        self, endpoint: Endpoint, lacks: Collection[str], dialect: Dialect, vocabulary: int
+    ) -> None:
+        """The ids from `vocabulary` up only pad the model's output layer."""
+        super().__init__(endpoint, lacks)
+        self._dialect = dialect
+        self._vocabulary = vocabulary
+        self._most_listed = 0
+
+    def check(self, asked: Sequence[Query], tasks: Sequence[Task], banned: frozenset[int]) -> None:
+        """One small request shows whether it lists enough tokens."""
+        super().check(asked, tasks, banned)
+        listings = [query for query in asked if isinstance(query, OptionsQuery)]
+        if listings:
+            self._confirm(max(self._count(query._replace(banned=banned)) for query in listings))
+
+    def can_measure_kl(self) -> bool:
+        """Unless it was started with a lower limit than usual."""
+        try:
+            self._confirm(self._count(OptionsQuery(KL_CANDIDATES)))
+        except RefusedError:
+            return False
+        return True
+
+    def send_for(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> None:
+        """The prefixes that want as many tokens go together."""
+        by_count: defaultdict[int, dict[Prefix, None]] = defaultdict(dict)
+        for prefix, count in zip(prefixes, map(self._count, queries), strict=True):
+            if ("sent", count) not in prefix.answers:
+                by_count[count][prefix] = None
+        for count, own in by_count.items():
+            prompts = list(map(_ids, own))
+            [pending] = self.endpoint.start([partial(self._likeliest, prompts, count)])
+            for row, prefix in enumerate(own):
+                prefix.answers["sent", count] = pending, row
+
+    def options(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> list[Options]:
+        """Each prefix's likeliest next tokens."""
+        self.send_for(prefixes, queries)
+        found = []
+        for prefix, query in zip(prefixes, queries, strict=True):
+            pending, row = prefix.answers["sent", self._count(query)]
+            found.append(self._as_options(pending.get()[row], query))
+        return found
+
+    def _count(self, query: OptionsQuery) -> int:
+        """How many tokens to ask for, of which some may be banned."""
+        if query.temperature != 1:
+            raise ValuetreeError(
+                "a server gives probabilities only at temperature 1, and this method asks for "
+                f"them at {query.temperature:g}: for mcts, give --prior_temperature 1"
+            )
+        return min(query.k + len(query.banned), self._vocabulary)
+
+    def _confirm(self, count: int) -> None:
+        if count <= self._most_listed:
+            return
+        try:
+            [listed] = self._dialect.likeliest([[0]], count)
+            problem = f"it listed {len(listed)}" if len(listed) < count else None
+        except RefusedError as error:
+            problem = str(error)
+        if problem:
+            flag = self._dialect.more_logprobs
+            fix = f"start it with {flag} {count}" if flag else "lower --branching"
+            raise RefusedError(
+                f"this method needs the server's {count} likeliest tokens: {fix} ({problem})"
+            )
+        self._most_listed = count
+
+    def _likeliest(self, prompts: Sequence[Sequence[int]], count: int) -> list[Likeliest]:
+        size = self.endpoint.concurrency
+        parts = (prompts[start : start + size] for start in range(0, len(prompts), size))
+        return [listed for part in parts for listed in self._dialect.likeliest(part, count)]
+
+    def _as_options(self, listed: Likeliest, query: OptionsQuery) -> Options:
+        refuse_nan(list(listed.values()))
+        allowed = [each for each in listed if each < self._vocabulary and each not in query.banned]
+        tokens = sorted(allowed, key=lambda token: (-listed[token], token))[: query.k]
+        # The banned tokens' share goes to the rest. Rounding must not take it past what they hold.
+        banned = sum(exp(listed[token]) for token in listed.keys() & query.banned)
+        rest = max(1 - banned, sum(exp(listed[token]) for token in allowed), 1e-300)
+        logprobs = [listed[token] - log(rest) for token in tokens]
+        return Options(tokens, list(map(exp, logprobs)), logprobs)
+
+    def _call(
+        self, prefix: Prefix, length: int, query: BlockQuery, seed: int
+    ) -> Callable[[], Block]:
+        prompt = _ids(prefix)
+        ends = prefix.task.stop
+
+        def call() -> Block:
+            listed = min(KL_CANDIDATES, self._vocabulary) if query.keep_options else 0
+            found = self._dialect.complete(prompt, length, query, seed, listed)
+            tokens = [token for token in found.tokens if token < self._vocabulary]
+            options = []
+            if len(found.likeliest) == len(tokens):
+                asked = OptionsQuery(KL_CANDIDATES, 1.0, query.banned)
+                options = [self._as_options(each, asked) for each in found.likeliest]
+            if (found.has_ended or not tokens) and ends.isdisjoint(tokens[-1:]):
+                if not ends:
+                    raise ValuetreeError(
+                        "the server ended a text, but --tokenizer has no end token"
+                    )
+                tokens.append(min(ends))
+            return Block(tokens, options)
+
+        return call
+
+
+def _ids(prefix: Prefix) -> list[int]:
+    return [*prefix.task.ids, *prefix.tokens()]
+
+
+def is_set(params: SamplingParams, name: str) -> bool:
+    """Whether a sampling setting filters anything."""
+    return getattr(params, name) != SamplingParams.model_fields[name].default

@@ -1,0 +1,106 @@
+"""`guided` inside vLLM 0.36. Nothing else imports this module, or vLLM.
+
+vllm serve LARGE --logits-processors valuetree.vllm:Guided --additional-config '{"proxy": "RUN"}'
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field, field_validator
+from torch import Tensor
+from vllm.logger import init_logger
+from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
+
+from valuetree.config.settings import ModelSettings
+from valuetree.decode.logits_processor import Guidance
+from valuetree.decode.slots import SteeredSlots
+from valuetree.errors import ValuetreeError, brief
+from valuetree.loader import ModelLoader
+from valuetree.models.loading import load_tokenizer
+from valuetree.models.tokenization import Tokenization
+from valuetree.plan import guidance_for
+from valuetree.runtime.settings import Settings
+from valuetree.session import Session
+
+_log = init_logger("vllm.valuetree")  # vLLM shows only the loggers under its own.
+_Weight = Annotated[float, Field(ge=0, le=1000)]
+
+
+class Asked(Settings):
+    """What a request's `vllm_xargs` may set, within limits that keep it from harming others."""
+
+    steer: bool = True
+    strength: _Weight | None = None
+    proxy_strength: _Weight | None = None
+    branching: Annotated[int, Field(ge=1, le=1000)] | None = None
+    confidence: Annotated[float, Field(gt=0, lt=1)] | None = None
+    mix: tuple[_Weight, ...] | None = None
+
+    @field_validator("mix", mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return str(value).split(",") if isinstance(value, str | int | float) else value
+
+
+class Guided(LogitsProcessor):
+    """Only its start may raise, since vLLM would die of an error at any later time."""
+
+    def __init__(self, vllm_config: Any, req_states: Any) -> None:
+        if vllm_config.speculative_config:
+            raise ValuetreeError("valuetree cannot steer draft tokens: drop --speculative-config")
+        config = vllm_config.additional_config
+        self._loader = _loader(config, vllm_config.model_config, req_states.device)
+        self._states = req_states
+        self._slots = SteeredSlots(Session(self._loader).steering(), _log.warning)
+        self._defaults = Asked.pick(config)
+        self._default_guidance = self._guidance(self._defaults)
+
+    @classmethod
+    def validate_params(cls, sampling_params: Any) -> None:
+        """vLLM answers a ValueError with a 400. Other plug-ins' keys are left to them."""
+        try:
+            Asked.pick(sampling_params.extra_args or {})
+        except ValuetreeError as error:
+            raise ValueError(f"vllm_xargs: {str(error).removeprefix('--')}") from None
+
+    def add_request(self, req_idx: int, sampling_params: Any) -> bool:
+        """A new request, or one that was preempted. Returns whether it is steered."""
+        asked = self._defaults
+        try:
+            defaults = self._defaults.model_dump(exclude_unset=True)
+            asked = Asked.pick(defaults | (sampling_params.extra_args or {}))
+            guidance = self._guidance(asked)
+        except Exception as error:  # `validate_params` runs where the critic is not known.
+            _log.warning(f"a request's settings do not suit this run: ignored ({brief(error)})")
+            guidance = self._default_guidance
+        self._slots.assign(req_idx, guidance if asked.steer else None)
+        return asked.steer
+
+    def apply(self, logits: Tensor, ctx: Any) -> Tensor:
+        """Steer each row whose next token will be kept, which is not so within a prefill."""
+        slots, positions = torch.stack([ctx.expanded_idx_mapping.long(), ctx.pos.long()]).tolist()
+        texts = {}
+        for row, (slot, position) in enumerate(zip(slots, positions, strict=True)):
+            if position + 1 >= self._states.prefill_len.np[slot]:
+                texts[row] = slot, self._states.all_token_ids.gpu[slot, : position + 1]
+        self._slots.steer(logits, texts)
+        return logits
+
+    def _guidance(self, asked: Asked) -> Guidance:
+        return guidance_for(self._loader, asked.model_dump(exclude={"steer"}, exclude_none=True))
+
+
+def _loader(config: Mapping[str, Any], model: Any, device: torch.device) -> ModelLoader:
+    """It never loads the large model, and reads that one's tokenizer only to compare it."""
+    named = {key: config[key] for key in ("proxy", "critic", "dtype") if config.get(key)}
+    if not named.keys() & {"proxy", "critic"}:
+        raise ValuetreeError(
+            """valuetree.vllm:Guided needs --additional-config '{"proxy": "RUN"}', or "critic\""""
+        )
+    placed = {"device": str(device), "trust_remote_code": model.trust_remote_code}
+    settings = ModelSettings.parse(named | placed | {"model": model.tokenizer})
+    revision = f"@{model.tokenizer_revision}" if model.tokenizer_revision else ""
+    tokenizer = load_tokenizer(model.tokenizer + revision, settings)
+    tokenization = Tokenization.from_configs(tokenizer, model.hf_config)
+    return ModelLoader(settings, tokenizer=tokenizer, tokenization=tokenization)
