@@ -82,6 +82,9 @@ def causal(
     first = length - query.shape[2]
     if cap is None and window == length and not first:
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=1)
+    if cap is None and window == length and first < query.shape[2]:
+        # Blank queries for the earlier tokens cost less than doing without the causal kernel.
+        return causal(F.pad(query, (0, 0, first, 0)), key, value, window, cap)[:, :, first:]
     if cap is None:
         band = _band(range(first, length), range(length), window, query)
         return F.scaled_dot_product_attention(query, key, value, band, scale=1)
