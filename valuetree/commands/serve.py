@@ -1,5 +1,6 @@
 """`valuetree serve`: answer the OpenAI API until a signal comes."""
 
+import gc
 import os
 import socket
 from contextlib import suppress
@@ -20,6 +21,9 @@ from valuetree.runtime.settings import show_settings
 from valuetree.storage.checkpoints import is_run
 
 _EXTRA = ("fastapi", "uvicorn", "prometheus_client")
+# On a CPU, torch compiles a kernel for each size of batch, and keeps 1,024 of over 0.5 MB each.
+# A server meets new sizes for hours. Compiling one again takes a millisecond.
+_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
 class Checked(NamedTuple):
@@ -87,12 +91,15 @@ def run(checked: Checked) -> None:
         address, port = bound.getsockname()[:2]
         if not ip_address(address).is_loopback and settings.api_key is None:
             warn(f"anyone who can reach {address} can use this server: set VALUETREE_API_KEY")
+        for name, capacity in _KERNEL_CACHES.items():
+            os.environ.setdefault(name, capacity)
 
         from valuetree.serve.app import build_server
         from valuetree.serve.catalog import Catalog
 
         catalog = Catalog(settings, method)
         server = build_server(settings, catalog)
+        gc.freeze()  # Or each full collection would pause every stream to visit the libraries.
         host = f"[{address}]" if ":" in address else address
         bound.listen()
         say(f"models: {', '.join(catalog.offers)}")

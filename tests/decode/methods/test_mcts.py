@@ -187,3 +187,14 @@ def test_guesses_after_a_long_prompt_change_no_result(monkeypatch):
         guessed.append(critic.counters.speculative)
     assert found[0] == found[1]
     assert guessed[0] == 0 < guessed[1]
+
+
+def test_a_batch_is_not_filled_while_an_impatient_sample_waits_for_it():
+    found, guessed = [], []
+    for patience in (0, 1):
+        critic = Toy()
+        roles = decoding.roles(Toy(), critic)
+        found.append(decoding.decode(roles, Mcts(branching=6), [[1]], 4, patience=patience))
+        guessed.append(critic.counters.speculative)
+    assert found[0] == found[1]
+    assert guessed[0] == 0 < guessed[1]
