@@ -7,6 +7,7 @@ import torch
 
 from tests.support import tiny
 from tests.support.serving import serving
+from valuetree import Decoder
 
 CHAT = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "hello"}]
 LONG = "it was a dark night, and we saw no one at all on the long road that led to the town. "
@@ -174,3 +175,17 @@ def test_a_shared_start_is_read_once_by_every_network(served, decoder, system):
     texts = served.texts(prompt=system + "again", seed=0, n=4)
     assert {read(network) - count for network, count in before.items()} == {len("again")}
     assert texts == decoder.generate([system + "again"], "guided", strength=3, samples=4)
+
+
+def test_a_critic_with_another_tokenizer_ranks_and_values_but_does_not_guide(run, tmp_path):
+    tokenizer = tiny.byte_level()
+    model = tiny.language_model("llama", vocab_size=len(tokenizer), max_position_embeddings=256)
+    folder = tiny.save(model, tmp_path, tokenizer)
+    expected = Decoder(folder, critic=run).generate(["a"], "best-of-n")
+    with serving(model=folder, critic=str(run)) as served:
+        assert "guided" not in served.catalog.offers
+        assert served.client.models.retrieve("best-of-n").max_model_len == 256
+        answer = served.ask(model="best-of-n", prompt="a", seed=0, return_values=True)
+    [choice] = answer["choices"]
+    assert [choice["text"]] == expected
+    assert len(choice["values"]) == answer["usage"]["completion_tokens"]

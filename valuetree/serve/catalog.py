@@ -71,7 +71,8 @@ class Catalog:
 
     def window(self, roles: Roles) -> int:
         """The longest text that all of these models can read, and that the server allows."""
-        windows = [self.session.window(role, name=self._name_of(role)) for role in roles.caches]
+        readers = filter(self.session.reads_ids, roles.caches)
+        windows = [self.session.window(role, name=self._name_of(role)) for role in readers]
         return min(*windows, self._most_tokens)
 
     def vocabulary(self, roles: Roles) -> int:
