@@ -15,7 +15,7 @@ RESUME = $(if $(filter --overwrite,$(ARGS)),,--resume)
 # torchrun would kill its processes 30 s after a signal, in the middle of a long step.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT ?= 600
 
-.PHONY: demo install train critic decode test test-families test-servers gpu-check lint bench
+.PHONY: demo install train proxy critic decode test test-families test-servers gpu-check lint bench
 
 demo: install
 	$(MAKE) train
@@ -31,6 +31,11 @@ install: .venv/.installed
 
 train: install
 	$(VALUETREE) train --config $(CONFIG) --output_dir $(RUN) $(RESUME) $(ARGS)
+
+# It goes on from the demo's run, which it trains first if need be.
+proxy: install
+	$(MAKE) train CONFIG=demo RUN=runs/demo ARGS=
+	$(MAKE) train CONFIG=proxy RUN=runs/proxy
 
 critic: install
 	$(VALUETREE) fit-critic --config $(CONFIG) --checkpoint $(RUN) $(RESUME) $(ARGS)

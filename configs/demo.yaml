@@ -1,5 +1,6 @@
 # distilgpt2 learns to turn negative half-sentences positive, on a CPU.
-# The classifier's probability saturates, so the critic learns its logit. The other two parts keep the text readable.
+# The classifier's probability saturates, so PPO learns from its logit.
+# The other two parts keep the text readable.
 reward: 1.5*logit:sentiment:positive + 0.8*coherence - 0.5*degenerate
 
 train:
@@ -8,6 +9,7 @@ train:
   steps: 14
   critic_steps: 35
   samples_per_prompt: 4
+  critic_target: goal
   critic_top_k: 40
   critic_strength: 3
   max_new_tokens: 20
@@ -23,6 +25,7 @@ fit-critic:
   prompts: demo:train/negative
   steps: 30
   samples_per_prompt: 4
+  critic_target: goal
   critic_top_k: 40
   critic_strength: 4
   critic_learning_rate: 5e-4
@@ -47,4 +50,3 @@ compare:
     - {name: best-of-10 by reward, method: best-of-n, top_p: 0.5, guide: reward}
     - {name: PPO-MCTS, method: mcts}
     - {name: guided, method: guided}
-    - {name: steer, method: steer, top_p: 0.5}

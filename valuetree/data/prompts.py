@@ -106,7 +106,8 @@ def _shipped(name: str) -> str:
     path = files("valuetree.configs") / "prompts" / f"{name.removeprefix('demo:')}.jsonl"
     if not path.is_file():
         raise ValuetreeError(
-            f"{name} is not a shipped set: use demo:train|test/negative|neutral|positive"
+            f"{name} is not a shipped set: use demo:train|test/negative|neutral|positive, "
+            "or demo:train/hard"
         )
     return str(path)
 
