@@ -53,9 +53,10 @@ test-families: install
 	PYTHON=$(BIN)/python tests/servers/install.sh $* $(abspath $(@D))
 	touch $@
 
-# The real llama.cpp and vLLM, on a CPU. They take 4 GB, and the first needs micromamba.
+# The real llama.cpp and vLLM, on a CPU, and then real clients. It needs micromamba.
 test-servers: install .servers/llama/.installed .servers/vllm/.installed
 	$(BIN)/pytest tests/servers $(ARGS)
+	bash tests/servers/clients.sh .servers/clients
 
 gpu-check: install
 	$(BIN)/python benchmarks/gpu_check.py $(ARGS)

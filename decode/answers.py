@@ -24,6 +24,7 @@ from valuetree.decode.queries import (
     Options,
     OptionsQuery,
     Outlook,
+    Query,
     Role,
     SampleQuery,
     SamplingParams,
@@ -46,7 +47,7 @@ class Row(NamedTuple):
 
 def answerer(roles: Roles, role: Role) -> Hashable:
     """The model that answers for a role. Requests to one model share a batch."""
-    model = roles.policy if role == "divergence" else getattr(roles, role)
+    model: Any = roles.policy if role == "divergence" else getattr(roles, role)
     if model is None:
         raise _undeclared(role)
     return role, model.base if role in ("policy", "divergence") else model
@@ -64,7 +65,7 @@ def answer(batch: Sequence[RunningSample]) -> list[Sequence[Any]]:
     guesses = prefetch.choose(batch, roles.device) if role in ("policy", "critic") else {}
 
     # Options and values depend on the prefix alone, so each is computed once and kept on it.
-    kept: dict[tuple[Prefix, Hashable], Row] = {}
+    kept: dict[tuple[Prefix, Query], Row] = {}
     others: list[Row] = []
     for running in batch:
         _, query, prefixes, details = running.request
@@ -93,7 +94,7 @@ def answer(batch: Sequence[RunningSample]) -> list[Sequence[Any]]:
 
 
 def _answer_rows(role: Role, rows: Sequence[Row]) -> list[Any]:
-    groups: defaultdict[Hashable, list[int]] = defaultdict(list)
+    groups: defaultdict[object, list[int]] = defaultdict(list)
     for number, row in enumerate(rows):
         groups[_group_of(role, row)].append(number)
     if role == "policy" and len(groups) > 1:
@@ -106,7 +107,7 @@ def _answer_rows(role: Role, rows: Sequence[Row]) -> list[Any]:
     return found
 
 
-def _group_of(role: Role, row: Row) -> Hashable:
+def _group_of(role: Role, row: Row) -> object:
     """Rows of a group are computed in one call, each by its own query and mix."""
     kind = type(row.query)
     if kind in (ScoredQuery, DivergenceQuery):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import exp
 from random import Random
-from typing import Any
+from typing import Any, get_args
 
 from valuetree.decode.prefix import Node, Prefix
 from valuetree.decode.queries import (
@@ -20,6 +20,7 @@ from valuetree.decode.queries import (
     OptionsQuery,
     Outlook,
     Request,
+    Role,
     SampleQuery,
     SamplingParams,
     ScoredQuery,
@@ -28,7 +29,7 @@ from valuetree.decode.queries import (
     ValueQuery,
 )
 
-_VALUES = {role: ValueQuery(role) for role in ("critic", "reward", "ranking")}  # type: ignore[arg-type]
+_VALUES = {role: ValueQuery(role) for role in get_args(Role)}
 
 
 @dataclass

@@ -50,6 +50,11 @@ def connect(settings: ModelSettings, tokenizer: Any, guesses: Sequence[str]) -> 
     )
     card = _card(endpoint, settings.model)
     name = settings.model or card["id"]
+    if card.get("owned_by") == "llamacpp":
+        # With more texts than slots, it would read each whole text again for every token.
+        with suppress(RefusedError):
+            slots = endpoint.get("/props", lambda answer: int(answer["total_slots"]))
+            endpoint.concurrency = min(endpoint.concurrency, max(slots, 1))
     size = (card.get("meta") or {}).get("size")
     fingerprint = " ".join(str(each) for each in (name, card.get("root"), size) if each)
     lacks = ["typical_p"] if card.get("owned_by") == "vllm" else []

@@ -58,14 +58,17 @@ class Endpoint:
             return [card | {"id": str(card["id"])} for card in answer["data"]]
 
         try:
-            return self._request("GET", f"{self.url}/models", None, cards, connect=0)
+            return self._request("GET", "models", None, cards, connect=0)
         except RefusedError:
             return []
 
-    def post(self, route: str, body: dict[str, Any], read: Callable[[Any], T]) -> T:
+    def get(self, route: str, read: Callable[[Any], T]) -> T:
         """What `read` makes of the answer. A route that starts with a slash is outside /v1."""
-        url = self.url.removesuffix("/v1") + route if route[0] == "/" else f"{self.url}/{route}"
-        return self._request("POST", url, body, read)
+        return self._request("GET", route, None, read)
+
+    def post(self, route: str, body: dict[str, Any], read: Callable[[Any], T]) -> T:
+        """Like `get`, with a body."""
+        return self._request("POST", route, body, read)
 
     def start(self, calls: Sequence[Callable[[], T]]) -> list["AsyncResult[T]"]:
         """Run calls in the background. Once one has lost the server, the rest do not try."""
@@ -83,8 +86,9 @@ class Endpoint:
         return [self._threads.apply_async(run, [call]) for call in calls]
 
     def _request(
-        self, method: str, url: str, body: Any, read: Callable[[Any], T], **retry: int
+        self, method: str, route: str, body: Any, read: Callable[[Any], T], **retry: int
     ) -> T:
+        url = self.url.removesuffix("/v1") + route if route[0] == "/" else f"{self.url}/{route}"
         retries = self._retry.new(**retry)
         try:
             response = self._http.request(method, url, json=body, retries=retries, redirect=False)

@@ -56,7 +56,7 @@ def _alike(logits: Tensor, queries: Sequence[Key]) -> Iterator[tuple[Key, list[i
 def best(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The k highest scores of each row, and their tokens."""
     # Unlike topk, max breaks ties towards the lowest id, as transformers' greedy search does.
-    return tuple(scores.max(1, keepdim=True)) if k == 1 else sampler.top_k(scores, k)
+    return scores.max(1, keepdim=True) if k == 1 else sampler.top_k(scores, k)
 
 
 def options(logits: Tensor, queries: Sequence[OptionsQuery]) -> list[Options]:

@@ -90,7 +90,7 @@ def llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     model = convert(MODEL, folder / "model.gguf")
     command = [LLAMA / "bin/llama-server", "--model", model, "--ctx-size", 1024, "--parallel", 4]
-    command += ["--threads", 1, "--no-webui"]
+    command += ["--threads", 1, "--no-webui", "--metrics"]
     with started(command, folder / "log.txt") as url:
         yield url
 

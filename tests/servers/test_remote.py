@@ -1,6 +1,9 @@
 """`--server` against the real servers."""
 
+import re
+
 import pytest
+import urllib3
 
 from tests.servers.conftest import MODEL, PROMPTS
 from valuetree import Decoder
@@ -59,6 +62,19 @@ def test_samples_differ_and_follow_their_seed(ranked):
 def test_llama_server_needs_no_tokenizer_to_give_text(llama):
     found = Decoder(server=llama).generate(PROMPTS[:2], top_k=1, **SHORT)
     assert found == Decoder(MODEL).generate(PROMPTS[:2], "greedy", **SHORT)
+
+
+def test_llama_server_reads_each_token_once_even_with_more_prompts_than_slots(llama, proxy):
+    def tokens_read():
+        metrics = urllib3.request("GET", f"{llama}/metrics").data.decode()
+        return float(re.search(r"^llamacpp:prompt_tokens_total (\S+)", metrics, re.M)[1])
+
+    openings = ["One", "Two", "Red", "Blue", "Cats", "Dogs", "Rain", "Snow"]
+    prompts = [f"{opening} and all that, as we know, is" for opening in openings]
+    decoder = Decoder(server=llama, proxy=proxy)
+    before = tokens_read()
+    decoder.generate(prompts, "guided", max_new_tokens=10, ban_eos=True)
+    assert tokens_read() - before <= len(prompts) * (10 + 10)
 
 
 def test_vllm_is_refused_with_the_flag_that_would_help(vllm, proxy):

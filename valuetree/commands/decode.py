@@ -159,7 +159,8 @@ def run(checked: Checked) -> None:
 def placed_models(settings: DecodeSettings, world: World) -> ModelSettings:
     """With this process's device, and the dtype of the rows that are already written."""
     journal = Journal(Path(settings.output)) if settings.output else None
-    return world.place(settings.models, journal and journal.stored_dtype(settings.overwrite))
+    stored = journal.stored_dtype(settings.overwrite) if journal else None
+    return world.place(settings.models, stored)
 
 
 def _explain_file(path: Path, samples: int) -> None:

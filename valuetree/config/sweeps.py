@@ -165,7 +165,8 @@ def _expand(values: dict[str, Any], settings: CompareSettings) -> list[Entry]:
         series = " ".join([title, *labels[:-1]])
         stem = re.sub(r"[^\w.=+-]+", "-", name.lower()).strip("-.")
         output = Path(settings.output_dir, "generations", f"{stem}.jsonl")
-        chosen = values | swept | {"output": output, "overwrite": settings.overwrite}
+        chosen: dict[str, Any] = values | swept
+        chosen |= {"output": output, "overwrite": settings.overwrite}
         judge = chosen.pop("judge", None)
         if judge:
             parse_spec(judge)
