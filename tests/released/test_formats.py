@@ -63,3 +63,17 @@ def test_a_format_2_checkpoint_opens_whole_and_resumes(tmp_path, cli, monkeypatc
     )
     cli("train", "--config", "run/config.yaml", "--resume", "--critic_steps", 2)
     assert [row["step"] for row in tiny.rows("run/metrics.jsonl")] == [1, 2, 3, 4]
+
+
+def test_a_format_3_checkpoint_opens_whole_and_resumes(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1.with_name("format-2"), tmp_path / "copy"))
+    shutil.copytree(FORMAT_1.with_name("format-3"), ".", dirs_exist_ok=True)
+    decode = ["decode", "--model", "run/base", "--proxy", "proxy", "--method", "guided"]
+    decode += ["--prompts", "prompts.txt", "--samples", 2]
+    assert "already finished" in cli(*decode, "--output", "steered.jsonl").err
+    cli(*decode, "--output", "again.jsonl")
+    assert tiny.rows("again.jsonl") == tiny.rows("steered.jsonl")
+    stored, again = cli.json("evaluate", "steered.jsonl", "again.jsonl", "--metrics", "kl")
+    assert stored["kl"] == pytest.approx(again["kl"], abs=1e-3)
+    cli("train", "--config", "proxy/config.yaml", "--resume", "--critic_steps", 2)
+    assert [row["step"] for row in tiny.rows("proxy/metrics.jsonl")] == [1, 2, 3, 4]

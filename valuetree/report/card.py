@@ -46,8 +46,16 @@ def model_card(checkpoint: Checkpoint, example: Example) -> str:
         *(["## Results", *results] if results else []),
         "## Use",
         *example.paragraphs(),
+        *([_as_a_proxy(example.name)] if is_trained else []),
     ]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def _as_a_proxy(name: str) -> str:
+    return (
+        "It can also steer a larger model that has the same tokenizer: "
+        f"`valuetree decode --model MODEL --proxy {name} --method sample --prompt TEXT`."
+    )
 
 
 def _summary(manifest: Manifest, is_trained: bool) -> str:
