@@ -1,8 +1,10 @@
 """The engine: many searches advance independently, and their requests are answered in batches."""
 
+import gc
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,9 +26,17 @@ class Engine:
     Only one thread may use it at a time. `SharedEngine` lets several take turns.
     """
 
-    def __init__(self, watcher: Watcher | None = None) -> None:
-        """An error in the `watcher` fails the job that it was shown."""
+    def __init__(
+        self,
+        watcher: Watcher | None = None,
+        around_reward: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        """An error in the `watcher` fails the job that it was shown.
+
+        Rewards run inside `around_reward`. No model is in the middle of a pass then.
+        """
         self._watcher = watcher
+        self._around_reward = around_reward
         self.measuring_seconds = 0.0
         """Spent on measuring KL, which is no part of a method's cost."""
         self._scheduler = Scheduler()
@@ -94,15 +104,20 @@ class Engine:
         if not batch:
             return
         started = time.perf_counter()
+        role = batch[0].request.role
+        # A reward is the user's code, and may need the collector.
+        context = self._around_reward if role in ("reward", "ranking") else _collector_paused
         try:
-            found = answers.answer(batch)
+            with context():
+                found = answers.answer(batch)
         except Exception as error:
             self._find_the_fault(batch, error)
             return
-        if batch[0].request.role == "divergence":
+        if role == "divergence":
             self.measuring_seconds += time.perf_counter() - started
-        for running, answer in zip(batch, found, strict=True):
-            self._resume(running, answer)
+        with _collector_paused():
+            for running, answer in zip(batch, found, strict=True):
+                self._resume(running, answer)
 
     def _find_the_fault(self, batch: Sequence[RunningSample], error: Exception) -> None:
         """Halve a batch that failed, until the job at fault stands alone."""
@@ -165,3 +180,15 @@ class Engine:
             self._clear_caches()
             self._scheduler.caches.clear()
             self._queues = Queues()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Trees have no cycles, yet scanning them for some would double the cost of bookkeeping."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

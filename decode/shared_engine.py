@@ -4,7 +4,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import Any
 
 from valuetree.decode.engine import Engine
 from valuetree.decode.jobs import Decided, Event, Failed, Finished, Job
@@ -20,11 +22,17 @@ class SharedEngine:
     the background, so a program with one thread runs its rewards, and gets its signals, there.
     """
 
-    def __init__(self) -> None:
-        self.engine = Engine()
+    def __init__(self, models: AbstractContextManager[Any] | None = None) -> None:
+        """`models` is the lock of another engine that runs the same models."""
+        self._models: Any = models or threading.RLock()
+        self._in_reward = threading.Event()
+        self.engine = Engine(around_reward=partial(_lent, self._models, self._in_reward))
+        self._nested: SharedEngine | None = None
         self._turn = threading.Condition()
         self._owner: int | None = None
-        self._orders: deque[Callable[[], None]] = deque()
+        self._arrivals: deque[tuple[Sequence[Job], deque[Event]]] = deque()
+        self._departures: deque[tuple[Sequence[Job], Sequence[Job]]] = deque()
+        """A call's jobs, and those of them that are unfinished."""
         self._inboxes: dict[Job, deque[Event]] = {}
 
     def finished(
@@ -66,12 +74,15 @@ class SharedEngine:
         self, jobs: Sequence[Job], before_step: Callable[[], None] = lambda: None
     ) -> Iterator[Decided | Finished]:
         """The jobs' events. A failure is raised, and whatever is left unread is aborted."""
-        if self._owner == threading.get_ident():  # A reward is decoding, in the middle of a step.
-            yield from SharedEngine().events(jobs)
+        if self._in_reward.is_set() or self._owner == threading.get_ident():
+            # A reward may be decoding, on any thread, and the step in hand is waiting for it.
+            with self._turn:
+                self._nested = self._nested or SharedEngine(self._models)
+            yield from self._nested.events(jobs)
             return
         inbox: deque[Event] = deque()
         unfinished = {job: len(job.samples) for job in jobs if job.samples}
-        self._orders.append(partial(self._add, list(unfinished), inbox))
+        self._arrivals.append((list(unfinished), inbox))
         try:
             while unfinished:
                 while not inbox:
@@ -85,18 +96,27 @@ class SharedEngine:
                         del unfinished[event.job]
                 yield event
         finally:
-            # The collector may run this at any moment, so it only leaves an order.
-            self._orders.append(partial(self._remove, jobs, list(unfinished)))
+            self._departures.append((jobs, list(unfinished)))
+            with self._turn:  # It must not wait for a step, since the collector may be running it.
+                if self._owner is None and self._models.acquire(blocking=False):
+                    self._owner = threading.get_ident()
+                    try:
+                        self._take_orders()
+                    finally:
+                        self._owner = None
+                        self._models.release()
 
-    def _add(self, jobs: Sequence[Job], inbox: deque[Event]) -> None:
-        for job in jobs:
-            self._inboxes[job] = inbox
-            self.engine.add(job)
-
-    def _remove(self, jobs: Sequence[Job], unfinished: Sequence[Job]) -> None:
-        self.engine.abort(*unfinished)
-        for job in jobs:
-            self._inboxes.pop(job, None)
+    def _take_orders(self) -> None:
+        departures = [self._departures.popleft() for _ in range(len(self._departures))]
+        while self._arrivals:
+            jobs, inbox = self._arrivals.popleft()
+            for job in jobs:
+                self._inboxes[job] = inbox
+                self.engine.add(job)
+        for jobs, unfinished in departures:
+            self.engine.abort(*unfinished)
+            for job in jobs:
+                self._inboxes.pop(job, None)
 
     def _step_or_wait(self, inbox: deque[Event], before_step: Callable[[], None]) -> None:
         try:
@@ -105,13 +125,26 @@ class SharedEngine:
                 if inbox:
                     return
                 self._owner = threading.get_ident()
-            while self._orders:
-                self._orders.popleft()()
-            before_step()
-            for event in self.engine.step():
+            with self._models:
+                self._take_orders()
+                before_step()
+                events = self.engine.step()
+            for event in events:
                 self._inboxes[event.job].append(event)
         finally:
             with self._turn:
                 if self._owner == threading.get_ident():
                     self._owner = None
                     self._turn.notify_all()
+
+
+@contextmanager
+def _lent(models: Any, in_reward: threading.Event) -> Iterator[None]:
+    """While a reward runs, the models are free for a nested engine."""
+    in_reward.set()
+    models.release()
+    try:
+        yield
+    finally:
+        models.acquire()
+        in_reward.clear()

@@ -22,6 +22,11 @@ def goal_labels(trainer: Trainer, episodes: Sequence[Episode]) -> list[float]:
     """From 0 to 1: by the threshold if there is one, else sigmoid(logit / 2) or the probability."""
     threshold = trainer.settings.goal_threshold
     is_subtracted = trainer.inputs.reward.parts[0].weight < 0
+    if is_subtracted and threshold is not None:
+        raise ValuetreeError(
+            "--goal_threshold asks for more of the first part, which the reward subtracts: "
+            "for --critic_target goal, make it a part that is added"
+        )
     labels = []
     for score in (episode.score for episode in episodes):
         raw = score.parts[0]

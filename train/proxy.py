@@ -123,7 +123,7 @@ class ProxyStage(Stage[ProxyRollout]):
         logits = self.policy.logits_of(self.policy.model, batch, own(rollout.candidates))
         contrast = logits - own(rollout.reference_logits)
         large = own(rollout.large_logprobs)
-        logprobs = (large + settings.proxy_strength * contrast).log_softmax(1)
+        logprobs = (large + settings.steering_strength * contrast).log_softmax(1)
         chosen = own(rollout.chosen)
         new = logprobs.gather(1, chosen)[:, 0]
         old = own(rollout.logprobs).gather(1, chosen)[:, 0]
@@ -141,4 +141,5 @@ class ProxyStage(Stage[ProxyRollout]):
         if earlier is None:
             return record
         # The critic is still the one that this run started from.
-        return earlier.model_copy(update={"parts": record.parts, "defaults": record.defaults})
+        kept = {"target": earlier.target, "goal": earlier.goal, "includes_kl": earlier.includes_kl}
+        return record.model_copy(update=kept | {"defaults": earlier.defaults | record.defaults})

@@ -15,6 +15,7 @@ from valuetree.storage.checkpoints import Checkpoint, checkpoints_in, open_check
 from valuetree.storage.manifest import Manifest
 from valuetree.storage.ratings import Rating, merits
 from valuetree.train import resuming
+from valuetree.train.settings import PpoSettings
 from valuetree.train.trainer import Trainer
 
 Row = dict[str, Any]
@@ -112,8 +113,10 @@ class RunDirectory:
     def _write_files(self, history: Sequence[Row]) -> None:
         config = self.settings.flat() | {"device": "auto"}
         del config["resume"], config["overwrite"]
-        if config.get("critic"):  # At the top of a config, it would be decoding's critic.
-            config["train"] = {"critic": config.pop("critic")}
+        for key in ("critic", "proxy_strength"):  # At the top, decoding would take these too.
+            if config.get(key) is not None:
+                command = "train" if isinstance(self.settings, PpoSettings) else "fit-critic"
+                config.setdefault(command, {})[key] = config.pop(key)
         identity = resuming.identity(self.trainer)
         files.write_json(self.path / "run.json", {"wandb_id": self._id, "identity": identity})
         files.write_atomically(self.path / "config.yaml", [yaml.safe_dump(config)])

@@ -82,8 +82,8 @@ class FitSettings(Composed):
     """What critic steps fit. With the chance of the goal, `guided` eases off once that is met."""
     proxy_for: str | None = None
     """A larger model with the same tokenizer. Episodes come from it, steered by the policy."""
-    proxy_strength: NonNegative = 1.5
-    """How hard the policy steers the --proxy_for model. The run keeps it as decoding's default."""
+    proxy_strength: NonNegative | None = None
+    """How hard the policy steers the --proxy_for model; by default 1.5. Decoding inherits it."""
     decode_defaults: dict[str, Any] | None = None
     """Settings of `guided`, `mix` or `proxy_strength` for the run to keep as defaults, as JSON."""
     lr_schedule: Literal["constant", "linear"] = "constant"
@@ -115,6 +115,11 @@ class FitSettings(Composed):
         return defaults
 
     @property
+    def steering_strength(self) -> float:
+        """`proxy_strength`, or its default."""
+        return 1.5 if self.proxy_strength is None else self.proxy_strength
+
+    @property
     def updates(self) -> int:
         """The optimiser's steps in one pass over a step's episodes."""
         return self.minibatches or min(4, self.episodes_per_step)
@@ -135,9 +140,15 @@ class FitSettings(Composed):
         return None
 
     @property
-    def unused(self) -> list[str]:
-        """The settings that were changed from their defaults, and that no stage reads."""
-        return []
+    def unused(self) -> dict[str, str]:
+        """The settings that were changed and that no stage reads, each with the reason."""
+        if self.proxy_strength is not None and not self.proxy_for:
+            return {"proxy_strength": "without --proxy_for"}
+        return {}
+
+    def _changed(self, *names: str) -> list[str]:
+        fields = type(self).model_fields
+        return [name for name in names if getattr(self, name) != fields[name].default]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -206,14 +217,16 @@ class PpoSettings(FitSettings):
         return self.critic
 
     @property
-    def unused(self) -> list[str]:
-        """PPO's own steps sample from the policy as it is."""
-        changed = {
-            "critic_top_k": self.critic_top_k,
-            "critic_strength": self.critic_strength,
-            "critic_target": self.critic_target != "reward",
-        }
-        return [] if self.critic_steps else [name for name, value in changed.items() if value]
+    def unused(self) -> dict[str, str]:
+        """PPO's own steps sample from the policy as it is, and a proxy's need no critic."""
+        unused = super().unused
+        if not self.critic_steps:
+            changed = self._changed("critic_top_k", "critic_strength", "critic_target")
+            unused |= dict.fromkeys(changed, "without --critic_steps")
+        if self.proxy_for:
+            changed = self._changed("gamma", "lam", "value_lam", "temperature")
+            unused |= dict.fromkeys(changed, "in the policy's steps with --proxy_for")
+        return unused
 
 
 class CriticSettings(FitSettings):
@@ -229,12 +242,18 @@ class CriticSettings(FitSettings):
         """The run that --checkpoint names."""
         return self.checkpoint
 
+    @model_validator(mode="after")
+    def _one_filter(self) -> Self:
+        if self.critic_target == "goal" and self.top_p < 1:
+            raise ValueError("--critic_target goal samples among --critic_top_k: drop --top_p")
+        return self
+
 
 # These may differ on a resume: they change where a run ends or how fast, but not the steps so far.
 FREE_ON_RESUME = {
     *("output_dir", "resume", "overwrite", "wandb_project", "save_steps", "keep_checkpoints"),
     *("steps", "critic_steps", "eval_prompts", "eval_steps", "goal_threshold"),
-    "decode_defaults",
+    *("decode_defaults", "critic_target"),
     *("batch_size", "gradient_checkpointing", "device", "backend", "trust_remote_code", "revision"),
     # The prompts themselves are compared in place of the rest.
     "prompts",

@@ -101,7 +101,7 @@ class Stage(ABC, Generic[R]):
 
     def _record(self, includes_kl: bool, kl_coef: float, gamma: float) -> CriticRecord:
         settings = self.trainer.settings
-        defaults = {"proxy_strength": settings.proxy_strength} if settings.proxy_for else {}
+        defaults = {"proxy_strength": settings.steering_strength} if settings.proxy_for else {}
         return CriticRecord(
             parts=list(self.trainer.scale.parts),
             includes_kl=includes_kl,

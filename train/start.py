@@ -1,5 +1,6 @@
 """What a training takes over from other runs: models, a critic and its scale."""
 
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from valuetree.rewards.weighted_sum import Scale, WeightedSum
 from valuetree.runtime.console import warn
 from valuetree.runtime.processes import World
 from valuetree.storage.checkpoints import COPY_MARK, TRAINER_STATE, Checkpoint, copy_model
+from valuetree.storage.manifest import PartScale
 from valuetree.storage.runs import is_borrowed, lasting_name, located, new_copy, point_at_base
 from valuetree.train.trainer import TrainingInputs
 
@@ -49,7 +51,7 @@ def inherit(earlier: Checkpoint, reward: WeightedSum, is_named: bool) -> Inherit
         return Inheritance(True, Scale(reweighted))
     # `soft:` in place of `logit:` changes the scale, but not the chance of the goal.
     is_goal = earlier.critic_record.target == "goal"
-    if is_goal and len(stored) == len(parts) and manifest.reward_signature == reward.signature:
+    if is_goal and manifest.reward_signature == reward.signature and _aims(stored) == _aims(parts):
         return Inheritance(True)
     if is_named:
         raise ValuetreeError(
@@ -66,6 +68,10 @@ def inherit(earlier: Checkpoint, reward: WeightedSum, is_named: bool) -> Inherit
             "so the new critic starts from nothing"
         )
     return Inheritance(same_parts)
+
+
+def _aims(parts: Sequence[PartScale]) -> list[tuple[str, bool]]:
+    return [(re.sub("(logit|soft):", "", part.name), part.weight > 0) for part in parts]
 
 
 def began_afresh(latest: Checkpoint) -> bool:

@@ -167,7 +167,7 @@ class Trainer:
         if self.inputs.large is None:
             return LocalPolicy(runner)
         proxy = Proxy(LocalPolicy(runner, "proxy"), self._proxy_reference)
-        return ProxyPolicy(LocalPolicy(self.inputs.large), proxy, self.settings.proxy_strength)
+        return ProxyPolicy(LocalPolicy(self.inputs.large), proxy, self.settings.steering_strength)
 
     @cached_property
     def _proxy_reference(self) -> LocalPolicy:

@@ -8,7 +8,6 @@ import torch
 
 import valuetree
 from tests.support import tiny, training
-from valuetree.runtime.files import read_json
 from valuetree.storage.checkpoints import open_checkpoint
 from valuetree.train.stages import ppo_stages
 
@@ -90,13 +89,21 @@ def test_a_reward_that_is_no_probability_is_refused_before_the_first_step(assets
     assert not list(tmp_path.glob("checkpoints/step-*"))
 
 
-def test_a_run_from_before_goal_critics_resumes_under_a_preset_with_one(train_flags, cli, tmp_path):
-    train = ["train", *train_flags, "--output_dir", tmp_path, "--resume"]
-    cli(*train)
-    assert "critic_target (was reward)" in cli.fails(*train, "--critic_target", "goal")
-    stored = read_json(tmp_path / "run.json")
-    del stored["identity"]["critic_target"]
-    (tmp_path / "run.json").write_text(json.dumps(stored))
-    done = cli(*train, "--critic_target", "goal", "--critic_steps", 1)
-    assert "keeps the reward critic" in done.err
+def test_critic_steps_keep_the_target_that_they_began_with(train_flags, cli, tmp_path):
+    train = ["train", *train_flags, "--output_dir", tmp_path, "--resume", "--critic_steps"]
+    cli(*train, 1)
+    for steps in (2, 3):
+        assert "keeps the reward critic" in cli(*train, steps, "--critic_target", "goal").err
     assert open_checkpoint(tmp_path).critic_record.target == "reward"
+
+
+def test_a_goal_critic_is_not_taken_for_another_goal(train_flags, assets, cli, tmp_path):
+    goal = ["--critic_steps", 1, "--critic_target", "goal", "--output_dir", tmp_path / "a"]
+    cli("train", *train_flags, *goal)
+    assert "goal_threshold" in cli.fails(
+        "train", *train_flags, *goal, "--resume", "--goal_threshold", 1
+    )
+    train = ["train", *train_flags, "--critic", tmp_path / "a", "--output_dir", tmp_path / "b"]
+    reward = f"soft:classifier:{assets.classifier}"
+    assert "another reward" in cli.fails(*train, "--reward", f"{reward}:negative")
+    cli(*train, "--reward", f"{reward}:positive")

@@ -37,8 +37,8 @@ def check_training(settings: FitSettings, **in_memory: Any) -> TrainingJob:
     job = check_job(settings, **in_memory)
     if settings.critic_run:
         open_checkpoint(settings.critic_run)
-    for name in settings.unused:
-        warn(f"--{name} does nothing without --critic_steps")
+    for name, reason in settings.unused.items():
+        warn(f"--{name} does nothing {reason}")
     show_settings(settings)
     return job
 
@@ -78,13 +78,20 @@ def run(job: TrainingJob) -> None:
 
 
 def _as_it_was_begun(settings: FitSettings, latest: Checkpoint | None) -> FitSettings:
-    """A run from before goal critics goes on without one, though its preset has gained one."""
-    if latest is None or settings.critic_target == "reward":
+    """Critic steps that have begun keep their target, though a preset may have gained another."""
+    if latest is None or (isinstance(settings, PpoSettings) and not latest.manifest.policy_steps):
         return settings
-    if "critic_target" in read_json(latest.run / "run.json")["identity"]:
+    target = latest.critic_record.target
+    threshold = latest.manifest.goal_threshold
+    if target == "goal" and settings.goal_threshold != threshold:
+        raise ValuetreeError(
+            f"{settings.output_dir} was trained with a different goal_threshold (was {threshold}): "
+            "restore that, or use another --output_dir"
+        )
+    if settings.critic_target == target:
         return settings
-    warn(f"{settings.output_dir} keeps the reward critic that it began with; --overwrite refits it")
-    return settings.model_copy(update={"critic_target": "reward", "decode_defaults": None})
+    warn(f"{settings.output_dir} keeps the {target} critic that it began; --overwrite starts anew")
+    return settings.model_copy(update={"critic_target": target, "decode_defaults": None})
 
 
 def _placed(settings: FitSettings, world: "World", latest: Checkpoint | None) -> FitSettings:
