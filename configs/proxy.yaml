@@ -21,3 +21,22 @@ train:
   learning_rate: 4e-4
   critic_learning_rate: 7e-4
   lr_schedule: linear
+
+# The table of docs/results.md. Neither its judge nor its coherence model is in any reward.
+#   valuetree compare --config proxy --prompts negative_prompts.jsonl --output_dir OUT
+compare:
+  model: openai-community/gpt2-large
+  proxy: runs/proxy
+  prompts: "{prompts}"
+  limit: 512
+  ban_eos: true
+  kv_budget_gb: 3
+  reward: sentiment:positive
+  metrics: [goal_rate, coherence, degenerate]
+  coherence_model: sentence-transformers/all-mpnet-base-v2
+  judge: nli:positive
+  baseline: unsteered
+  methods:
+    - {name: unsteered, method: sample, top_k: 50, proxy: null}
+    - {name: proxy, method: sample}
+    - {name: proxy and guided, method: guided}

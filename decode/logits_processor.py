@@ -85,7 +85,8 @@ class GuidedLogitsProcessor(LogitsProcessor):
         rows = list(map(tuple, input_ids.tolist()))
         self._nodes = {row: self._node(row) for row in dict.fromkeys(rows)}
         prefixes = [self._nodes[row].prefix for row in rows]
-        return self._steering.apply(prefixes, scores, [self._guidance] * len(rows))
+        steered = self._steering.apply(prefixes, scores, [self._guidance] * len(rows))
+        return steered.clone()  # A later processor may write to it, outside inference mode.
 
     def _node(self, row: tuple[int, ...]) -> Node:
         window = self._steering.window

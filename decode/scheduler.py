@@ -71,7 +71,7 @@ class Scheduler:
             job, samples = self._pending[0]
             budget = min(self._budget, job.settings.budget)
             prompt = len(job.task.ids) * _position_bytes(job)
-            each = self._widths[job.settings] * _path_bytes(job)
+            each = self._sample_bytes(job)
             fitting = int((job.settings.budget - prompt) / max(each, 1))
             count = max(1, min(len(samples), job.settings.batch_size, fitting))
             promised += prompt + count * each
@@ -127,12 +127,20 @@ class Scheduler:
         oldest = next(iter(self.running)).job
         return oldest if self.bytes_held() > self._budget else None
 
+    def _sample_bytes(self, job: Job) -> float:
+        """Its tree, and the untrained model's reading of its result if KL is measured from that."""
+        untrained = job.settings.roles.untrained
+        measuring = (
+            sum(each.position_bytes for each in untrained.caches.values()) if untrained else 0
+        )
+        length = len(job.task.ids) + job.task.max_new_tokens
+        return self._widths[job.settings] * _path_bytes(job) + length * measuring
+
     def _promised_bytes(self) -> float:
         """What the running samples are expected to need."""
         jobs = Counter(each.job for each in self.running)
         return sum(
-            len(job.task.ids) * _position_bytes(job)
-            + count * self._widths[job.settings] * _path_bytes(job)
+            len(job.task.ids) * _position_bytes(job) + count * self._sample_bytes(job)
             for job, count in jobs.items()
         )
 

@@ -141,10 +141,8 @@ class Decoder:
         with self._session.lock:
             critic = self._session.critic_in_its_tokens()
             generation = defaults.generation_defaults(GenerationSettings.parse(settings), loader)
-            mix = defaults.mix_for(None, generation, loader)
-            tokenization = Tokenization(
-                loader.critic_tokenizer or loader.tokenizer, loader.critic.model
-            )
+            mix = defaults.mix_for(None, generation, loader, critic)
+            tokenization = self._session.critic_tokenization()
         texts = []
         for prompt, ending in zip(as_chats(starts, generation), endings, strict=True):
             ids = tokenization.encode(prompt, 0)
@@ -165,7 +163,7 @@ class Decoder:
         settings |= {"mix": mix, "proxy_strength": proxy_strength}
         with self._session.lock:
             steering = self._session.steering()
-            guidance = guidance_for(loader, settings)
+            guidance = guidance_for(self._session, settings)
             tokenizer = loader.tokenizer
         # Scripts pad with any of these, whatever the tokenizer was saved with.
         pads = {tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id}

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 from valuetree.config.settings import GenerationSettings
+from valuetree.decode.critics.base import Critic
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.policies.proxy import CANDIDATES
@@ -63,7 +64,7 @@ def method_defaults(method: M, loader: ModelLoader) -> M:
 
 
 def mix_for(
-    method: Method | None, generation: GenerationSettings, loader: ModelLoader
+    method: Method | None, generation: GenerationSettings, loader: ModelLoader, critic: Critic
 ) -> tuple[float, ...] | None:
     """The weights of the critic's parts, where they are not the trained ones."""
     record = _record(loader.critic_checkpoint)
@@ -71,7 +72,7 @@ def mix_for(
     mix = generation.mix or stored
     if mix is None:
         return None
-    parts = len(loader.critic.head.weight if loader.critic.parts is None else loader.critic.parts)
+    parts = len(critic.weights)
     if len(mix) != parts:
         raise ValuetreeError(
             f"--mix has {len(mix)} weights, and this critic's reward has {parts} part(s)"

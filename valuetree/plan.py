@@ -20,7 +20,7 @@ from valuetree.decode.prefix import Task
 from valuetree.decode.rules import demands
 from valuetree.decode.scoring import RewardScorer
 from valuetree.decode.tasks import end_tokens, reward_input, to_tasks
-from valuetree.errors import out_of_memory
+from valuetree.errors import ValuetreeError, out_of_memory
 from valuetree.loader import ModelLoader, stored_scale
 from valuetree.models.structure import digest
 from valuetree.rewards.weighted_sum import Scale
@@ -107,9 +107,9 @@ def plan_decoding(
         generation = defaults.generation_defaults(generation, loader)
         defaults.warn_of_length(generation, loader)
         method = defaults.method_defaults(method, loader)
-        mix = defaults.mix_for(method, generation, loader) if "critic" in method.needs() else None
-        generation = generation.model_copy(update={"mix": mix})
         roles = _roles(session, method, generation)
+        mix = defaults.mix_for(method, generation, loader, roles.critic) if roles.critic else None
+        generation = generation.model_copy(update={"mix": mix})
         readers = _readers(session, method)
         tasks = _tasks(session, prompts, generation, readers, method)
         kl_coef, gamma = defaults.kl_price_and_discount(method, mix, loader)
@@ -127,24 +127,28 @@ def plan_decoding(
         )
         if loader.connection:
             settings = _for_server(loader.connection.policy, settings, tasks)
+        fingerprints = {role: session.fingerprint(role, name) for role, name in readers.items()}
         if "token head" in method.needs() and roles.critic:
             session.require_token_head(roles.critic)
-        fingerprints = {role: session.fingerprint(role, name) for role, name in readers.items()}
-        if "token head" in method.needs() and loader.critic.token_head:
-            fingerprints["token head"] = digest(loader.critic.token_head)
+            fingerprints["token head"] = session.fingerprint("token head")
         if "reward" in method.needs():
             settings = _with_reward(session, settings, tasks)
             fingerprints["reward"] = f"{loader.reward.name} {loader.reward.fingerprint}"
     return Plan(session, generation, tasks, settings, fingerprints)
 
 
-def guidance_for(loader: ModelLoader, settings: Mapping[str, Any]) -> Guidance:
+def guidance_for(session: Session, settings: Mapping[str, Any]) -> Guidance:
     """`guided`'s settings, with `mix` and `proxy_strength`, over the defaults of the runs."""
+    loader = session.loader
     general = {key: settings[key] for key in settings.keys() & {"mix", "proxy_strength"}}
     own = {key: value for key, value in settings.items() if key not in general}
     generation = defaults.generation_defaults(GenerationSettings.parse(general), loader)
     method = defaults.method_defaults(Guided.parse(own), loader)
-    mix = defaults.mix_for(method, generation, loader) if loader.has_critic else None
+    mix = (
+        defaults.mix_for(method, generation, loader, session.critic())
+        if loader.has_critic
+        else None
+    )
     return Guidance(method, mix, generation.proxy_strength or 0.0)
 
 
@@ -165,7 +169,10 @@ def _for_server(policy: RemotePolicy, settings: JobSettings, tasks: Sequence[Tas
 
 def _roles(session: Session, method: Method, generation: GenerationSettings) -> Roles:
     needs = method.needs()
-    roles = Roles(session.policy(generation.proxy_strength or 0.0))
+    policy = session.policy(generation.proxy_strength or 0.0)
+    if "logits" in needs - policy.abilities:
+        raise ValuetreeError("this method looks inside the model, which this policy does not allow")
+    roles = Roles(policy)
     if "critic" in needs:
         roles = replace(roles, critic=session.critic())
     if "reference" in needs:

@@ -71,8 +71,12 @@ class Session:
         critic = self.critic_in_its_tokens()
         if self.loader.critic_tokenizer is None:
             return critic
-        own = Tokenization(self.loader.critic_tokenizer, self.loader.critic.model)
-        return RetokenizedCritic(critic, own)
+        return RetokenizedCritic(critic, self.critic_tokenization())
+
+    def critic_tokenization(self) -> Tokenization:
+        """The tokenizer that the critic reads by, with the critic's own window."""
+        tokenizer = self.loader.critic_tokenizer or self.loader.tokenizer
+        return Tokenization(tokenizer, self.loader.critic.model)
 
     def critic_in_its_tokens(self) -> Critic:
         """Like `own_critic`, but it reads the ids of its own tokenizer, whatever the policy's."""
@@ -120,6 +124,8 @@ class Session:
         """Of a role's weights."""
         if role == "policy" and self.loader.connection:
             return self.loader.connection.fingerprint
+        if role == "token head":
+            return digest(*filter(None, [self.loader.critic.token_head]))
         self._runner(role, name)
         return self._fingerprints[role, name]
 

@@ -50,9 +50,9 @@ class Guided(LogitsProcessor):
         if vllm_config.speculative_config:
             raise ValuetreeError("valuetree cannot steer draft tokens: drop --speculative-config")
         config = vllm_config.additional_config
-        self._loader = _loader(config, vllm_config.model_config, req_states.device)
+        self._session = Session(_loader(config, vllm_config.model_config, req_states.device))
         self._states = req_states
-        self._slots = SteeredSlots(Session(self._loader).steering(), _log.warning)
+        self._slots = SteeredSlots(self._session.steering(), _log.warning)
         self._defaults = Asked.pick(config)
         self._default_guidance = self._guidance(self._defaults)
 
@@ -88,7 +88,7 @@ class Guided(LogitsProcessor):
         return logits
 
     def _guidance(self, asked: Asked) -> Guidance:
-        return guidance_for(self._loader, asked.model_dump(exclude={"steer"}, exclude_none=True))
+        return guidance_for(self._session, asked.model_dump(exclude={"steer"}, exclude_none=True))
 
 
 def _loader(config: Mapping[str, Any], model: Any, device: torch.device) -> ModelLoader:

@@ -32,7 +32,7 @@ class Guided(Method):
     """Samples, tilted towards the tokens that the critic expects most of."""
 
     strength: NonNegative = 8.0
-    """How hard the critic steers. At 0, with no proxy, this is top-k sampling."""
+    """How hard the critic steers. With a goal critic, --mix alone weighs its other parts."""
     branching: Width = 30
     """How many of the likeliest next tokens to consider."""
     confidence: Annotated[float | None, Field(gt=0, lt=1), ADDED] = None

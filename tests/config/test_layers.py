@@ -81,3 +81,8 @@ def test_the_presets_hold_the_settings_that_the_manual_gives():
 )
 def test_the_papers_presets_never_fall_back_on_the_demos_prompts(cli, command, tmp_path):
     assert "needs --prompts" in cli.fails(*command.split(), "--output_dir", tmp_path)
+
+
+def test_a_runs_own_config_serves_for_decoding(run, cli):
+    decode = ["decode", "--checkpoint", run, "--method", "greedy", "--prompt", "a"]
+    assert cli(*decode, "--config", run / "config.yaml").out == cli(*decode).out

@@ -1,5 +1,6 @@
 """One engine runs any mix of jobs, and each gives what it gives alone."""
 
+import weakref
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -227,13 +228,31 @@ def test_after_an_interruption_the_jobs_come_to_the_same_results():
     assert outcome(events + drain(engine)) == alone(job)
 
 
-def test_a_reward_may_decode_with_the_engine_that_is_asking_it():
+def test_an_engine_lets_go_of_a_call_as_soon_as_it_ends():
+    shared = SharedEngine()
+    policy = Toy()
+    alive = weakref.ref(policy)
+    events = shared.events(
+        [Job(JobSettings(Greedy(), decoding.roles(policy)), 0, Task([1], 9), streams=True)]
+    )
+    next(events)
+    del events, policy
+    assert not shared.engine.busy
+    assert alive() is None
+
+
+@pytest.mark.parametrize("on_another_thread", [False, True])
+def test_a_reward_may_decode_with_the_engine_that_is_asking_it(on_another_thread):
     shared = SharedEngine()
     plain = JobSettings(Greedy(), decoding.roles(Toy()))
 
     def judge(prefixes):
         jobs = [Job(plain, n, Task(each.tokens(), 1)) for n, each in enumerate(prefixes)]
-        return [each.tokens[0] for each in shared.in_order(jobs)]
+        if on_another_thread:
+            found = ThreadPoolExecutor(1).submit(shared.in_order, jobs).result(timeout=30)
+        else:
+            found = shared.in_order(jobs)
+        return [each.tokens[0] for each in found]
 
     roles = replace(plain.roles, reward=judge, ranking=judge)
     method = METHODS["best-of-n"](guide="reward", candidates=60)

@@ -47,3 +47,18 @@ def test_the_logits_processor_steers_generate_and_pipeline_as_guided_does(run):
         tiny.PROMPTS[0], return_full_text=False, clean_up_tokenization_spaces=False, **options
     )
     assert found[0]["generated_text"] == expected[0]
+
+
+def test_a_later_processor_may_change_the_steered_scores(run):
+    processor = valuetree.Decoder(run).logits_processor()
+    scores = processor(torch.tensor([[4, 5]]), torch.zeros(1, tiny.VOCABULARY))
+    assert not scores.is_inference()
+
+
+def test_the_processor_ignores_padding_with_a_token_that_is_not_the_tokenizers_own_pad(run):
+    decoder = valuetree.Decoder(run)
+    scores = torch.arange(float(tiny.VOCABULARY))[None]
+    alone = decoder.logits_processor(strength=100)(torch.tensor([[4, 5]]), scores)
+    for pad in (tiny.EOS, tiny.tokenizer().unk_token_id):
+        padded = decoder.logits_processor(strength=100)(torch.tensor([[pad, pad, 4, 5]]), scores)
+        torch.testing.assert_close(padded, alone)

@@ -26,6 +26,8 @@ from valuetree.runtime.files import refuse_existing, write_atomically
 from valuetree.runtime.settings import show_settings
 from valuetree.storage.checkpoints import open_checkpoint
 from valuetree.storage.generations import GenerationColumns, as_generations
+from valuetree.storage.manifest import Manifest
+from valuetree.rewards.parsing import parse_spec
 from valuetree.tuning import Aim, Trial, choose, search
 
 if TYPE_CHECKING:
@@ -64,10 +66,17 @@ def check(config: Values, flags: Values) -> Checked:
     manifest = run.manifest if run else None
     stored = (manifest.reward, manifest.reward_terms) if manifest else (None, None)
     threshold = settings.goal_threshold
-    if threshold is None and manifest:
+    if threshold is None and manifest and _is_trained_on(manifest, models.reward):
         threshold = manifest.goal_threshold
     prompts = read_prompts(settings.prompts, settings.selection)
     return Checked(settings, method, prompts, models.reward or stored_terms(*stored), threshold)
+
+
+def _is_trained_on(manifest: Manifest, reward: str | None) -> bool:
+    """Whether the reward's goal, which is its first part, is the run's."""
+    if reward is None:
+        return True
+    return parse_spec(reward)[0].without_folders().name == manifest.reward_parts[0].name
 
 
 def run(checked: Checked) -> None:
@@ -108,8 +117,8 @@ class _Tuner:
         run = loader.critic_checkpoint
         self._goal_mix = None
         if run and run.critic_record.target == "goal":
-            trained = self._session.critic().weights
-            self._goal_mix = defaults.mix_for(method, generation, loader) or trained
+            critic = self._session.critic()
+            self._goal_mix = defaults.mix_for(method, generation, loader, critic) or critic.weights
         scoring = Scoring(
             metrics=["goal_rate", "coherence"],
             goal_threshold=checked.goal_threshold,
@@ -140,6 +149,8 @@ class _Tuner:
         own = {key: strengths[key] for key in strengths.keys() - general}
         method = checked.method.model_copy(update=own)
         plan = plan_decoding(self._session, checked.prompts, method, generation)
+        if not plan.settings.measures_kl:
+            raise ValuetreeError("tune measures KL, so it needs a server that gives token ids")
         rows = plan.all_rows(World(alone=True), _named(strengths))
         generations = as_generations(rows, GenerationColumns())
         summary = self._evaluator.evaluate(generations, checked.reward).summary

@@ -55,6 +55,7 @@ def job_settings(body: Body, offer: Offer, catalog: Catalog, limits: Limits) -> 
 def _with_mix(
     settings: JobSettings, weights: list[float] | None, offer: Offer, catalog: Catalog
 ) -> JobSettings:
+    critic = catalog.session.critic()
     generation = offer.generation
     if weights is not None:
         if not weights:
@@ -62,7 +63,7 @@ def _with_mix(
         for weight in weights:
             _check_size("mix", weight)
         generation = generation.model_copy(update={"mix": tuple(weights)})
-    mix = defaults.mix_for(settings.method, generation, catalog.loader)
+    mix = defaults.mix_for(settings.method, generation, catalog.loader, critic)
     if not settings.roles.critic:  # The mix is only for the values that are reported.
         return replace(settings, mix=mix)
     kl_coef, _ = defaults.kl_price_and_discount(settings.method, mix, catalog.loader)
