@@ -17,7 +17,6 @@ from valuetree.decode.prefix import Task
 from valuetree.decode.valuing import token_values
 from valuetree.errors import ValuetreeError
 from valuetree.loader import ModelLoader
-from valuetree.models.tokenization import Tokenization
 from valuetree.plan import Plan, guidance_for, plan_decoding
 from valuetree.rewards.specs import Spec
 from valuetree.runtime.processes import World

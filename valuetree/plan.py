@@ -21,8 +21,7 @@ from valuetree.decode.rules import demands
 from valuetree.decode.scoring import RewardScorer
 from valuetree.decode.tasks import end_tokens, reward_input, to_tasks
 from valuetree.errors import ValuetreeError, out_of_memory
-from valuetree.loader import ModelLoader, stored_scale
-from valuetree.models.structure import digest
+from valuetree.loader import stored_scale
 from valuetree.rewards.weighted_sum import Scale
 from valuetree.runtime.console import progress, say
 from valuetree.runtime.processes import World

@@ -20,6 +20,7 @@ from valuetree.decode.methods.registry import build_method
 from valuetree.decode.methods.sample import Sample
 from valuetree.errors import ValuetreeError
 from valuetree.metrics.settings import Scoring
+from valuetree.rewards.parsing import parse_spec
 from valuetree.rewards.specs import Spec, stored_terms
 from valuetree.runtime.console import printable, say
 from valuetree.runtime.files import refuse_existing, write_atomically
@@ -27,7 +28,6 @@ from valuetree.runtime.settings import show_settings
 from valuetree.storage.checkpoints import open_checkpoint
 from valuetree.storage.generations import GenerationColumns, as_generations
 from valuetree.storage.manifest import Manifest
-from valuetree.rewards.parsing import parse_spec
 from valuetree.tuning import Aim, Trial, choose, search
 
 if TYPE_CHECKING:
