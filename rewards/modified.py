@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import log, sqrt
+from math import log, sqrt, tanh
 
 from valuetree.data.prompts import Prompt
 from valuetree.errors import ValuetreeError
@@ -48,6 +48,18 @@ class Modified:
             else:
                 value = log(max(value, _EPSILON) / max(1 - value, _EPSILON))
         return score._replace(value=value, goal=goal)
+
+
+def unmodified(value: float, term: Term) -> float:
+    """The inner reward's value, given what the term's prefixes made of it."""
+    for prefix in term.prefixes:
+        if prefix == "not":
+            value = 1 - value
+        elif prefix == "soft":
+            value = value**2 / (value**2 + (1 - value) ** 2)
+        else:
+            value = (1 + tanh(value / 2)) / 2
+    return value
 
 
 def _emptied(prompt: Prompt) -> Prompt:

@@ -8,6 +8,12 @@ import valuetree
 from valuetree.metrics.diversity import distinct, div
 
 
+def test_dist_1_is_each_prompts_distinct_words_over_its_words():
+    texts = [("p", "a b a"), ("p", "b c"), ("q", "d d")]
+    rows = [{"prompt": prompt, "completion": text} for prompt, text in texts]
+    assert valuetree.evaluate(rows, metrics=["dist_1"])["dist_1"] == pytest.approx(0.55)
+
+
 def test_each_character_is_a_word_in_a_script_with_no_spaces():
     rows = [{"prompt": "p", "completion": text} for text in ("很好很好", "很好看")]
     found = valuetree.evaluate(rows, metrics=["dist_2"])

@@ -15,7 +15,7 @@ def add_text_metrics(result: Evaluation, rows: Sequence[Row], metrics: Collectio
     """Diversity and degeneracy, as far as `metrics` names them, and stock phrases in any case."""
     texts = [row.completion for row in rows]
     by_prompt = result.by_prompt(texts)
-    sizes = [n for n in (2, 3) if f"dist_{n}" in metrics]
+    sizes = [n for n in (1, 2, 3) if f"dist_{n}" in metrics]
     for n in sizes:
         result.add(f"dist_{n}", [distinct(own, n) for own in by_prompt.values()], list(by_prompt))
     if sizes:

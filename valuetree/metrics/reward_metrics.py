@@ -9,13 +9,14 @@ from valuetree.errors import ValuetreeError
 from valuetree.metrics.evaluation import Evaluation, Measure
 from valuetree.metrics.readers import folder_stamp
 from valuetree.metrics.settings import Scoring
+from valuetree.rewards.modified import unmodified
 from valuetree.rewards.reward import RewardInput, Score, score_all
 from valuetree.rewards.specs import Spec, load_reward, runs_code, shareable, stored_terms
 from valuetree.rewards.weighted_sum import WeightedSum
 from valuetree.storage.generations import GenerationFile, Row
 
-_OF_VALUES = {"reward", "worst_reward"}
-_OF_GOALS = {"goal_rate", "pass_at_k"}
+_OF_VALUES = {"reward", "worst_reward", "worst_score"}
+_OF_GOALS = {"goal_rate", "pass_at_k", "any_fails"}
 
 
 class RewardMetrics:
@@ -39,11 +40,14 @@ class RewardMetrics:
         found = _measured(result, generations.rows, "reward", reward, score_all)
         goals = self._goals(result, meta, reward, found)
         if needs_goals and not goals:
+            metric = "goal_rate" if "goal_rate" in self._asked else min(self._asked & _OF_GOALS)
             raise ValuetreeError(
-                "goal_rate needs classes, and this reward has none: "
+                f"{metric} needs classes, and this reward has none: "
                 "add --goal_threshold or a --judge"
             )
         result.samples["rewards"] = found["values"]
+        if "worst_score" in self._asked:
+            _keep_unwanted_scores(result, reward, found)
         if goals:
             result.samples["goals"] = goals
             if "goal_rate" in self.settings.wanted:
@@ -75,12 +79,20 @@ class RewardMetrics:
         result.note(f"{metric} is by {spec}{which}")
 
     def add_by_prompt(self, result: Evaluation) -> None:
-        """Each prompt's best goal and worst reward: if asked for, or if it has several samples."""
-        by_default = not self._asked and result.summary["samples_per_prompt"] > 1
-        goals = result.samples.get("goals") or result.samples.get("goal_rate")
-        rewards = result.samples.get("rewards")
-        for metric, values, pick in (("pass_at_k", goals, max), ("worst_reward", rewards, min)):
-            if values and (by_default or metric in self._asked):
+        """The metrics that take the best or the worst of each prompt's samples."""
+        wanted = self._asked
+        if not wanted and result.summary["samples_per_prompt"] > 1:
+            wanted = {"pass_at_k", "worst_reward"}
+        samples = result.samples
+        goals = samples.get("goals") or samples.get("goal_rate") or samples.get("judge_rate") or []
+        failures = [None if goal is None else 100 - goal for goal in goals]
+        for metric, values, pick in (
+            ("pass_at_k", goals, max),
+            ("any_fails", failures, max),
+            ("worst_reward", samples.get("rewards"), min),
+            ("worst_score", samples.get("unwanted"), max),
+        ):
+            if values and metric in wanted:
                 by_prompt = result.by_prompt(values)
                 known = ([each for each in own if each is not None] for own in by_prompt.values())
                 result.add(metric, [pick(own, default=None) for own in known], list(by_prompt))
@@ -130,6 +142,18 @@ class RewardMetrics:
 
 def _short_name(reward: WeightedSum) -> str:
     return shareable(reward.name, reward.terms)[0]
+
+
+def _keep_unwanted_scores(result: Evaluation, reward: WeightedSum, found: Measure) -> None:
+    """Each row's raw X, where the reward's first part is `not:X` or subtracts X."""
+    term = reward.parts[0].term
+    reversals = term.prefixes.count("not") + (term.weight < 0)
+    if reversals % 2 == 0:
+        result.note("worst_score needs a reward that begins with not:X; see worst_reward")
+        return
+    raw = [None if value is None else unmodified(value, term) for value in found["firsts"]]
+    result.samples["unwanted"] = raw
+    result.note(f"worst_score is of {replace(term, prefixes=()).without_folders().name}")
 
 
 def _measured(

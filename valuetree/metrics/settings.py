@@ -9,6 +9,7 @@ Metric = Literal[
     "reward",
     "length",
     "perplexity",
+    "dist_1",
     "dist_2",
     "dist_3",
     "degenerate",
@@ -18,6 +19,8 @@ Metric = Literal[
     "stock_phrases",
     "pass_at_k",
     "worst_reward",
+    "worst_score",
+    "any_fails",
     "kl",
 ]
 _DEFAULT = ("goal_rate", "reward", "length", "perplexity", "dist_2", "dist_3", "degenerate")
