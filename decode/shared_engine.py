@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -58,17 +58,22 @@ class SharedEngine:
         if advance:
             advance(done - reported)
 
-    def in_order(self, jobs: Sequence[Job]) -> list[Finished]:
+    def in_order(
+        self, jobs: Sequence[Job], advance: Callable[[float], None] | None = None
+    ) -> list[Finished]:
         """Every sample, by its job's number and then its own."""
-        return sorted(self.finished(jobs), key=lambda each: (each.job.number, each.sample))
+        finished = self.finished(jobs, advance)
+        return sorted(finished, key=lambda each: (each.job.number, each.sample))
 
-    def text(self, job: Job) -> Iterator[str]:
-        """The completion of a job that streams one sample, in pieces, as they are decided."""
+    def text(self, job: Job) -> Generator[str, None, str]:
+        """The pieces of a job's one sample, as they are decided. Returns why it ended."""
         stream = TextStream(job.task)
         for event in self.events([job]):
             piece = stream.piece(event.tokens, finished=isinstance(event, Finished))
             if piece:
                 yield piece
+        assert isinstance(event, Finished), "a job's last event is its sample"
+        return event.reason
 
     def events(
         self, jobs: Sequence[Job], before_step: Callable[[], None] = lambda: None

@@ -163,5 +163,5 @@ def _warn_if_flat(name: str, values: Sequence[float]) -> None:
     if len(values) >= _ENOUGH_TO_CALL_RARE and alike >= len(values) - 1:
         warn(
             f"{name} was {usual:g} for {alike} of the {len(values)} texts of its calibration, so "
-            "its scale is a guess: use easier prompts, or train with more --calibration_episodes"
+            "its scale is a guess: use other prompts, or train with more --calibration_episodes"
         )

@@ -39,6 +39,8 @@ class Episode:
     """Of each token as the sampler saw it, if they were asked for."""
     choices: Sequence[Choice] = ()
     """How each steered token was drawn, where a stage's method notes that."""
+    reason: str = "stop"
+    """Why it ended: `stop` or `length`."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ def scored_episodes(sampled: Sequence[Sampled], siblings: int, reward: Reward) -
             score=score,
             logprobs=each.logprobs,
             choices=each.choices,
+            reason=each.reason,
         )
         for each, text, score in zip(sampled, texts, reward(texts), strict=True)
     ]

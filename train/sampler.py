@@ -1,6 +1,7 @@
 """Training's one way to the decoding engine."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from valuetree.decode.critics.base import Critic
@@ -12,6 +13,7 @@ from valuetree.decode.queries import Choice
 from valuetree.decode.scheduler import BudgetError
 from valuetree.decode.shared_engine import SharedEngine
 from valuetree.errors import ValuetreeError
+from valuetree.runtime.console import progress
 
 
 class Sampled(NamedTuple):
@@ -24,6 +26,8 @@ class Sampled(NamedTuple):
     logprobs: list[float]
     """Of each token as the sampler saw it, if they were asked for."""
     choices: Sequence[Choice]
+    reason: str
+    """Why it ended: `stop` or `length`."""
 
 
 def sample_tasks(
@@ -38,8 +42,9 @@ def sample_tasks(
     batch_size: int,
     keep_logprobs: bool,
     keep_choices: bool,
+    label: str | None = None,
 ) -> list[Sampled]:
-    """`samples` completions of each numbered task, in order."""
+    """`samples` completions of each numbered task, in order. `label` shows progress."""
     settings = JobSettings(
         method,
         Roles(policy, critic),
@@ -50,14 +55,22 @@ def sample_tasks(
         batch_size=batch_size,
     )
     jobs = [Job(settings, number, task, range(samples)) for number, task in tasks]
+    shown = progress(label, len(jobs) * samples) if label else nullcontext()
     try:
-        finished = SharedEngine().in_order(jobs)
+        with shown as advance:
+            finished = SharedEngine().in_order(jobs, advance)
     except BudgetError as error:
         problem = str(error).rpartition(";")[0]
         raise ValuetreeError(f"{problem}; shorten it, or lower --max_new_tokens") from None
     return [
         Sampled(
-            each.job.number, each.sample, each.job.task, each.tokens, each.logprobs, each.choices
+            each.job.number,
+            each.sample,
+            each.job.task,
+            each.tokens,
+            each.logprobs,
+            each.choices,
+            each.reason,
         )
         for each in finished
     ]

@@ -13,6 +13,7 @@ from torch import Tensor
 from valuetree.data.prompts import Prompt
 from valuetree.decode.backends.runner import Runner
 from valuetree.decode.critics.local import LocalCritic
+from valuetree.decode.cut_off import warn_if_cut_off
 from valuetree.decode.methods.base import Method
 from valuetree.decode.policies.base import Policy
 from valuetree.decode.policies.local import LocalPolicy
@@ -28,6 +29,7 @@ from valuetree.runtime.signals import interruptible
 from valuetree.storage.checkpoints import TRAINER_STATE, Checkpoint
 from valuetree.storage.manifest import CriticRecord, GoalScale
 from valuetree.train.critic import TrainableCritic
+from valuetree.train.early_warnings import warn_of_goal_rate
 from valuetree.train.goal_labels import goal_labels
 from valuetree.train.optimization import Optimizer
 from valuetree.train.placement import Placement
@@ -94,12 +96,17 @@ class Trainer:
         """Fix the reward's scale and the heads' statistics, once, under the initial policy."""
         tasks = self._tasks(0, self.settings.calibration_episodes)
         self.begin_step(1)
-        episodes = self.play(tasks, policy, method, "step 0")
+        episodes = self.play(tasks, policy, method, "step 0", label="calibrating")
         scores = [episode.score for episode in episodes]
         self.scale = self.inputs.scale or Scale.fit(self.inputs.reward, scores)
         self.critic.standardise(episodes)
         if self.settings.critic_target == "goal":
             goal_labels(self, episodes)  # A reward that gives none is refused now, not after PPO.
+        is_subtracted = self.inputs.reward.parts[0].weight < 0
+        warn_of_goal_rate(scores, self.settings.goal_threshold, is_subtracted)
+        if not self.settings.ban_eos:
+            endings = zip(tasks, (episode.reason for episode in episodes), strict=True)
+            warn_if_cut_off(endings, " in calibration, so the reward scores unfinished answers")
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Take up the weights, the optimiser's state and the scale of a checkpoint."""
@@ -139,6 +146,7 @@ class Trainer:
         samples: int = 1,
         keep_logprobs: bool = False,
         goal: GoalScale | None = None,
+        label: str | None = None,
     ) -> list[Episode]:
         """Scored episodes, from the named random stream. Each process samples some and gets all."""
         critic = LocalCritic(self.critic.runner(), goal) if "critic" in method.needs() else None
@@ -157,6 +165,7 @@ class Trainer:
                     batch_size=4 * self.settings.batch_size,  # Sampling keeps no activations.
                     keep_logprobs=keep_logprobs,
                     keep_choices=bool(goal or self.inputs.large),
+                    label=label,
                 )
                 return scored_episodes(sampled, samples, self.inputs.reward)
 

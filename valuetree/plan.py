@@ -9,6 +9,7 @@ from valuetree import defaults
 from valuetree.config.needs import check_needs, check_size
 from valuetree.config.settings import GenerationSettings
 from valuetree.data.prompts import Prompt, as_chats
+from valuetree.decode.cut_off import Ending, warn_if_cut_off
 from valuetree.decode.jobs import Finished, Job, JobSettings, Roles
 from valuetree.decode.logits_processor import Guidance
 from valuetree.decode.methods.base import Method
@@ -53,8 +54,12 @@ class Plan:
             recorded = 0 if index < self.generation.trees else None
             jobs.append(Job(self.settings, index, self.tasks[index], samples, recorded))
         total = sum(len(job.samples) for job in jobs)
+        endings: list[Ending] = []
         with progress(label, total) as advance, out_of_memory(_MEMORY_REMEDY):
-            yield from map(self._row, self.session.engine.finished(jobs, advance))
+            for finished in self.session.engine.finished(jobs, advance):
+                endings.append((finished.job.task, finished.reason))
+                yield self._row(finished)
+        self._warn_if_cut_off(endings)
 
     def all_rows(self, world: World, label: str) -> list[Row]:
         """Every row, in order, in every process."""
@@ -64,10 +69,24 @@ class Plan:
         rows = [row for shard in shards for row in shard]
         return sorted(rows, key=lambda row: (row["index"], row["sample"]))
 
-    def stream(self) -> Iterator[str]:
-        """The first prompt's first completion, in pieces, as the method decides them."""
+    def stream(self, end: str = "") -> Iterator[str]:
+        """The first prompt's first completion, in pieces, as the method decides them.
+
+        `end` follows it, so that a warning does not land on the text's own line.
+        """
+        job = Job(self.settings, 0, self.tasks[0], streams=True)
         with out_of_memory(_MEMORY_REMEDY):
-            yield from self.session.engine.text(Job(self.settings, 0, self.tasks[0], streams=True))
+            reason = yield from self.session.engine.text(job)
+        if end:
+            yield end
+        self._warn_if_cut_off([(job.task, reason)])
+
+    def _warn_if_cut_off(self, endings: Sequence[Ending]) -> None:
+        """Once for each limit, since a sweep or a program decodes many times with one session."""
+        limit = self.generation.max_new_tokens
+        warned = self.session.warned_limits
+        if not self.generation.ban_eos and limit not in warned and warn_if_cut_off(endings):
+            warned.add(limit)
 
     def _row(self, finished: Finished) -> Row:
         task = finished.job.task

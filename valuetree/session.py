@@ -30,6 +30,8 @@ class Session:
         self.loader = loader
         self.lock = threading.RLock()
         """To be held while anything may load."""
+        self.warned_limits: set[int | None] = set()
+        """The length limits that the user has been told cut off most answers."""
         self.release()
 
     def release(self) -> None:

@@ -148,7 +148,7 @@ def run(checked: Checked) -> None:
         if settings.explain and world.is_main:
             _explain_file(Path(settings.output), generation.samples)
     elif is_one_text and not settings.explain:
-        for piece in chain([plan.tasks[0].prompt.text], plan.stream(), ["\n"]):
+        for piece in chain([plan.tasks[0].prompt.text], plan.stream(end="\n")):
             print(_as_lines(piece), end="", flush=True)
     else:
         rows = plan.all_rows(world, settings.method)
