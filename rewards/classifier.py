@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,34 @@ from valuetree.rewards.reward import RewardInput, Score
 from valuetree.runtime.batching import by_length, padded
 from valuetree.runtime.console import warn
 from valuetree.runtime.settings import Runtime
+
+
+def encode_text(
+    tokenizer: Any,
+    window: int,
+    sample: RewardInput,
+    hypothesis: str | None = None,
+    whose: str = "the model's",
+) -> BatchEncoding:
+    """A text as a classifier reads it, in `fit-reward` and ever after."""
+    prompt = sample.prompt
+    templated = bool(tokenizer.chat_template) and not isinstance(prompt.content, str)
+    text = prompt.text + sample.completion
+    if templated:
+        text = render_chat(tokenizer, prompt, sample.completion, whose)
+    encoded = tokenizer(
+        text,
+        hypothesis,
+        truncation="only_first",
+        max_length=window,
+        add_special_tokens=not templated,
+    )
+    return encoded if encoded.input_ids else tokenizer(tokenizer.eos_token or " ")
+
+
+def was_cut(encoded: BatchEncoding) -> bool:
+    """Whether the text overflowed the window."""
+    return bool(encoded.encodings and encoded.encodings[0].overflowing)
 
 
 class _Classifier:
@@ -67,7 +96,7 @@ class _Classifier:
                 f"the reward {self.name} returned NaN or infinity; try --dtype float32"
             )
         self.rows += sum(lengths)
-        return logits, [bool(each.encodings and each.encodings[0].overflowing) for each in encoded]
+        return logits, list(map(was_cut, encoded))
 
     def _batches(self, lengths: list[int]) -> list[list[int]]:
         batches = by_length(lengths, self.model.device)
@@ -76,27 +105,16 @@ class _Classifier:
         return [list(same) for batch in batches for _, same in groupby(batch, lengths.__getitem__)]
 
     def _encode(self, sample: RewardInput, hypothesis: str | None) -> BatchEncoding:
-        prompt = sample.prompt
-        has_template = bool(self.tokenizer.chat_template)
-        templated = has_template and not isinstance(prompt.content, str)
-        text = prompt.text + sample.completion
-        if templated:
-            whose = f"the reward {self.name}'s"
-            text = render_chat(self.tokenizer, prompt, sample.completion, whose)
-        elif has_template and prompt.content and not self._warned:
+        content = sample.prompt.content
+        is_plain = isinstance(content, str) and content
+        if is_plain and self.tokenizer.chat_template and not self._warned:
             self._warned = True
             warn(
                 f"the reward {self.name} has a chat template, which plain prompts do not go "
                 "through: see --chat"
             )
-        encoded = self.tokenizer(
-            text,
-            hypothesis,
-            truncation="only_first",
-            max_length=self.window,
-            add_special_tokens=not templated,
-        )
-        return encoded if encoded.input_ids else self.tokenizer(self.tokenizer.eos_token or " ")
+        whose = f"the reward {self.name}'s"
+        return encode_text(self.tokenizer, self.window, sample, hypothesis, whose)
 
 
 class LabelReward(_Classifier):
@@ -153,7 +171,7 @@ class ZeroShotReward(_Classifier):
 
 def _ratings(values: Tensor, cut: Sequence[bool]) -> list[Score]:
     pairs = zip(values.tolist(), cut, strict=True)
-    return [Score(value, cut=was_cut) for value, was_cut in pairs]
+    return [Score(value, cut=is_cut) for value, is_cut in pairs]
 
 
 def _class_scores(logits: Tensor, index: int, cut: Sequence[bool]) -> list[Score]:

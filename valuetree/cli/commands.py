@@ -15,6 +15,7 @@ from valuetree.commands import (
     evaluate,
     export,
     fit_critic,
+    fit_reward,
     prompts,
     report,
     run,
@@ -31,6 +32,7 @@ from valuetree.config.tune import TuneSettings
 from valuetree.decode.methods.guided import Guided
 from valuetree.metrics.settings import Scoring
 from valuetree.runtime.settings import Settings
+from valuetree.train.reward_settings import RewardSettings
 from valuetree.train.settings import CriticSettings, PpoSettings
 
 
@@ -118,6 +120,9 @@ COMMANDS = {
     ),
     "export": Command(
         export, [export.ExportSettings], common="checkpoint output_dir merge push_to_hub"
+    ),
+    "fit-reward": Command(
+        fit_reward, [RewardSettings], common="data model output_dir label chat epochs"
     ),
     "fit-critic": Command(
         fit_critic,

@@ -18,16 +18,27 @@ from valuetree.runtime.settings import Runtime
 
 
 @contextmanager
-def loading(name: str) -> Iterator[None]:
-    """Turns whatever the hub and the loaders raise into one line, and silences their reports."""
+def quietly() -> Iterator[None]:
+    """Silences transformers' reports and progress bars."""
     logging = transformers.utils.logging
     verbosity = logging.get_verbosity()
     bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Turns whatever the hub and the loaders raise into one line, and silences their reports."""
+    try:
         refuse_missing_folder(name)
-        with out_of_memory(f"{name} does not fit; try --dtype bfloat16"):
+        with quietly(), out_of_memory(f"{name} does not fit; try --dtype bfloat16"):
             yield
     except ValuetreeError:
         raise
@@ -37,10 +48,6 @@ def loading(name: str) -> Iterator[None]:
         else:
             problem = f"cannot load {name}: check the name or folder ({brief(error)})"
         raise ValuetreeError(problem) from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
 
 
 def absolute(name: str) -> str:

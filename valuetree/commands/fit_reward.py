@@ -1,0 +1,159 @@
+"""`valuetree fit-reward`: a reward model from preference pairs or labelled texts."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from valuetree.commands import Values
+from valuetree.data.judgements import Judgement, Text, read_judgements, wanted_labels
+from valuetree.data.splitting import Split, split_by_prompt
+from valuetree.errors import ValuetreeError, out_of_memory
+from valuetree.rewards.reward import RewardInput, score_all
+from valuetree.runtime.console import printable, say, warn
+from valuetree.runtime.files import locked, refuse_missing_folder, sync
+from valuetree.runtime.settings import show_settings
+from valuetree.train.reward_settings import RewardSettings
+
+if TYPE_CHECKING:
+    from valuetree.metrics.accuracy import Accuracy
+
+_FEWEST_ROWS = 10
+
+
+class Checked(NamedTuple):
+    """Valid settings, and the rows."""
+
+    settings: RewardSettings
+    split: Split
+    wanted: set[str]
+    """The labels that are to score high. Pairs have none."""
+
+
+def check(config: Values, flags: Values) -> Checked:
+    """Read and split the rows, and make sure that the folder is free."""
+    settings = RewardSettings.parse(flags)
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise ValuetreeError("fit-reward runs in one process: start it without a launcher")
+    refuse_missing_folder(settings.model)
+    _refuse_to_overwrite(Path(settings.output_dir).expanduser())
+    rows = read_judgements(settings.data, settings.selection)
+    if len(rows) < _FEWEST_ROWS:
+        raise ValuetreeError(
+            f"{settings.data} gives {len(rows)} usable rows: a reward model needs at least "
+            f"{_FEWEST_ROWS}, and does better with hundreds"
+        )
+    are_pairs = rows[0].label is None
+    if are_pairs and settings.label:
+        raise ValuetreeError(f"{settings.data} holds pairs, which have no labels: drop --label")
+    wanted = set() if are_pairs else wanted_labels(rows, settings.label)
+    split = split_by_prompt(rows, settings.test_fraction, settings.seed)
+    for name, side in (("training", split.training), ("held-out", split.held_out)):
+        if wanted and len({row.label in wanted for row in side}) < 2:
+            raise ValuetreeError(
+                f"the {len(side)} {name} rows are all wanted or all unwanted: add rows of the "
+                "rarer label, or change --test_fraction or --seed"
+            )
+    _describe(rows, split, wanted)
+    return Checked(settings, split, wanted)
+
+
+def _refuse_to_overwrite(folder: Path) -> None:
+    """There is no --overwrite, since the runs trained on a reward go on reading its folder."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ValuetreeError(f"{folder} exists: choose another --output_dir, or delete it first")
+
+
+def _form(rows: Sequence[Judgement]) -> str:
+    """How most of the texts were read."""
+    forms = [_form_of(row.texts[0]) for row in rows]
+    return max(dict.fromkeys(forms), key=forms.count)
+
+
+def _form_of(text: Text) -> str:
+    if not isinstance(text.prompt.content, str):
+        return "chats"
+    return "prompts and continuations" if text.prompt.content else "texts with no prompt"
+
+
+def _describe(rows: Sequence[Judgement], split: Split, wanted: set[str]) -> None:
+    kind = "labelled rows" if wanted else "pairs"
+    say(f"read {len(rows)} {kind} as {_form(rows)}, and held out {len(split.held_out)}")
+    if wanted:
+        high = sum(row.label in wanted for row in rows)
+        say(f"the {high} rows labelled {' or '.join(sorted(wanted))} are to score high")
+    texts = [row.texts[0] for row in rows]
+    joints = [text.prompt.text[-1:] + text.completion[:1] for text in texts]
+    joined = [joint for joint in joints if joint.isascii() and len(joint.strip()) == 2]
+    if 2 * len(joined) > len(rows):
+        warn(
+            "most prompts run into their answers with no space between: "
+            "if they are requests to a chat model, pass --chat"
+        )
+
+
+def run(checked: Checked) -> None:
+    """Train beside the folder, measure what was saved, and move it in once it is whole."""
+    from valuetree.train.reward_model import fit_reward_model
+
+    settings, split, wanted = checked
+    show_settings(settings)
+    folder = Path(settings.output_dir).expanduser().resolve()
+    staging = folder.with_name(f".{folder.name}.writing")
+    with locked(folder.with_name(f".{folder.name}.lock"), folder):
+        _refuse_to_overwrite(folder)
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            fit_reward_model(settings, split.training, wanted, staging)
+            accuracy = _measure(checked, staging)
+            for path in staging.iterdir():
+                sync(path)
+            staging.replace(folder)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+    say(f"wrote {settings.output_dir}")
+    _report(checked, accuracy)
+
+
+def _measure(checked: Checked, folder: Path) -> Accuracy:
+    """By the same code that `--reward model:DIR` runs."""
+    from valuetree.metrics.accuracy import label_accuracy, pair_accuracy
+    from valuetree.rewards.classifier import ScalarReward
+
+    settings, split, wanted = checked
+    reward = ScalarReward(f"model:{settings.output_dir}", str(folder), settings.runtime)
+    texts = [RewardInput(*text) for row in split.held_out for text in row.texts]
+    with out_of_memory("use a smaller --model"):
+        scores = [score.value for score in score_all(reward, texts, "scoring held-out rows")]
+    return label_accuracy(split, scores, wanted) if wanted else pair_accuracy(split, scores)
+
+
+def _report(checked: Checked, accuracy: Accuracy) -> None:
+    from valuetree.metrics.intervals import mean_with_interval
+
+    mean, interval = mean_with_interval(accuracy.hits, checked.split.groups)
+    spread = f" [{interval[0]:.1%}, {interval[1]:.1%}]" if interval else ""
+    print(f"held-out accuracy: {mean:.1%}{spread} on {len(accuracy.hits)} rows")
+    for name, share in accuracy.baselines.items():
+        print(f"{name}: {share:.1%}")
+    print(f"next: {printable(_next_command(checked))}", flush=True)
+    if accuracy.warning:
+        warn(accuracy.warning)
+
+
+def _next_command(checked: Checked) -> str:
+    """A training that gives the reward its texts in the form that it has learnt."""
+    form = _form(checked.split.training)
+    reward = f"model:{checked.settings.output_dir}"
+    if form == "texts with no prompt":
+        reward += "@completion"
+    words = ["valuetree", "train", "--model", "MODEL", "--prompts", "FILE", "--reward", reward]
+    if checked.wanted:
+        words += ["--goal_threshold", "0"]
+    if form == "chats":
+        words += ["--chat", "--max_new_tokens", "64"]
+    return shlex.join([*words, "--output_dir", "RUN"])
