@@ -65,7 +65,7 @@ def test_chat_makes_a_plain_prompt_a_request(read):
 
 
 def test_labels_however_they_are_spelt(read):
-    rows = read("text;label\na;1\nb;1.0\nc;0,0\n")
+    rows = read("text;label\na;1\nb;1e+00\nc;0,0\n")
     assert [(row.texts[0].whole, row.label) for row in rows] == [("a", "1"), ("b", "1"), ("c", "0")]
     assert wanted_labels(rows, None) == {"1"}
     rows = read(
@@ -93,6 +93,12 @@ def test_rows_that_teach_nothing_are_skipped_aloud(read, capsys):
     said = capsys.readouterr().err
     assert "line 3: chosen and rejected are the same, so the row is skipped (2 in all)" in said
     assert "line 4: chosen or rejected is blank" in said
+
+
+def test_no_other_column_stands_in_for_a_blank_prompt(read, capsys):
+    [pair] = read("instruction,input,chosen,rejected\n,x,a,b\n")
+    assert pair.texts[0].whole == "a"
+    assert "line 2: instruction is blank" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

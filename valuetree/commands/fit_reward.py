@@ -85,7 +85,11 @@ def _describe(rows: Sequence[Judgement], split: Split, wanted: set[str]) -> None
     say(f"read {len(rows)} {kind} as {_form(rows)}, and held out {len(split.held_out)}")
     if wanted:
         high = sum(row.label in wanted for row in rows)
-        say(f"the {high} rows labelled {' or '.join(sorted(wanted))} are to score high")
+        others = sorted({str(row.label) for row in rows} - wanted)
+        say(
+            f"{high} rows are to score high ({', '.join(sorted(wanted))}), "
+            f"and {len(rows) - high} low ({', '.join(others):.200})"
+        )
     texts = [row.texts[0] for row in rows]
     joints = [text.prompt.text[-1:] + text.completion[:1] for text in texts]
     joined = [joint for joint in joints if joint.isascii() and len(joint.strip()) == 2]

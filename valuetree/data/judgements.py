@@ -1,7 +1,7 @@
 """What a reward model learns from: preference pairs, or texts with labels."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, islice
@@ -18,7 +18,15 @@ from valuetree.runtime.settings import PromptSelection
 _PAIR = ("chosen", "rejected")
 _LABEL_COLUMNS = ("label", "labels")
 _TEXT_COLUMNS = ("completion", "response", "output", "text", "sentence", "messages")
-_PROMPT_COLUMNS = ("prompt", "instruction", "question", "query", "input")
+_PROMPT_COLUMNS = (
+    "prompt",
+    "instruction",
+    "question",
+    "query",
+    "input",
+    "messages",
+    "conversations",
+)
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _LAST_ANSWER = "\n\nAssistant:"
 
@@ -61,22 +69,26 @@ def read_judgements(source: str, selection: JudgementSelection) -> list[Judgemen
     if first is None:
         raise ValuetreeError(f"{source} holds no rows{' past --offset' * bool(selection.offset)}")
     columns = _columns(first, labels, selection)
+    others = by_plain_name(first[1]).keys() - columns
+    prompt_column = next((name for name in _PROMPT_COLUMNS if name in others), None)
     judgements = []
-    skipped: dict[str, list[str]] = {}
+    problems: dict[str, list[str]] = defaultdict(list)
     for where, row in chain([first], records):
         cells = [_cell((where, row), name) for name in columns]
         if any(cell in (None, []) or not str(cell).strip() for cell in cells):
-            skipped.setdefault(f"{' or '.join(columns)} is blank", []).append(where)
+            problems[f"{' or '.join(columns)} is blank, so the row is skipped"].append(where)
             continue
-        prompt = _prompt((where, row), columns, selection.chat)
+        prompt = _prompt((where, row), prompt_column, columns, selection.chat)
+        if prompt_column and not prompt.content:
+            problems[f"{prompt_column} is blank, so the row is read without it"].append(where)
         if columns != _PAIR:
             judgements.append(Judgement([_text(prompt, cells[0])], as_label(cells[1], where)))
         elif cells[0] == cells[1]:
-            skipped.setdefault("chosen and rejected are the same", []).append(where)
+            problems["chosen and rejected are the same, so the row is skipped"].append(where)
         else:
             judgements.append(_pair(*(_text(prompt, cell) for cell in cells)))
-    for reason, places in skipped.items():
-        warn(f"{places[0]}: {reason}, so the row is skipped ({len(places)} in all)")
+    for problem, places in problems.items():
+        warn(f"{places[0]}: {problem} ({len(places)} in all)")
     return judgements
 
 
@@ -115,15 +127,15 @@ def _cell(record: Record, name: str) -> Any:
     return None if is_nan else values[0]
 
 
-def _prompt(record: Record, taken: Sequence[str], chat: bool) -> Prompt:
-    """The row's own prompt, which is empty if it has none."""
+def _prompt(record: Record, name: str | None, taken: Sequence[str], chat: bool) -> Prompt:
+    """The prompt in the named column, which is empty if the row has none."""
     where, row = record
-    fields = {name: cell for name, cell in by_plain_name(row).items() if name not in taken}
-    names = [name for name in (*_PROMPT_COLUMNS, "messages", "conversations") if fields.get(name)]
-    if not names:
+    fields = {key: cell for key, cell in by_plain_name(row).items() if key not in taken}
+    if not name or not fields.get(name):
         return Prompt("", where)
-    prompt = to_prompt((where, fields), [names[0], "prompt"])  # Alone, a name gets no `input`.
-    is_request = chat or names[0] == "instruction"
+    # With a second name to look for, an instruction is joined to its input.
+    prompt = to_prompt((where, fields), [name, "prompt"])
+    is_request = chat or name == "instruction"
     if not isinstance(prompt.content, str) or _SPEAKER.match(prompt.content) or not is_request:
         return prompt
     return replace(prompt, content=[{"role": "user", "content": prompt.content}])
@@ -148,7 +160,7 @@ def _answered(prompt: Prompt, messages: Any) -> Text:
     *before, last = messages
     if last["role"] != "assistant" or not isinstance(last.get("content"), str):
         raise ValuetreeError(f"{prompt.where}: the messages must end with the assistant's text")
-    is_whole = bool(before) and before[0]["role"] in ("system", "user")
+    is_whole = bool(before) and before[0]["role"] not in ("assistant", "tool")
     if is_whole:
         return Text(replace(prompt, content=before), last["content"])
     start = prompt.content
@@ -188,7 +200,10 @@ def as_label(value: Any, where: str) -> str:
     if isinstance(value, list | dict):
         raise ValuetreeError(f"{where}: a label is one word or number, not {value!r:.60}")
     label = " ".join(str(value).casefold().split())
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", label)
+    try:
+        return f"{float(label.replace(',', '.')):.15g}"
+    except ValueError:
+        return label
 
 
 def wanted_labels(judgements: Sequence[Judgement], named: Sequence[str] | None) -> set[str]:

@@ -76,7 +76,7 @@ def _keys(judgement: Judgement) -> Iterator[str]:
         yield _plain(text.whole)
         opening = text.prompt.content
         if not isinstance(opening, str):
-            requests = (each.get("content") for each in opening if each["role"] == "user")
+            requests = (each.get("content") for each in opening if each["role"] != "system")
             opening = next(requests, None) or ""
         if opening.strip():
             yield _plain(opening)
