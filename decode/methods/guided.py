@@ -63,7 +63,8 @@ class Guided(Method):
         if search.recording:
             value = yield from search.value(node)
             advantages = yield from search.advantages(node, options.tokens)
-            search.trees.append(_as_data(node, value, options, advantages, logits))
+            tree = _as_data(node, value, options, advantages, logits)
+            search.trees.append(self._with_steering(tree, options, outlook))
         return node.child(options.tokens[search.choose(options, logits)])
 
     def logits(self, options: Options, outlook: Outlook) -> list[float]:
@@ -73,6 +74,9 @@ class Guided(Method):
             logits = [logprob + self.strength * advantage for logprob, advantage in pairs]
         else:
             logits = self._easing_off(options, outlook, outlook.goal_logit)
+        return self._filtered(logits)
+
+    def _filtered(self, logits: list[float]) -> list[float]:
         if self.temperature != 1:
             logits = [logit / self.temperature for logit in logits]
         if self.top_p == 1 and not self.min_p:
@@ -80,10 +84,13 @@ class Guided(Method):
         lowest = self._lowest_kept(logits)
         return [logit if logit >= lowest else -inf for logit in logits]
 
-    def _easing_off(self, options: Options, outlook: Outlook, goal_logit: float) -> list[float]:
+    def _margin(self, goal_logit: float) -> float:
         confidence = self.confidence or CONFIDENCE
-        margin = goal_logit - log(confidence / (1 - confidence))
-        proxy_share = exp(_log_sigmoid(-2 * margin))
+        return goal_logit - log(confidence / (1 - confidence))
+
+    def _easing_off(self, options: Options, outlook: Outlook, goal_logit: float) -> list[float]:
+        margin = self._margin(goal_logit)
+        proxy_share = _sigmoid(-2 * margin)
         strength = self.strength * outlook.goal_weight
         terms = options.proxy_terms or [0.0] * len(options.tokens)
         columns = options.logprobs_before_proxy(), terms, outlook.goal_changes, outlook.advantages
@@ -99,27 +106,51 @@ class Guided(Method):
         by_share = ordered[0] + log(self.min_p) if self.min_p else -inf
         return max(ordered[last_in_nucleus], by_share)
 
+    def _with_steering(
+        self, tree: dict[str, Any], options: Options, outlook: Outlook
+    ) -> dict[str, Any]:
+        """The record of a choice, with how hard it was steered."""
+        children = tree["children"]
+        unsteered = _softmax(self._filtered(options.logprobs_before_proxy()))
+        pairs = zip(children, unsteered, strict=True)
+        tree["moved"] = sum(abs(child["chance"] - chance) for child, chance in pairs) / 2
+        if outlook.goal_logit is not None:
+            tree["goal_chance"] = _sigmoid(outlook.goal_logit)
+            # The slope of the goal's term in dL, as a share of its steepest.
+            tree["strength_share"] = _sigmoid(-self._margin(outlook.goal_logit))
+            for child, change in zip(children, outlook.goal_changes, strict=True):
+                child["goal_chance"] = _sigmoid(outlook.goal_logit + change)
+        return tree
+
 
 def _log_sigmoid(x: float) -> float:
     return min(x, 0) - log1p(exp(-abs(x)))
+
+
+def _sigmoid(x: float) -> float:
+    return exp(_log_sigmoid(x))
+
+
+def _softmax(logits: list[float]) -> list[float]:
+    top = max(logits)
+    weights = [exp(logit - top) for logit in logits]
+    total = sum(weights)
+    return [weight / total for weight in weights]
 
 
 def _as_data(
     node: Node, value: float, options: Options, advantages: list[float], logits: list[float]
 ) -> dict[str, Any]:
     """A choice in the form of a search tree, one level deep."""
-    top = max(logits)
-    weights = [exp(logit - top) for logit in logits]
-    total = sum(weights)
-    columns = options.tokens, options.probabilities, advantages, weights
+    columns = options.tokens, options.probabilities, advantages, _softmax(logits)
     children = [
         {
             "token": token,
             "prior": prior,
             "advantage": advantage,
             "value": value + advantage,
-            "chance": weight / total,
+            "chance": chance,
         }
-        for token, prior, advantage, weight in zip(*columns, strict=True)
+        for token, prior, advantage, chance in zip(*columns, strict=True)
     ]
     return {"token": node.prefix.token, "value": value, "children": children}

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ import valuetree
 from tests.support import tiny
 from tests.support.paths import FIXTURES
 from valuetree.decode.methods.guided import Guided
+from valuetree.decode.prefix import Node, Task
 from valuetree.decode.queries import Options, Outlook
+from valuetree.decode.search import Search
 
 
 def spaces(completions):
@@ -173,6 +176,31 @@ def test_easing_off_follows_its_formula():
     expected = logprobs + torch.sigmoid(-2 * margin) * terms
     expected += 3 * torch.sigmoid(margin + changes).log() + others
     assert found == pytest.approx(expected.tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize(("goal_logit", "strength_share"), [(-3, 0.988), (1.3863, 0.5), (9, 0)])
+def test_the_record_says_how_hard_a_token_was_steered(goal_logit, strength_share):
+    logprobs = torch.tensor([0.5, 0.3, 0.2]).log()
+    terms, changes = torch.tensor([[0.4, -1, 2], [1, -2, 0.5]])
+    options = Options([0, 1, 2], [0.5, 0.3, 0.2], (logprobs + terms).tolist(), terms.tolist())
+    outlook = Outlook([0, 0, 0], goal_logit, changes.tolist())
+    method = Guided(strength=3, confidence=0.8, temperature=0.5)
+    search = Search(Random(0), recording=True)
+    step = method.step(Node.root(Task([1], 5)), search)
+    next(step)
+    for answer in (options, outlook, 0.0):
+        step.send([answer])
+    with pytest.raises(StopIteration):
+        step.send([outlook])
+    [tree] = search.trees
+    steered = torch.tensor(method.logits(options, outlook)).softmax(0)
+    moved = (steered - (logprobs / 0.5).softmax(0)).clamp(min=0).sum()
+    assert tree["moved"] == pytest.approx(float(moved), abs=1e-5)
+    assert (tree["moved"] < 0.01) == (strength_share == 0)
+    assert tree["strength_share"] == pytest.approx(strength_share, abs=1e-3)
+    chances = [each["goal_chance"] for each in (tree, *tree["children"])]
+    expected = (goal_logit + torch.tensor([0, *changes])).sigmoid()
+    assert chances == pytest.approx(expected.tolist(), abs=1e-5)
 
 
 @pytest.mark.parametrize(
