@@ -1,67 +1,25 @@
 """The report in a real browser."""
 
+import contextlib
 import csv
 import json
 import shutil
 
 import pytest
-import yaml
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.report.conftest import HOSTILE, drawn
 from tests.support import tiny
-from valuetree.cli import main
+from tests.support.paths import FIXTURES
+from valuetree.report.columns import for_sharing
+from valuetree.report.table import written_forms
 
 pytestmark = pytest.mark.xdist_group("browser")
-HOSTILE = '</script><img src=x onerror="window.hacked=1">\x1b[31m[bold]<!--'
-
-
-@pytest.fixture(scope="module")
-def results(run, assets, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("results")
-    (folder / "prompts.json").write_text(
-        json.dumps(["the cat", HOSTILE, "=1+1", *tiny.PROMPTS[1:]])
-    )
-    methods = [
-        {"name": "<b>plain</b>", "method": "sample"},
-        {"name": "search", "method": "mcts", "simulations": [4, 9]},
-        {"method": "guided"},
-        {"name": "rerank", "method": "best-of-n", "guide": "reward"},
-    ]
-    shared = {"fluency_model": assets.gpt2, "samples": 2, "ban_eos": True, "goal_threshold": 0.5}
-    (folder / "my.yaml").write_text(yaml.safe_dump({"compare": {"methods": methods, **shared}}))
-    flags = f"--config {folder}/my.yaml --prompts {folder}/prompts.json --output_dir {folder}"
-    assert main(["compare", "--checkpoint", str(run), *flags.split()]) == 0
-    return folder
-
-
-@pytest.fixture
-def visit():
-    """Opens a page, and fails on any console error and any request but the file's own."""
-    found = map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])
-    chromium = next(filter(None, found), None)
-    if chromium is None:
-        pytest.skip("Chromium is not on the PATH")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page()
-        problems = []
-
-        def note_error(message):
-            if message.type == "error":
-                problems.append(message.text)
-
-        def note_request(request):
-            if not request.url.endswith("/report.html"):
-                problems.append(request.url)
-
-        def open_page(path):
-            page.goto(path.as_uri())
-            return page
-
-        page.on("console", note_error)
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("request", note_request)
-        yield open_page
-        assert problems == []
+OVERHANG = """cell => cell.getBoundingClientRect().right
+    - cell.closest(".scroll").getBoundingClientRect().right - 1"""
+LISTEN_FOR_COPIES = """addEventListener("copy", (event) => {
+    window.text = event.defaultPrevented ? event.clipboardData.getData("text/plain") : null;
+})"""
 
 
 def test_a_click_opens_that_tokens_tree_and_text_stays_text(results, visit):
@@ -74,11 +32,10 @@ def test_a_click_opens_that_tokens_tree_and_text_stays_text(results, visit):
         "The critic's calibration",
         "Completions",
     ]
-    against_kl = page.locator("figcaption:text-is('Goal rate against KL')").count()
-    expect(page.locator(".plot.js-plotly-plot")).to_have_count(12 + against_kl)
+    against_seconds = drawn(page.locator("figure:has-text('against seconds') .plot"))
     assert (
         page.locator("#results tbody th").first.inner_text()
-        == page.locator(".legendtext").first.text_content()
+        == against_seconds.locator(".legendtext").first.text_content()
         == "<b>plain</b>"
     )
     assert page.locator(".prompt > .text").nth(1).inner_text() == HOSTILE.replace("\x1b", "\\u001b")
@@ -101,6 +58,11 @@ def test_a_click_opens_that_tokens_tree_and_text_stays_text(results, visit):
     assert page.locator("#tree tr:has-text('favourite') td").nth(2).inner_text() == str(
         tree["children"][0]["visits"]
     )
+    assert page.inner_text("#used") == (
+        "Settings: simulations 9, c_puct 8, prior temperature 2, "
+        "visit temperature at this token 0.8."
+    )
+    expect(page.locator("#steering")).to_be_hidden()
     page.click("#later")
     assert page.locator("#explorer-title").inner_text().endswith("token 5 of 5")
     page.click("#close")
@@ -123,25 +85,51 @@ def test_the_first_screen_says_what_was_run_and_the_table_sorts_and_copies(resul
     assert page.locator("#results tbody tr:has(td:text-is('yes')) th").all_inner_texts() == [
         "rerank"
     ]
+    assert page.inner_text("#task") == (
+        "The task is to continue prompts such as “the cat”, and the goal is a text with a score by "
+        "classifier:classifier:positive of 0.5 or more."
+    )
     assert all(page.locator("#results thead small").all_inner_texts()[1:])
     page.click("#results thead button:text-is('reward')")
     ranked = sorted(stored, key=lambda each: -each["reward"])
     assert page.locator("#results tbody th").all_inner_texts() == [each["name"] for each in ranked]
 
-    listener = "(event) => (window.text = event.clipboardData.getData('text/plain'))"
-    page.evaluate(f"window.addEventListener('copy', {listener})")
+    page.evaluate(LISTEN_FOR_COPIES)
     page.click("[data-copy=sheet]")
     sheet = page.evaluate("window.text")
     rows = list(csv.DictReader(sheet.splitlines(), delimiter="\t"))
     assert [float(row["reward"]) for row in rows] == pytest.approx(
         [each["reward"] for each in ranked], abs=1e-4
     )
-    for form, ending in (("markdown", " |"), ("latex", r"\end{tabular}")):
-        page.click(f"[data-copy={form}]")
-        assert page.evaluate("window.text").endswith(ending)
+    notes = page.locator("ul.notes li").all_inner_texts()
+    page.click("[data-copy=markdown]")
+    table, listed = page.evaluate("window.text").split("\n\n")
+    assert table.splitlines()[2].startswith(f"| {ranked[0]['name'][:3]}".replace("<", r"\<"))
+    assert listed.replace("\\", "").splitlines() == [f"- {note}" for note in notes]
+    page.click("[data-copy=latex]")
+    by_reward = written_forms([for_sharing(each) for each in ranked])["latex"]
+    copied = page.evaluate("window.text").splitlines()
+    pairs = zip(copied, by_reward, strict=True)
+    assert all(text == line.text for text, line in pairs if line.row is not None)
     page.evaluate("getSelection().selectAllChildren(document.getElementById('results'))")
     page.keyboard.press("Control+C")
     assert page.evaluate("window.text") == sheet
+
+    names = page.locator("#results tbody th")
+    start = names.nth(1).bounding_box()
+    end = page.locator("#results tbody tr").nth(2).locator("td").nth(1).bounding_box()
+    page.click("h1")
+    page.mouse.move(start["x"] + 2, start["y"] + 12)
+    page.mouse.down()
+    page.mouse.move(end["x"] + end["width"] - 2, end["y"] + 12)
+    page.mouse.up()
+    page.keyboard.press("Control+C")
+    lines = sheet.splitlines()
+    assert page.evaluate("window.text").splitlines() == [lines[0], *lines[2:4]]
+    for part in ("#results tbody td", "section"):  # One cell, and the table with its notes.
+        page.evaluate(f"getSelection().selectAllChildren(document.querySelector('{part}'))")
+        page.keyboard.press("Control+C")
+        assert page.evaluate("window.text") is None
 
 
 def test_samples_filter_sort_and_show_what_was_found(results, visit):
@@ -160,6 +148,18 @@ def test_samples_filter_sort_and_show_what_was_found(results, visit):
     page.select_option("#outcome", "")
     page.fill("#filter", 'NIGHT "a dark"')
     assert page.locator(".prompt > .text mark").all_inner_texts() == ["a dark", "night"]
+    assert page.inner_text("#count") == "1 of 9 prompts matches, with 10 completions."
+
+    page.fill("#filter", "“a dark” night")
+    page.select_option("#method", label="guided")
+    page.goto("about:blank")
+    page.go_back()
+    expect(page.locator("#filter")).to_have_value("“a dark” night")
+    expect(page.locator("#count")).to_have_text("1 of 9 prompts matches, with 2 completions.")
+    assert page.locator(".prompt > .text mark").all_inner_texts() == ["a dark", "night"]
+    assert page.locator(".methods h3").all_inner_texts() == ["guided"]
+    page.fill("#filter", "“dark a”")
+    assert page.inner_text("#count") == "0 of 9 prompts match, with 0 completions."
 
 
 def test_the_explorer_works_by_keyboard_and_shows_guided(results, visit):
@@ -171,6 +171,7 @@ def test_the_explorer_works_by_keyboard_and_shows_guided(results, visit):
     )
     token.press("Enter")
     assert page.locator("#tree th").all_inner_texts() == ["token", "prior", "advantage", "chance"]
+    assert page.inner_text("#used") == "Settings: strength 8, temperature 1."
     page.focus("#later")
     for key, place in (("Enter", 5), ("Enter", 5), ("ArrowLeft", 4)):
         page.keyboard.press(key)
@@ -180,11 +181,65 @@ def test_the_explorer_works_by_keyboard_and_shows_guided(results, visit):
     expect(token).to_be_focused()
 
 
+def test_the_explorer_shows_how_hard_guided_steered_and_opens_older_files(visit, cli, tmp_path):
+    shutil.copytree(FIXTURES / "format-2", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / "format-3", tmp_path, dirs_exist_ok=True)
+    flags = "--model run/base --proxy proxy --method guided --prompts prompts.txt --temperature 0.7"
+    with contextlib.chdir(tmp_path):
+        explained = cli("decode", *flags.split(), "--output", "new.jsonl", "--explain").out
+    cli("report", tmp_path)
+    trees = json.loads((tmp_path / "new.jsonl.trees.json").read_text())["trees"]["0"]
+    assert f"probability moved {trees[0]['moved']:.0%}" in explained
+    page = visit(tmp_path / "report.html", phone=True)
+    page.locator(".methods > div:has(h3:text-is('new')) .searched").first.tap()
+    assert page.inner_text("#used") == (
+        "Settings: strength 5, temperature 0.7, confidence 0.88, proxy strength 9."
+    )
+    bars = page.locator("#pushes button")
+    heights = bars.evaluate_all("bars => bars.map(bar => bar.style.getPropertyValue('--share'))")
+    moved = [100 * tree["moved"] for tree in trees]
+    assert [float(height[:-1]) for height in heights] == pytest.approx(moved)
+    bars.nth(2).tap()
+    assert page.inner_text("#explorer-title") == "new: token 3 of 4"
+    assert f"goal at {trees[2]['goal_chance']:.0%}" in page.inner_text("#push")
+    assert f"{trees[2]['strength_share']:.0%} of its strength" in page.inner_text("#push")
+    assert page.locator("#tree th").all_inner_texts()[3] == "goal"
+    assert page.locator("#tree th").last.evaluate(OVERHANG) <= 0
+
+    page.tap("#close")
+    page.locator(".methods > div:has(h3:text-is('steered')) .searched").first.tap()
+    assert "does not record" in page.inner_text("#push")
+    assert "confidence" in page.text_content("#rule")
+    assert bars.count() == 0
+
+
+def test_on_a_phone_a_swipe_scrolls_and_the_explorer_fits(results, visit):
+    page = visit(results / "report.html", phone=True)
+    plot = drawn(page.locator(".plot").first)
+    ranges = "plot => [plot.layout.xaxis.range, plot.layout.yaxis.range]"
+    before = plot.evaluate(ranges)
+    top = page.evaluate("scrollY")
+    touch = page.context.new_cdp_session(page)
+    for kind, y in [("Start", 400), *(("Move", y) for y in range(380, 200, -20)), ("End", None)]:
+        points = [{"x": 100 + y // 4, "y": y}] if y else []
+        touch.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
+    page.wait_for_function(f"() => scrollY > {top} + 100", timeout=5000)
+    assert plot.evaluate(ranges) == before
+
+    page.locator(".methods > div:has(h3:text-is('search simulations=9')) .searched").first.click()
+    page.locator("#tree code").evaluate_all(
+        "tokens => tokens.forEach(token => (token.textContent = 'responsibilities'))"
+    )
+    assert page.locator("#tree th:text-is('chance')").evaluate(OVERHANG) <= 0
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
+
+
 def test_a_method_has_one_colour_and_the_page_has_dark_and_print_styles(results, visit):
     page = visit(results / "report.html")
     colours = {}
     data = json.loads(page.text_content("#data"))
-    charts = [chart for section in data["sections"].values() for chart in section]
+    panels = [panel for section in data["sections"].values() for panel in section]
+    charts = [chart for panel in panels for chart in panel["charts"]]
     for trace in (trace for chart in charts for trace in chart["data"]):
         colours.setdefault(trace["name"], set()).add(trace["line"]["color"])
     own = {method["name"]: method["colour"] for method in data["methods"]}
@@ -192,12 +247,13 @@ def test_a_method_has_one_colour_and_the_page_has_dark_and_print_styles(results,
         {own["guided"]},
         {own["search simulations=4"]},
     )
-    assert any(name.startswith("no critic") for name in colours)
     page.emulate_media(color_scheme="dark")
     expect(page.locator("body")).to_have_css("background-color", "rgb(21, 24, 30)")
     page.emulate_media(media="print")
     expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
     expect(page.locator("nav")).to_be_hidden()
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    assert page.locator(".plot.js-plotly-plot").count() == len(charts)
 
 
 def test_ten_thousand_samples_keep_the_page_small(results, visit, cli, tmp_path):
@@ -211,6 +267,8 @@ def test_ten_thousand_samples_keep_the_page_small(results, visit, cli, tmp_path)
         }
         for n in range(10_000)
     ]
+    rows[0]["completion"] = " it's so"
+    rows[4]["completion"] = " it’s so"
     (tmp_path / "many.jsonl").write_text("\n".join(map(json.dumps, rows)))
     shutil.copy(
         results / "generations/b-plain-b.jsonl.meta.json", tmp_path / "many.jsonl.meta.json"
@@ -218,10 +276,13 @@ def test_ten_thousand_samples_keep_the_page_small(results, visit, cli, tmp_path)
     cli("report", tmp_path)
     page = visit(tmp_path / "report.html")
     page.click("#next")
-    assert page.locator("#page").inner_text() == "2 of 500"
+    assert page.locator("#page").inner_text() == "page 2 of 500"
     assert page.locator("#prompts *").count() < 300
     page.fill("#filter", "9999 TEXT")
     assert page.locator(".prompt > .text").all_inner_texts() == ["prompt 2499."]
+    for query in ("it's", "it’s"):
+        page.fill("#filter", query)
+        assert page.inner_text("#count") == "2 of 2500 prompts match, with 2 completions."
 
 
 def test_the_page_names_no_local_folder(results, tmp_path):
@@ -237,6 +298,8 @@ def test_kl_is_the_first_chart_and_rows_without_it_sort_last(results, visit, cli
     cli("report", tmp_path)
     page = visit(tmp_path / "report.html")
     assert page.locator("figcaption").first.inner_text() == "Goal rate against KL"
+    labels = drawn(page.locator(".plot").first).locator(".annotation-text")
+    assert labels.all_text_contents() == ["<b>plain</b>", "search", "guided", "rerank"]
     cells = page.locator("#results tbody td:nth-child(3)")
     page.click("#results thead button:text-is('kl')")
     assert cells.all_inner_texts() == ["18.0", "9.0", "≤ 1.4", "0.0", "–"]

@@ -6,7 +6,7 @@ import pytest
 
 from valuetree.report import charts
 from valuetree.report.columns import for_sharing
-from valuetree.report.table import latex_table, print_table, spreadsheet, table_rows
+from valuetree.report.table import print_table, spreadsheet, table_rows
 
 SIZE = {"prompts": 9, "seconds": 1.0}
 RESULTS = [
@@ -27,8 +27,9 @@ def test_kl_stands_beside_the_goal_rate():
     assert "kl" not in table_rows([{"name": "unscored", **SIZE}])[0]
 
 
-def test_latex_and_spreadsheets_keep_the_marks_in_their_own_ways():
-    latex = latex_table(table_rows(RESULTS))
+def test_latex_and_spreadsheets_keep_the_marks_in_their_own_ways(capsys):
+    print_table(RESULTS, "latex")
+    latex = capsys.readouterr().out
     assert r"80.0 & $\leq$ 1.4 & all &" in latex
     assert "5.0 & -- & -- &" in latex
     assert latex.isascii()
@@ -38,13 +39,22 @@ def test_latex_and_spreadsheets_keep_the_marks_in_their_own_ways():
     assert (rows[0]["kl low"], rows[0]["kl high"]) == ("17.0", "19.5")
 
 
+def test_markdown_has_the_notes_as_plain_items(capsys):
+    print_table([RESULTS[2] | {"notes": ["# a *b*", "1. c"]}], "markdown")
+    assert capsys.readouterr().out.split("\n\n")[1].splitlines() == [
+        "- 9 prompts; brackets are 95% intervals, bootstrapped over prompts",
+        r"- \# a \*b\*",
+        r"- 1\. c",
+    ]
+
+
 def test_a_wide_table_is_never_split_between_the_goal_rate_and_kl(capsys):
     print_table([RESULTS[0] | {"name": "x" * 115}])
     assert capsys.readouterr().out.split()[:4] == ["method", "goal", "%", "kl"]
 
 
 def test_the_first_chart_is_goal_rate_against_kl():
-    first = charts.trade_offs(RESULTS, charts.colours_of(RESULTS))[0]
+    first = charts.trade_offs(RESULTS, charts.colours_of(RESULTS))[0].charts[0]
     assert first["title"] == "Goal rate against KL"
     assert [(each["x"], each["y"]) for each in first["data"]] == [([18.04], [90]), ([1.4], [80])]
     assert [each["marker"]["symbol"] for each in first["data"]] == [["circle"], ["triangle-left"]]

@@ -1,42 +1,32 @@
-"""The report's plots, as Plotly figures."""
+"""Charts of the table's rows: what each result cost, and how it changes along a sweep."""
 
-from collections.abc import Callable, Mapping, Sequence
-from html import escape
+from collections.abc import Callable, Sequence
 from itertools import cycle
 from operator import methodcaller
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
 from plotly.colors import qualitative
 
 from valuetree.report.columns import AT_MOST, Result, has, interval_of
-from valuetree.storage.checkpoints import recent_explained_variance
+from valuetree.report.figures import Chart, Colours, Panel, as_text, chart
 
-Chart = dict[str, Any]
-"""A title, and a Plotly figure's `data` and `layout`."""
-Colours = Mapping[str, str]
 _METHOD_COLOURS = [*qualitative.D3, *qualitative.Dark24]
-_OTHER_COLOURS = ("#5b7c99", "#3aa68b", "#b0a03a", "#b5679a", "#8a8f98")  # For runs and positions.
-_GUIDE_LINE = {"dash": "dot", "width": 1.5, "color": "#8a8f98"}
-_AXIS = {"gridcolor": "rgba(128, 136, 150, 0.22)", "zeroline": False, "automargin": True}
-_CLEAR = "rgba(0, 0, 0, 0)"
 _HEADLINES = ("goal_rate", "reward", "mauve", "div")
 _COSTS = {
     "seconds": "seconds",
     "perplexity_median": "median perplexity",
     "stock_phrases": "stock phrases",
 }
-_CURVES = {
-    "reward": "Reward",
-    "goal_rate": "Goal rate, %",
-    "kl": "KL from the reference, nats",
-    "entropy": "Entropy a token, nats",
-    "clip_fraction": "Clip fraction",
-    "explained_variance": "The critic's explained variance",
-    "eval/reward": "Reward on held-out prompts",
-    "eval/goal_rate": "Goal rate on held-out prompts, %",
-}
+_HOW_TO_READ_KL = (
+    "Higher and further left is better: KL measures how far a method moved the text from the "
+    "untrained model. Bars are 95% intervals."
+)
+_BOUNDS = " A triangle marks an upper bound, so that row's true KL may lie further left."
+_CANDIDATES = " The rows' KL is over different numbers of candidates, so compare it only roughly."
+_MOST_LABELS = 12
+_LEADER = {"arrowwidth": 1, "arrowhead": 0, "standoff": 6}
 
 
 def colours_of(results: Sequence[Result]) -> dict[str, str]:
@@ -48,36 +38,6 @@ def colours_of(results: Sequence[Result]) -> dict[str, str]:
 
 def _series(result: Result) -> str:
     return result.get("series", result["name"])
-
-
-def _chart(
-    title: str,
-    x: str,
-    y: str,
-    traces: list[go.Scatter],
-    height: int,
-    colours: Colours | None = None,
-    **x_axis: Any,
-) -> Chart:
-    for trace, other in zip(traces, cycle(_OTHER_COLOURS), strict=False):
-        colour = trace.line.color or (colours or {}).get(trace.name, other)
-        # Plotly reads tags in names, and a name is the user's text.
-        name = escape(trace.name or "", quote=False)
-        trace.update(name=name, marker_color=colour, line_color=colour)
-    legend_height = 20 * (len(traces) // 2)
-    layout = go.Layout(
-        template={},
-        height=height + legend_height,
-        margin={"l": 50, "r": 10, "t": 10, "b": 40},
-        paper_bgcolor=_CLEAR,
-        plot_bgcolor=_CLEAR,
-        xaxis={"title": {"text": escape(x)}, **_AXIS, **x_axis},
-        yaxis={"title": {"text": escape(y)}, **_AXIS},
-        showlegend=len(traces) > 1,
-        legend={"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"},
-        legend_font_size=11,
-    )
-    return {"title": title, **go.Figure(traces, layout).to_plotly_json()}
 
 
 def _by_series(
@@ -109,7 +69,7 @@ def _curve(
         x=[x_of(each) for each in members],
         y=[each[metric] for each in members],
         error_y=_error_bars(members, metric),
-        hovertext=[escape(each["name"], quote=False) for each in members],
+        hovertext=[as_text(each["name"]) for each in members],
         mode="lines+markers",
         marker_size=9,
     )
@@ -137,28 +97,71 @@ def _kl_curves(results: Sequence[Result], metric: str) -> list[go.Scatter]:
 
 def _kl_hover(result: Result) -> str:
     sign = AT_MOST if result.get("kl_is_bound") else "="
-    text = f"{escape(result['name'], quote=False)}: kl {sign} {result['kl']:.1f}"
+    text = f"{as_text(result['name'])}: kl {sign} {result['kl']:.1f}"
     return f"{text}, over {result.get('kl_candidates') or 'all'} candidates"
 
 
-def trade_offs(results: Sequence[Result], colours: Colours) -> list[Chart]:
+def _labels(curves: Sequence[go.Scatter], colours: Colours) -> dict[str, Any]:
+    """A layout that names each curve at its last point. The page moves the names apart."""
+    if len(curves) > _MOST_LABELS:
+        return {}
+    labels = [
+        {
+            "text": as_text(curve.name),
+            "x": curve.x[-1],
+            "y": curve.y[-1],
+            "font_color": colours[curve.name],
+            "arrowcolor": colours[curve.name],
+            **_LEADER,
+        }
+        for curve in curves
+    ]
+    return {
+        "annotations": labels,
+        "showlegend": False,
+        # Plotly would widen a range of its own choosing each time that a name was moved.
+        "xaxis_range": _range([(curve.x, curve.error_x) for curve in curves]),
+        "yaxis_range": _range([(curve.y, curve.error_y) for curve in curves]),
+    }
+
+
+def _range(coordinates: Sequence[tuple[Sequence[float], Any]]) -> list[float]:
+    low = min(np.subtract(values, bars.arrayminus).min() for values, bars in coordinates)
+    high = max(np.add(values, bars.array).max() for values, bars in coordinates)
+    margin = 0.1 * (high - low) or 1
+    return [float(low - margin), float(high + margin)]
+
+
+def _kl_note(results: Sequence[Result]) -> str:
+    measured = [result for result in results if result.get("kl") is not None]
+    note = _HOW_TO_READ_KL
+    if any(result.get("kl_is_bound") for result in measured):
+        note += _BOUNDS
+    if len({result.get("kl_candidates") for result in measured}) > 1:
+        note += _CANDIDATES
+    return note
+
+
+def trade_offs(results: Sequence[Result], colours: Colours) -> list[Panel]:
     """The headline metric against KL and then the other costs. A sweep's points are joined."""
     metric = next((name for name in _HEADLINES if has(results, name)), "")
     words = metric.replace("_", " ")
-    charts = []
+    y = f"{words}, %" if metric == "goal_rate" else words
+    panels = []
     traces = _kl_curves(results, metric)
     if traces:
-        has_bounds = any(result.get("kl_is_bound") for result in results)
-        label = "nats a completion" + (" (◀ is an upper bound)" if has_bounds else "")
         title = f"{words.capitalize()} against KL"
-        charts.append(_chart(title, label, words, traces, 340, colours))
+        labels = _labels(traces, colours)
+        drawn = chart(title, "KL, nats a completion", y, traces, 400, colours, **labels)
+        panels.append(Panel([drawn], _kl_note(results), "large"))
+    charts = []
     for cost, label in _COSTS.items():
         traces = _curves(results, metric, methodcaller("get", cost))
         if traces:
             title = f"{words.capitalize()} against {label}"
             axis = {"type": "log" if cost == "seconds" else "linear", "minorloglabels": "complete"}
-            charts.append(_chart(title, label, words, traces, 340, colours, **axis))
-    return charts
+            charts.append(chart(title, label, y, traces, 340, colours, xaxis=axis))
+    return [*panels, Panel(charts)]
 
 
 def sweeps(results: Sequence[Result], colours: Colours) -> list[Chart]:
@@ -175,91 +178,10 @@ def sweeps(results: Sequence[Result], colours: Colours) -> list[Chart]:
             traces = _curves(swept, metric, _tick)
             if traces:
                 title = f"{metric} by {setting}"
-                charts.append(_chart(title, setting, metric, traces, 260, colours))
+                charts.append(chart(title, setting, metric, traces, 260, colours))
     return charts
 
 
 def _tick(result: Result) -> float | str:
     *_, value = result["swept"].values()
-    return value if type(value) in (int, float) else escape(str(value).rpartition("/")[2])
-
-
-def training_curves(runs: Mapping[str, Sequence[Result]]) -> list[Chart]:
-    """A chart for each logged figure, with a line for each run's log."""
-    charts = []
-    parts = {key: key for rows in runs.values() for key in rows[0] if key.startswith("reward/")}
-    for metric, title in (_CURVES | parts).items():
-        mode = "lines+markers" if metric.startswith("eval/") else "lines"
-        traces = []
-        for name, rows in runs.items():
-            points = {row["step"]: row[metric] for row in rows if metric in row}
-            if points:
-                traces.append(go.Scatter(name=name, x=[*points], y=[*points.values()], mode=mode))
-        if traces:
-            charts.append(_chart(title, "step", "", traces, 220))
-    held_out = {name: recent_explained_variance(rows) for name, rows in runs.items()}
-    traces = [go.Scatter(name=name, y=own, mode="lines") for name, own in held_out.items() if own]
-    if traces:
-        title = "Explained variance on held-out episodes"
-        charts.append(_chart(title, "tokens generated", "", traces, 220))
-    return charts
-
-
-class Predictions(NamedTuple):
-    """What the critic expected of one method's samples, and what they obtained."""
-
-    values: Sequence[Sequence[float]]
-    """By sample, and then by position."""
-    rewards: Sequence[float]
-    """On the critic's scale."""
-
-    @property
-    def positions(self) -> int:
-        """How many values the longest sample has."""
-        return max(map(len, self.values))
-
-    def at(self, position: int) -> tuple[np.ndarray, np.ndarray]:
-        """The values and the rewards of the samples that reach this position."""
-        samples = zip(self.values, self.rewards, strict=True)
-        pairs = [(values[position], reward) for values, reward in samples if position < len(values)]
-        values, rewards = np.array(pairs).T
-        return values, rewards
-
-
-def calibration(methods: Mapping[str, Predictions], colours: Colours) -> list[Chart]:
-    """The first method gets the full picture. It should be sampling, which a critic predicts."""
-    if not methods:
-        return []
-    name, first = next(iter(methods.items()))
-    errors = [_error_curve(*method) for method in methods.items()]
-    spread = [float(np.std(first.rewards))] * first.positions
-    guess = f"no critic: the mean of {name}"
-    errors.append(go.Scatter(name=guess, y=spread, mode="lines", line=_GUIDE_LINE))
-    reliability_title = f"Predicted value against the reward obtained: {name}"
-    error_title = "The critic's error by position"
-    return [
-        _chart(reliability_title, "predicted value", "normalised reward", _reliability(first), 320),
-        _chart(error_title, "tokens generated", "root mean squared error", errors, 320, colours),
-    ]
-
-
-def _reliability(predictions: Predictions) -> list[go.Scatter]:
-    """At four positions, the mean reward of the samples in each of up to eight bins of value."""
-    last = predictions.positions - 1
-    traces = []
-    for position in dict.fromkeys([0, last // 4, last // 2, last]):
-        values, rewards = predictions.at(position)
-        bins = np.array_split(values.argsort(), max(1, min(8, len(values) // 10)))
-        x = [float(values[each].mean()) for each in bins]
-        y = [float(rewards[each].mean()) for each in bins]
-        traces.append(go.Scatter(name=f"after {position} tokens", x=x, y=y, mode="lines+markers"))
-    ends = [min(predictions.rewards), max(predictions.rewards)]
-    return [*traces, go.Scatter(name="perfect", x=ends, y=ends, mode="lines", line=_GUIDE_LINE)]
-
-
-def _error_curve(name: str, predictions: Predictions) -> go.Scatter:
-    errors = []
-    for position in range(predictions.positions):
-        values, rewards = predictions.at(position)
-        errors.append(float(np.sqrt(np.mean((values - rewards) ** 2))))
-    return go.Scatter(name=name, y=errors, mode="lines")
+    return value if type(value) in (int, float) else as_text(str(value).rpartition("/")[2])

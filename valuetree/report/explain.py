@@ -35,13 +35,15 @@ def with_chances(trees: Sequence[Tree], settings: Mapping[str, Any]) -> list[dic
     made = []
     for position, tree in enumerate(trees):
         children = tree["children"]
-        if "chance" not in children[0]:
-            temperature = settings["visit_temperature"]
-            if settings["anneal"]:
-                temperature *= 1 - position / settings["max_new_tokens"]
-            pairs = zip(children, _chances(children, temperature), strict=True)
-            children = [child | {"chance": chance} for child, chance in pairs]
-        made.append({**tree, "children": children})
+        if "chance" in children[0]:
+            made.append(dict(tree))
+            continue
+        temperature = settings["visit_temperature"]
+        if settings["anneal"]:
+            temperature *= 1 - position / settings["max_new_tokens"]
+        pairs = zip(children, _chances(children, temperature), strict=True)
+        children = [child | {"chance": chance} for child, chance in pairs]
+        made.append({**tree, "children": children, "visit_temperature": temperature})
     return made
 
 
@@ -71,8 +73,15 @@ def explain(
         hidden = len(tree["children"]) - table.row_count
         reason = "never visited" if "visits" in tree else f"under {_LEAST_CHANCE_SHOWN:.0%}"
         console.print(context)
-        console.print(table, Text(f" value {tree['value']:+.2f}; {hidden} more {reason}\n", "dim"))
+        footer = [f"value {tree['value']:+.2f}", *_steering(tree), f"{hidden} more {reason}"]
+        console.print(table, Text(f" {'; '.join(footer)}\n", "dim"))
         text += chosen["text"]
+
+
+def _steering(tree: Tree) -> list[str]:
+    """Of `guided`. Earlier releases did not record these."""
+    labels = {"goal_chance": "chance of the goal", "moved": "probability moved"}
+    return [f"{label} {tree[key]:.0%}" for key, label in labels.items() if key in tree]
 
 
 def _candidates(tree: Tree, chosen: Tree) -> Table:

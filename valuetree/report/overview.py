@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from valuetree.report.columns import AT_MOST, Result, has
+from valuetree.report.columns import AT_MOST, Result, has, interval_of
 from valuetree.rewards.reward import without_folders
 from valuetree.runtime.files import without_local_folders
 
@@ -61,19 +61,39 @@ def method_settings(meta: Meta) -> str:
 
 
 def verdicts(results: Sequence[Result]) -> list[str]:
-    """The best row and its cost. If it asked the reward that scored it, the best that did not."""
+    """The best row, and the best that did not ask the reward, each with its cheapest rival."""
     metric = next((name for name in _HEADLINES if has(results, name)), None)
     if metric is None or len(results) < 2:
         return []
     ranked = [each for each in results if each.get(metric) is not None]
     ranked.sort(key=lambda each: -each[metric])
     fastest = min((each["seconds"] for each in ranked if each.get("seconds")), default=None)
-    lines = [f"Highest {_HEADLINES[metric]}: {_described(ranked[0], metric, fastest)}."]
-    fair = next((each for each in ranked if not each.get("consults_reward")), None)
-    if fair and fair is not ranked[0]:
-        lines[0] += " It asks the reward that then scores it."
-        lines.append(f"Highest without asking the reward: {_described(fair, metric, fastest)}.")
+    winners = {f"Highest {_HEADLINES[metric]}": ranked}
+    fair = [each for each in ranked if not each.get("consults_reward")]
+    if fair and fair[0] is not ranked[0]:
+        winners["Highest without asking the reward"] = fair
+    lines = []
+    for label, rivals in winners.items():
+        lines.append(f"{label}: {_described(rivals[0], metric, fastest)}")
+        cheapest = _cheapest_within_interval(rivals, metric)
+        if cheapest is rivals[0]:
+            lines.append("No cheaper row is within its interval.")
+        elif cheapest:
+            lines.append(f"Cheapest within its interval: {_described(cheapest, metric, fastest)}")
     return lines
+
+
+def _cheapest_within_interval(ranked: Sequence[Result], metric: str) -> Result | None:
+    """By seconds a completion, since rows may differ in size. The best row is the first."""
+    interval = interval_of(ranked[0], metric)
+    if not interval or not ranked[0].get("seconds"):
+        return None
+    within = [each for each in ranked if each[metric] >= interval[0] and each.get("seconds")]
+
+    def cost(result: Result) -> float:
+        return result["seconds"] / (result["prompts"] * result.get("samples_per_prompt", 1))
+
+    return min(within, key=cost, default=None)
 
 
 def _described(result: Result, metric: str, fastest: float | None) -> str:
@@ -85,4 +105,5 @@ def _described(result: Result, metric: str, fastest: float | None) -> str:
     seconds = result.get("seconds")
     if fastest and seconds:
         text += f", in {seconds:.1f} s ({seconds / fastest:.1f} times the fastest row)"
-    return text
+    asks = " It asks the reward that then scores it." if result.get("consults_reward") else ""
+    return f"{text}.{asks}"

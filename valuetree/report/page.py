@@ -1,7 +1,6 @@
 """One self-contained HTML page from the results, generations and runs under a folder."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,15 @@ from plotly.offline import get_plotlyjs
 
 from valuetree.errors import ValuetreeError
 from valuetree.report import charts, overview, sources
-from valuetree.report.columns import Result, table_cells
-from valuetree.report.table import latex_table, markdown_table, spreadsheet, table_notes, table_rows
+from valuetree.report.calibration import calibration_panels
+from valuetree.report.columns import table_cells
+from valuetree.report.figures import Panel
+from valuetree.report.table import table_notes, written_forms
+from valuetree.report.task import task_sentence
+from valuetree.report.training import training_panels
 from valuetree.runtime.files import write_atomically
 
-_SCRIPTS = ("elements", "table", "explorer", "completions", "page")
+_SCRIPTS = ("elements", "table", "steering", "explorer", "completions", "plots", "page")
 _MARK = b'<meta name="generator" content="valuetree">'
 
 
@@ -34,21 +37,22 @@ def write_report(folder: Path) -> Path:
     colours = charts.colours_of(summaries)
     sections = {
         "Trade-offs": charts.trade_offs(summaries, colours),
-        "Sweeps": charts.sweeps(summaries, colours),
-        "Training": charts.training_curves(logs),
-        "The critic's calibration": charts.calibration(sources.predictions(with_texts), colours),
+        "Sweeps": [Panel(charts.sweeps(summaries, colours))],
+        "Training": training_panels(logs),
+        "The critic's calibration": calibration_panels(sources.predictions(with_texts), colours),
     }
     names = [row.summary["name"] for row in with_texts]
     metas = [row.generations.meta for row in with_texts]
     data = {
-        "sections": {title: made for title, made in sections.items() if made},
+        "sections": _with_charts(sections),
         "methods": [{"name": name, "colour": colours[name]} for name in names],
-        "copies": _copies(summaries),
+        "copies": written_forms(summaries) if summaries else {},
         "prompts": sources.samples_by_prompt(with_texts),
     }
     described = zip(names, metas, strict=True)
     content = {
         "title": _title(folder),
+        "task": task_sentence(summaries, [row.generations for row in with_texts]),
         "facts": overview.facts(summaries, metas),
         "verdicts": overview.verdicts(summaries),
         "rows": table_cells(summaries),
@@ -58,6 +62,14 @@ def write_report(folder: Path) -> Path:
     }
     write_atomically(page, [_render(content, data)])
     return page
+
+
+def _with_charts(sections: dict[str, list[Panel]]) -> dict[str, list[dict[str, Any]]]:
+    filled = {
+        title: [panel._asdict() for panel in panels if panel.charts]
+        for title, panels in sections.items()
+    }
+    return {title: panels for title, panels in filled.items() if panels}
 
 
 def _title(folder: Path) -> str:
@@ -81,16 +93,3 @@ def _render(content: dict[str, Any], data: dict[str, Any]) -> str:
         script="\n".join(_asset(f"scripts/{name}.js") for name in _SCRIPTS),
         plotly=get_plotlyjs(),
     )
-
-
-def _copies(summaries: Sequence[Result]) -> dict[str, Any]:
-    """The table in each form that it is copied as: its lines, and how many precede the rows."""
-    if not summaries:
-        return {}
-    rows = table_rows(summaries)
-    forms = {
-        "sheet": (spreadsheet(summaries, "\t"), 1),
-        "markdown": (markdown_table(rows), 2),
-        "latex": (latex_table(rows), 4),
-    }
-    return {form: {"lines": text.split("\n"), "head": head} for form, (text, head) in forms.items()}

@@ -2,14 +2,18 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from valuetree.report.charts import Predictions
+import yaml
+
+from valuetree.report.calibration import Predictions
 from valuetree.report.columns import Result, for_sharing
 from valuetree.report.explain import chosen_child, with_chances
+from valuetree.report.stages import LoggedStage, stages_of
 from valuetree.rewards.reward import without_folders
 from valuetree.rewards.weighted_sum import Scale
 from valuetree.runtime.files import appended_lines, check_format, read_json
@@ -23,6 +27,10 @@ from valuetree.storage.generations import (
 )
 
 _DEPTH = 4
+_SEARCH_SETTINGS = (
+    *("strength", "temperature", "confidence", "top_p", "min_p", "proxy_strength"),
+    *("simulations", "c_puct", "prior_temperature"),
+)
 
 
 @dataclass
@@ -80,7 +88,7 @@ def rows_under(folder: Path) -> list[ReportRow]:
     return [ReportRow(path, summary) for path, summary in summaries.items()]
 
 
-def training_logs(folder: Path, rows: Iterable[ReportRow]) -> dict[str, list[Result]]:
+def training_logs(folder: Path, rows: Iterable[ReportRow]) -> dict[str, list[LoggedStage]]:
     """The logs under the folder, and under the runs that its generations came from, by run."""
     used = dict.fromkeys(row.generations.meta.get("run") for row in rows)
     places = [folder, *(Path(run) for run in used if run)]
@@ -92,8 +100,17 @@ def training_logs(folder: Path, rows: Iterable[ReportRow]) -> dict[str, list[Res
     for path in dict.fromkeys(paths):
         log = [for_sharing(step) for step in appended_lines(path)]
         if log and all("step" in step for step in log):
-            logs[path.parent.relative_to(above).as_posix()] = log
+            name = path.parent.relative_to(above).as_posix()
+            logs[name] = stages_of(log, _settings(path.parent))
     return logs
+
+
+def _settings(run: Path) -> dict[str, Any]:
+    with suppress(OSError, yaml.YAMLError):
+        stored = yaml.safe_load((run / "config.yaml").read_bytes())
+        if isinstance(stored, dict):
+            return stored
+    return {}
 
 
 def _normalised_rewards(row: ReportRow) -> list[float] | None:
@@ -160,6 +177,7 @@ def _search(
     chosen = [chosen_child(tree, token) for tree, token in zip(trees, tokens, strict=True)]
     return {
         "trees": trees,
+        "settings": {key: settings.get(key) for key in _SEARCH_SETTINGS},
         "tokens": tokens,
         "pieces": [child["text"] for child in chosen],
         "values": [trees[0]["value"], *(child["value"] for child in chosen)],

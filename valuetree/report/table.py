@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
@@ -15,30 +15,18 @@ from valuetree.report.columns import (
     AT_MOST,
     KL,
     KL_CANDIDATES,
-    METHOD,
     Cell,
     Result,
     has,
     name_of,
     table_cells,
 )
+from valuetree.report.latex import latex_lines
+from valuetree.report.layout import Line, Rows, joined, split_columns
 from valuetree.runtime.console import printable
 
-Rows = Sequence[Mapping[str, str]]
 _MARKDOWN_SPECIALS = re.compile(r"[\\|*_`<&$]|(?<=])\(")
-_LATEX = str.maketrans(
-    {
-        **{special: f"\\{special}" for special in "&%$#_{}"},
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "|": r"\textbar{}",
-        "<": "$<$",
-        ">": "$>$",
-        AT_MOST: r"$\leq$",
-        ABSENT: "--",
-    }
-)
+_MARKDOWN_BLOCK_START = re.compile(r"^\s*(\d*)([#>+.)~[-])")
 _KL_NOTE = (
     "kl is nats a completion from the untrained model, over that many candidate tokens; "
     f"{AT_MOST} marks an upper bound, and a dash a row without the figure"
@@ -86,31 +74,32 @@ def _bound(cell: Cell, side: int) -> str | float:
 
 def markdown_table(rows: Rows) -> str:
     """The rows under their headings, with nothing in them that Markdown would obey."""
-
-    def escaped(text: str) -> str:
-        return _MARKDOWN_SPECIALS.sub(r"\\\g<0>", printable(text))
-
-    lines = [[escaped(cell) for cell in line] for line in _lines(rows)]
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    lines = [[_for_markdown(cell) for cell in line] for line in lines]
     lines.insert(1, ["---"] * len(rows[0]))
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def latex_table(rows: Rows) -> str:
-    """The rows as a `tabular` that needs no package."""
-
-    def escaped(text: str) -> str:
-        text = printable(text).translate(_LATEX)
-        # The line break before a row would take a leading [ or * as its own argument.
-        return "{}" + text if text.startswith(("[", "*")) else text
-
-    head, *body = (" & ".join(map(escaped, line)) + r" \\" for line in _lines(rows))
-    alignment = "l" + "r" * (len(rows[0]) - 1)
-    begin = r"\begin{tabular}{" + alignment + "}"
-    return "\n".join([begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"])
+def _for_markdown(text: str) -> str:
+    return _MARKDOWN_SPECIALS.sub(r"\\\g<0>", printable(text))
 
 
-def _lines(rows: Rows) -> list[list[str]]:
-    return [list(rows[0]), *(list(row.values()) for row in rows)]
+def _numbered(table: str, heading_lines: int) -> list[Line]:
+    lines = enumerate(table.split("\n"), -heading_lines)
+    return [Line(text, number if number >= 0 else None) for number, text in lines]
+
+
+def written_forms(results: Sequence[Result]) -> dict[str, list[Line]]:
+    """The table for pasting into a spreadsheet, and with its notes as Markdown and as LaTeX."""
+    rows = table_rows(results)
+    notes = table_notes(results)
+    items = [_MARKDOWN_BLOCK_START.sub(r"\1\\\2", _for_markdown(note)) for note in notes]
+    markdown_notes = [Line(""), *(Line(f"- {item}") for item in items)]
+    return {
+        "sheet": _numbered(spreadsheet(results, "\t"), 1),
+        "markdown": _numbered(markdown_table(rows), 2) + markdown_notes,
+        "latex": latex_lines(rows, notes),
+    }
 
 
 def table_notes(results: Sequence[Result]) -> list[str]:
@@ -137,10 +126,8 @@ def print_table(results: Sequence[Result], form: str = "text") -> None:
         _print_text(results)
     elif form == "csv":
         print(spreadsheet(results))
-    elif form == "markdown":
-        print(markdown_table(table_rows(results)))
     else:
-        print(latex_table(table_rows(results)))
+        print(joined(written_forms(results)[form]))
 
 
 def _print_text(results: Sequence[Result]) -> None:
@@ -152,7 +139,7 @@ def _print_text(results: Sequence[Result]) -> None:
         heading: _COLUMN_GAP + max(len(heading), *(len(row[heading]) for row in rows))
         for heading in rows[0]
     }
-    for headings in _split(widths, limit):
+    for headings in split_columns(widths, limit, attached=(KL.heading, KL_CANDIDATES.heading)):
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for heading in headings:
             table.add_column(Text(printable(heading)))
@@ -162,15 +149,3 @@ def _print_text(results: Sequence[Result]) -> None:
         Console(highlight=False, width=width).print(table, "")
     for note in table_notes(results):
         print(f"* {printable(note)}")
-
-
-def _split(widths: Mapping[str, int], limit: int) -> list[list[str]]:
-    """The headings of each table. `kl` is never parted from the goal rate."""
-    tables: list[list[str]] = []
-    for heading in list(widths)[1:]:
-        fits = tables and sum(widths[each] for each in [*tables[-1], heading]) < limit
-        must_stay = tables and heading in (KL.heading, KL_CANDIDATES.heading)
-        if not fits and not must_stay:
-            tables.append([METHOD.heading])
-        tables[-1].append(heading)
-    return tables

@@ -91,19 +91,30 @@ function article(prompt) {
 
 function showPage(page) {
   const pages = Math.max(1, Math.ceil(matching.length / PROMPTS_A_PAGE));
-  $("page").textContent = matching.length ? `${page + 1} of ${pages}` : "nothing matches";
+  $("page").textContent = `page ${page + 1} of ${pages}`;
   enable($("previous"), page > 0 && (() => showPage(page - 1)));
   enable($("next"), page < pages - 1 && (() => showPage(page + 1)));
   const shown = matching.slice(page * PROMPTS_A_PAGE, (page + 1) * PROMPTS_A_PAGE);
   $("prompts").replaceChildren(...shown.map(article));
 }
 
-// A pattern for each word, and for each phrase in quotation marks.
+// A pattern for each word, and for each phrase in quotation marks. Phones and word processors
+// curl quotation marks and apostrophes, so any kind stands for any other.
 function termsOf(query) {
-  return [...query.matchAll(/"([^"]+)"|[^\s"]+/g)].map((match) => {
-    const escaped = (match[1] ?? match[0]).replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
-    return new RegExp(escaped, "gi");
+  const straight = query.replace(/[“”„‟«»]/g, '"');
+  const words = [...straight.matchAll(/"([^"]+)"|[^\s"]+/g)].map((match) => match[1] ?? match[0]);
+  return words.map((word) => {
+    const escaped = word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+    return new RegExp(escaped.replace(/['‘’]/g, "['‘’]").replace(/\s/g, "\\s"), "gi");
   });
+}
+
+function showCount() {
+  const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+  const samples = matching.reduce((sum, prompt) => sum + prompt.samples.length, 0);
+  const prompts = `${matching.length} of ${counted(data.prompts.length, "prompt")}`;
+  const verb = matching.length === 1 ? "matches" : "match";
+  $("count").textContent = `${prompts} ${verb}, with ${counted(samples, "completion")}.`;
 }
 
 // Samples with no reward come last, whichever way the others are sorted.
@@ -131,6 +142,7 @@ function select() {
     return kept.length ? [{ text, samples: kept }] : [];
   });
   if (sign) matching.sort((one, other) => order(one.samples[0], other.samples[0]));
+  showCount();
   showPage(0);
 }
 
@@ -142,3 +154,7 @@ $("recorded").textContent = recorded
     "Click an underlined token, or press Enter on it."
   : "No search was recorded.";
 select();
+// After Back or a reload, the browser fills the controls in again once the scripts have run.
+addEventListener("pageshow", (event) => {
+  if (!event.persisted && $("completions")) select();
+});

@@ -20,6 +20,12 @@ function visible(text) {
 
 const signed = (value) => (value >= 0 ? "+" : "") + value.toFixed(2);
 
+function percent(share) {
+  if (share > 0 && share < 0.005) return "<1%";
+  if (share < 1 && share >= 0.995) return ">99%";
+  return `${Math.round(100 * share)}%`;
+}
+
 // Critics differ in scale, so the tint runs between the 2nd and 98th percentiles of these values.
 const everySample = data.prompts.flatMap((prompt) => prompt.samples);
 const everyValue = Float64Array.from(everySample.flatMap((sample) => sample.values ?? [])).sort();

@@ -1,13 +1,5 @@
 // The choice behind one token: the tree of mcts, or the advantages of guided.
 
-const SEARCH_RULE =
-  "The token is drawn at random, with chances that grow with the visits, so a less visited one " +
-  "can win. The prior is the policy's probability at the prior temperature, and Q the mean " +
-  "value that search found below a token.";
-const GUIDED_RULE =
-  "The token is drawn at random, in proportion to prior × exp(strength × advantage). The prior " +
-  "is the policy's probability, and the advantage is what the critic expects the token to add " +
-  "to the value.";
 const DEEPEST_INDENT = 8;
 const PROMPT_CHARACTERS = 300;
 
@@ -18,14 +10,15 @@ function byChance(nodes) {
   return [...nodes].sort(order);
 }
 
-const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`);
-
 function expectedLine(node) {
   return node.children.length ? [node, ...expectedLine(byChance(node.children)[0])] : [node];
 }
 
 function figures(child, view) {
-  if (!view.searched) return [tinted(make("td", {}, signed(child.advantage)), child.value)];
+  if (!view.searched) {
+    const advantage = tinted(make("td", {}, signed(child.advantage)), child.value);
+    return view.hasGoal ? [advantage, make("td", {}, percent(child.goal_chance))] : [advantage];
+  }
   const q = child.visits ? tinted(make("td", {}, signed(child.q)), child.q) : make("td", {});
   return [make("td", {}, child.visits), q];
 }
@@ -50,7 +43,7 @@ function treeRow(child, depth, view) {
   const badge = (className, text) => make("span", { className }, text);
   const text = make("code", {}, visible(child.text).replace(/^ /, "␣"));
   const name = make("td", {}, toggleFor(child, view), text);
-  name.style.paddingLeft = `${Math.min(depth, DEEPEST_INDENT) * 16}px`;
+  name.style.setProperty("--depth", Math.min(depth, DEEPEST_INDENT));
   if (child === view.line[0]) name.append(badge("badge chosen", "chosen"));
   if (child === view.favourite) name.append(badge("badge", "policy's favourite"));
   const prior = make("td", {}, child.prior.toFixed(3));
@@ -105,6 +98,7 @@ function explore(prompt, sample, position) {
     line,
     favourite: tree.children[0],
     searched: "visits" in tree,
+    hasGoal: "goal_chance" in tree,
     open: new Set(line),
     toggles: new Map(),
     draw: () => $("tree").tBodies[0].replaceChildren(...treeRows(tree, 0, view)),
@@ -112,6 +106,7 @@ function explore(prompt, sample, position) {
   view.draw();
 
   const own = view.searched ? ["visits", "Q"] : ["advantage"];
+  if (view.hasGoal) own.push("goal");
   const headings = ["token", "prior", ...own, "chance"];
   const cells = headings.map((heading) => make("th", { scope: "col" }, heading));
   $("tree").tHead.rows[0].replaceChildren(...cells);
@@ -119,9 +114,9 @@ function explore(prompt, sample, position) {
   $("explorer-title").textContent = `${method}: token ${position + 1} of ${sample.trees.length}`;
   showContext(prompt, sample, position, line);
   $("verdict").textContent = verdictOf(view);
-  $("rule").textContent = view.searched ? SEARCH_RULE : GUIDED_RULE;
 
   const stepTo = (target) => sample.trees[target] && (() => explore(prompt, sample, target));
+  showSteering(sample, position, stepTo);
   enable($("earlier"), stepTo(position - 1));
   enable($("later"), stepTo(position + 1));
   if (!$("explorer").open) $("explorer").showModal();

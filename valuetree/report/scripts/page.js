@@ -1,14 +1,18 @@
-// The plots and the contents.
+// The sections of charts, and the contents.
 
-const plots = [];
-for (const [title, charts] of Object.entries(data.sections)) {
-  const figures = charts.map((chart) => {
-    const plot = make("div", { className: "plot" });
-    plots.push([plot, chart]);
-    return make("figure", {}, make("figcaption", {}, chart.title), plot);
-  });
-  const grid = make("div", { className: "charts" }, ...figures);
-  const section = make("section", {}, make("h2", {}, title), grid);
+function figure(chart) {
+  const plot = make("div", { className: "plot" });
+  plot.style.minHeight = `${chart.layout.height}px`;
+  drawWhenNear(plot, chart);
+  return make("figure", {}, make("figcaption", {}, chart.title), plot);
+}
+
+for (const [title, panels] of Object.entries(data.sections)) {
+  const section = make("section", {}, make("h2", {}, title));
+  for (const { note, charts, size } of panels) {
+    if (note) section.append(make("p", { className: "reading" }, note));
+    section.append(make("div", { className: `charts ${size}` }, ...charts.map(figure)));
+  }
   document.querySelector("main").insertBefore(section, $("completions"));
 }
 if (!data.prompts.length) $("completions").remove();
@@ -17,6 +21,3 @@ document.querySelectorAll("section").forEach((section, number) => {
   const title = section.querySelector("h2").textContent;
   $("contents").append(make("a", { href: `#${section.id}` }, title));
 });
-for (const [element, chart] of plots) {
-  Plotly.newPlot(element, chart.data, chart.layout, { responsive: true, displayModeBar: false });
-}

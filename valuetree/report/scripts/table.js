@@ -1,10 +1,12 @@
 // The table of results: sorting, copying, and a sign that it scrolls.
 
-function copied(form) {
-  const { lines, head } = data.copies[form];
-  const shown = [...$("results").tBodies[0].rows];
-  const rows = shown.map((row) => lines[head + Number(row.dataset.row)]);
-  return [...lines.slice(0, head), ...rows, ...lines.slice(head + rows.length)].join("\n");
+// Each line of a row gives way to the same line of the row that now stands in its place.
+// `shown` may be only some of the rows, and the others are then left out.
+function copied(form, shown) {
+  const lines = data.copies[form];
+  const linesOf = (number) => lines.filter(([, row]) => row === number).map(([text]) => text);
+  const byPlace = shown.map((row) => linesOf(Number(row.dataset.row)));
+  return lines.flatMap(([text, row]) => (row === null ? text : (byPlace[row]?.shift() ?? [])));
 }
 
 // Cells with no figure come last, whichever way the others are sorted.
@@ -29,11 +31,26 @@ function sortBy(heading) {
   body.append(...rows);
 }
 
-function selectionIsOfTheTable() {
-  const selection = getSelection();
-  const rows = [...$("results").rows].filter((row) => selection.containsNode(row, true));
-  if (rows.length < 2) return false;
-  return $("results").closest("section").contains(selection.getRangeAt(0).commonAncestorContainer);
+function textWithin(range, node) {
+  const own = new Range();
+  own.selectNodeContents(node);
+  if (!range.intersectsNode(node)) return "";
+  if (range.compareBoundaryPoints(Range.START_TO_START, own) > 0) {
+    own.setStart(range.startContainer, range.startOffset);
+  }
+  if (range.compareBoundaryPoints(Range.END_TO_END, own) < 0) {
+    own.setEnd(range.endContainer, range.endOffset);
+  }
+  return own.toString().trim();
+}
+
+// Any selection but one of several rows of the table is left for the browser to copy.
+function selectedRows() {
+  if (!getSelection().rangeCount) return [];
+  const range = getSelection().getRangeAt(0);
+  if (range.toString().trim() !== textWithin(range, $("results"))) return [];
+  const rows = [...$("results").rows].filter((row) => textWithin(range, row));
+  return rows.length < 2 ? [] : rows.filter((row) => row.dataset.row);
 }
 
 // A page opened from a file may lack the clipboard's API, so the buttons raise a copy event too.
@@ -48,8 +65,9 @@ function enableCopying() {
     };
   }
   document.addEventListener("copy", (event) => {
-    if (!asked && !selectionIsOfTheTable()) return;
-    event.clipboardData.setData("text/plain", copied(asked ?? "sheet"));
+    const rows = asked ? [...$("results").tBodies[0].rows] : selectedRows();
+    if (!rows.length) return;
+    event.clipboardData.setData("text/plain", copied(asked ?? "sheet", rows).join("\n"));
     event.preventDefault();
   });
 }
