@@ -46,7 +46,7 @@ def report(label: str, usual: Cost, tenfold: Cost) -> None:
 def decoding_tenfold(folder: Path, checkpoint: str) -> None:
     """Search, grown in each direction in turn."""
     search = ["--checkpoint", checkpoint, "--prompts", "demo:train/positive", "--method", "mcts"]
-    search += ["--simulations", 10, "--limit", 16, "--max_new_tokens", 10, "--batch_size", 16]
+    search += ["--simulations=10", "--limit=16", "--max_new_tokens=10", "--batch_size=16"]
     usual = decode(folder / "usual.jsonl", *search)
     for flag, size in (("limit", 16), ("max_new_tokens", 10), ("samples", 1)):
         report(

@@ -16,7 +16,9 @@ import hypothesis
 import pytest
 
 from tests.support import tiny
+from valuetree import train_ppo
 from valuetree.cli import main
+from valuetree.decode.methods import registry
 
 collect_ignore = ["servers"]  # `make test-servers` installs what those need, and runs them.
 
@@ -55,6 +57,23 @@ def run(train_flags, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     assert main(["train", *train_flags, "--output_dir", str(folder)]) == 0
     return folder
+
+
+@pytest.fixture(scope="session")
+def two_part_run(assets, tmp_path_factory):
+    """A run whose critic has learnt to count vowels, and spaces against them."""
+    steps = {"steps": 1, "critic_steps": 50, "episodes_per_step": 64, "batch_size": 64}
+    sampling = {"samples_per_prompt": 4, "max_new_tokens": 3, "ban_eos": True}
+    rates = {"head_learning_rate": 1e-2, "critic_learning_rate": 5e-3, "lr_schedule": "linear"}
+    reward = {tiny.vowels: 1, tiny.spaces: -0.5}
+    folder = tmp_path_factory.mktemp("two-parts")
+    return train_ppo(assets.llama, tiny.PROMPTS, reward, folder, **steps, **sampling, **rates)
+
+
+@pytest.fixture(autouse=True)
+def no_methods_of_earlier_tests():
+    """A process remembers the users' methods that it has loaded."""
+    registry._own.clear()
 
 
 @pytest.fixture

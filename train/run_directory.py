@@ -111,7 +111,7 @@ class RunDirectory:
             self._tracker.close()
 
     def _write_files(self, history: Sequence[Row]) -> None:
-        config = self.settings.flat() | {"device": "auto"}
+        config: dict[str, Any] = self.settings.flat() | {"device": "auto"}
         del config["resume"], config["overwrite"]
         for key in ("critic", "proxy_strength"):  # At the top, decoding would take these too.
             if config.get(key) is not None:

@@ -1,5 +1,6 @@
 """One engine runs any mix of jobs, and each gives what it gives alone."""
 
+import gc
 import weakref
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -238,6 +239,7 @@ def test_an_engine_lets_go_of_a_call_as_soon_as_it_ends():
     next(events)
     del events, policy
     assert not shared.engine.busy
+    gc.collect()  # A job's tree has cycles.
     assert alive() is None
 
 

@@ -162,5 +162,9 @@ QUICK = {
 }
 
 
+def spaces(completions):
+    return [sum(map(text.count, " .,:")) for text in completions]
+
+
 def vowels(completions, **columns):
     return [sum(letter in "aeiou" for letter in text) for text in completions]

@@ -14,43 +14,12 @@ from valuetree.train import ppo
 from valuetree.train.fit_critic import Objective, update_critic
 from valuetree.train.stages import ppo_stages
 
-
-def spaces(completions):
-    return [
-        text.count(" ") + text.count(".") + text.count(",") + text.count(":")
-        for text in completions
-    ]
-
-
-REWARD = {tiny.vowels: 1, spaces: -0.5}
 ONE_STEP = {"steps": 1, "episodes_per_step": 4, "calibration_episodes": 4}
 
 
-@pytest.fixture(scope="module")
-def fitted(assets, tmp_path_factory):
-    settings = {
-        "steps": 1,
-        "critic_steps": 50,
-        "episodes_per_step": 64,
-        "batch_size": 64,
-        "samples_per_prompt": 4,
-    }
-    rates = {"head_learning_rate": 1e-2, "critic_learning_rate": 5e-3, "lr_schedule": "linear"}
-    folder = tmp_path_factory.mktemp("fitted")
-    return valuetree.train_ppo(
-        assets.llama,
-        tiny.PROMPTS,
-        REWARD,
-        folder,
-        max_new_tokens=3,
-        ban_eos=True,
-        **settings,
-        **rates,
-    )
-
-
-def test_the_log_has_each_part_and_held_out_figures_and_stock_peft_reads_the_sum(fitted):
-    rows = tiny.rows(fitted / "metrics.jsonl")
+@pytest.mark.xdist_group("two_part_run")
+def test_the_log_has_each_part_and_held_out_figures_and_stock_peft_reads_the_sum(two_part_run):
+    rows = tiny.rows(two_part_run / "metrics.jsonl")
     assert ["kl" in row for row in rows] == [True] + [False] * 50
     assert rows[-1]["reward"] == pytest.approx(
         rows[-1]["reward/python:vowels"] - 0.5 * rows[-1]["reward/python:spaces"]
@@ -59,15 +28,15 @@ def test_the_log_has_each_part_and_held_out_figures_and_stock_peft_reads_the_sum
     first, *_, last = recent_explained_variance(rows)
     assert first < 0.1 < 0.25 < last
     stock = AutoPeftModelForSequenceClassification.from_pretrained(
-        open_checkpoint(fitted).path / "critic", num_labels=1
+        open_checkpoint(two_part_run).path / "critic", num_labels=1
     )
     assert stock(torch.tensor([[4, 5, 6, 7]])).logits.item() == pytest.approx(
-        decoding.probe(fitted)[1], abs=1e-4
+        decoding.probe(two_part_run)[1], abs=1e-4
     )
 
 
 def test_each_head_learns_its_own_normalised_part_and_the_first_pays_the_kl(monkeypatch):
-    stage = training.ppo(reward={tiny.vowels: 2, spaces: -0.5}, kl_coef=0.3, ban_eos=True)
+    stage = training.ppo(reward={tiny.vowels: 2, tiny.spaces: -0.5}, kl_coef=0.3, ban_eos=True)
     given = []
     training.take_step(stage, 1)
     monkeypatch.setattr(

@@ -31,19 +31,18 @@ def test_it_predicts_the_unsteered_chance_although_its_episodes_were_steered(fit
     decoder = valuetree.Decoder(fitted)
     part = open_checkpoint(fitted).critic_record.parts[0]
 
-    def chances(completion):
-        values = decoder.values(tiny.PROMPTS, [completion] * len(tiny.PROMPTS))
-        return sum(each[-1] * part.std + part.mean for each in values) / len(values)
-
-    plain, steered = (
-        has_a_vowel(decoder.generate(tiny.PROMPTS, "guided", samples=40, strength=strength))
-        for strength in (0, 5)
+    plain = decoder.decode(tiny.PROMPTS, "guided", samples=40, strength=0)
+    steered = decoder.generate(tiny.PROMPTS, "guided", samples=40, strength=5)
+    prompts, tokens, texts = (
+        [row[key] for row in plain] for key in ("prompt", "token_ids", "completion")
     )
-    plain_rate = sum(plain) / len(plain)
-    assert sum(steered) / len(steered) > plain_rate + 0.25
-    assert chances("") == pytest.approx(plain_rate, abs=0.12)
-    assert chances("a") > 0.7
-    assert chances("bcd") < 0.3
+    chances = torch.tensor(decoder.values(prompts, tokens)) * part.std + part.mean
+    met = torch.tensor(has_a_vowel(texts))
+
+    assert sum(has_a_vowel(steered)) / len(steered) > met.mean() + 0.25
+    assert abs(chances[:, 0].mean() - met.mean()) < 0.12
+    assert chances[met == 1, -1].mean() > 0.7
+    assert chances[met == 0, -1].mean() < 0.3
 
 
 def test_guided_eases_off_once_the_goal_is_met(fitted):

@@ -41,7 +41,7 @@ def check(config: Values, flags: Values) -> Judging:
     check_format(key, FORMAT_VERSION, key_path)
     if "pairs" not in key:
         raise ValuetreeError(f"{key_path} is not a key that ab-sheet wrote")
-    verdicts = []
+    verdicts: list[Verdict] = []
     for sheet in flags["sheets"]:
         verdicts += _read_sheet(sheet, key["pairs"], key_path)
     if not any(verdict.outcome for verdict in verdicts):

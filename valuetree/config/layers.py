@@ -78,7 +78,7 @@ def _load_plug_ins(config: Mapping[str, Any]) -> None:
 def methods_named(values: Mapping[str, Any]) -> list[str]:
     """The methods under `method`, and in the rows under `methods`."""
     rows = values.get("methods")
-    names = []
+    names: list[Any] = []
     for place in [values, *(rows if isinstance(rows, list) else ())]:
         named = place.get("method") if isinstance(place, Mapping) else None
         names += named if isinstance(named, list) else [named]

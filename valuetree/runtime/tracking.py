@@ -71,10 +71,10 @@ class Tracker:
             return
         import wandb
 
-        self._wandb = wandb
+        self._wandb: Any = wandb
         for attempt in dict.fromkeys([mode, "offline"]):
             try:
-                self._run = wandb.init(
+                self._run = self._wandb.init(
                     project=project,
                     name=f"{folder.resolve().name}-{job}",
                     job_type=job,

@@ -60,8 +60,8 @@ def push(
         stale = there.intersection(earlier.get("files", ())).difference(names)
         additions = [CommitOperationAdd(name, folder / name) for name in names]
         deletions = [CommitOperationDelete(name) for name in sorted(stale)]
-        operations = [*additions, *deletions]
-        api.create_commit(repository, operations, commit_message="Export from valuetree")
+        message = "Export from valuetree"
+        api.create_commit(repository, [*additions, *deletions], commit_message=message)
     except ValuetreeError:
         raise
     except Exception as error:

@@ -19,43 +19,13 @@ from valuetree.decode.queries import Options, Outlook
 from valuetree.decode.search import Search
 
 
-def spaces(completions):
-    return [
-        text.count(" ") + text.count(".") + text.count(",") + text.count(":")
-        for text in completions
-    ]
-
-
-REWARD = {tiny.vowels: 1, spaces: -0.5}
-
-
-@pytest.fixture(scope="module")
-def fitted(assets, tmp_path_factory):
-    settings = {
-        "steps": 1,
-        "critic_steps": 50,
-        "episodes_per_step": 64,
-        "batch_size": 64,
-        "samples_per_prompt": 4,
-    }
-    rates = {"head_learning_rate": 1e-2, "critic_learning_rate": 5e-3, "lr_schedule": "linear"}
-    folder = tmp_path_factory.mktemp("fitted")
-    return valuetree.train_ppo(
-        assets.llama,
-        tiny.PROMPTS,
-        REWARD,
-        folder,
-        max_new_tokens=3,
-        ban_eos=True,
-        **settings,
-        **rates,
-    )
-
-
-def test_guidance_follows_the_part_that_the_mix_asks_for(fitted):
+@pytest.mark.xdist_group("two_part_run")
+def test_guidance_follows_the_part_that_the_mix_asks_for(two_part_run):
     def counts(**settings):
-        texts = valuetree.Decoder(fitted).generate(tiny.PROMPTS, "guided", samples=30, **settings)
-        return sum(tiny.vowels(texts)), sum(spaces(texts))
+        texts = valuetree.Decoder(two_part_run).generate(
+            tiny.PROMPTS, "guided", samples=30, **settings
+        )
+        return sum(tiny.vowels(texts)), sum(tiny.spaces(texts))
 
     free, first, second = (
         counts(strength=0),
@@ -69,15 +39,16 @@ def test_guidance_follows_the_part_that_the_mix_asks_for(fitted):
         counts(mix="1,1,1")
 
 
+@pytest.mark.xdist_group("two_part_run")
 def test_guided_costs_one_critic_position_a_token_and_steers_another_model(
-    fitted, assets, cli, tmp_path
+    two_part_run, assets, cli, tmp_path
 ):
     decode = [
         "decode",
         "--model",
         assets.gpt2,
         "--critic",
-        fitted,
+        two_part_run,
         "--prompts",
         assets.prompts,
         "--method",
@@ -91,15 +62,15 @@ def test_guided_costs_one_critic_position_a_token_and_steers_another_model(
     }
     assert "different mix" in cli.fails(*decode)
     assert "ignores --mix" in cli.fails(
-        "decode", "--checkpoint", fitted, "--prompt", "a", "--method", "sample", "--mix", "1,0"
+        "decode", "--checkpoint", two_part_run, "--prompt=a", "--method=sample", "--mix=1,0"
     )
 
 
-def test_mix_changes_the_values_that_search_sees(fitted):
+@pytest.mark.xdist_group("two_part_run")
+def test_mix_changes_the_values_that_search_sees(two_part_run):
     def root_value(mix):
-        return valuetree.Decoder(fitted).decode(["we saw"], "mcts", trees=1, mix=mix)[0]["trees"][
-            0
-        ]["value"]
+        [row] = valuetree.Decoder(two_part_run).decode(["we saw"], "mcts", trees=1, mix=mix)
+        return row["trees"][0]["value"]
 
     first, second = root_value("1,0"), root_value("0,1")
     assert abs(first - second) > 1e-3
