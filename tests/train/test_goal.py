@@ -19,8 +19,8 @@ def has_a_vowel(completions):
 @pytest.fixture(scope="module")
 def fitted(assets, tmp_path_factory):
     settings = {"episodes_per_step": 64, "batch_size": 64, "max_new_tokens": 3, "ban_eos": True}
-    rates = {"head_learning_rate": 2e-2, "critic_learning_rate": 1e-2, "lr_schedule": "linear"}
-    goal = {"critic_target": "goal", "critic_strength": 5, "steps": 50}
+    rates = {"head_learning_rate": 1e-2, "critic_learning_rate": 3e-3, "lr_schedule": "linear"}
+    goal = {"critic_target": "goal", "critic_strength": 5, "steps": 45, "epochs": 3}
     folder = tmp_path_factory.mktemp("goal")
     return valuetree.fit_critic(
         assets.llama, tiny.PROMPTS, has_a_vowel, folder, **settings, **rates, **goal
