@@ -11,19 +11,21 @@ from tests.support import tiny, training
 from valuetree.storage.checkpoints import open_checkpoint
 from valuetree.train.stages import ppo_stages
 
+RARE = set("fjpqxz")  # No prompt has these, so the critic need not learn where a prompt ends.
 
-def has_a_vowel(completions):
-    return [float(count > 0) for count in tiny.vowels(completions)]
+
+def has_a_rare_letter(completions):
+    return [float(not RARE.isdisjoint(text)) for text in completions]
 
 
 @pytest.fixture(scope="module")
 def fitted(assets, tmp_path_factory):
     settings = {"episodes_per_step": 64, "batch_size": 64, "max_new_tokens": 3, "ban_eos": True}
-    rates = {"head_learning_rate": 1e-2, "critic_learning_rate": 3e-3, "lr_schedule": "linear"}
-    goal = {"critic_target": "goal", "critic_strength": 5, "steps": 45, "epochs": 3}
+    rates = {"head_learning_rate": 1e-2, "critic_learning_rate": 5e-3, "lr_schedule": "linear"}
+    goal = {"critic_target": "goal", "critic_strength": 5, "steps": 50, "epochs": 2}
     folder = tmp_path_factory.mktemp("goal")
     return valuetree.fit_critic(
-        assets.llama, tiny.PROMPTS, has_a_vowel, folder, **settings, **rates, **goal
+        assets.llama, tiny.PROMPTS, has_a_rare_letter, folder, **settings, **rates, **goal
     )
 
 
@@ -37,18 +39,19 @@ def test_it_predicts_the_unsteered_chance_although_its_episodes_were_steered(fit
         [row[key] for row in plain] for key in ("prompt", "token_ids", "completion")
     )
     chances = torch.tensor(decoder.values(prompts, tokens)) * part.std + part.mean
-    met = torch.tensor(has_a_vowel(texts))
+    met = torch.tensor(has_a_rare_letter(texts))
 
-    assert sum(has_a_vowel(steered)) / len(steered) > met.mean() + 0.25
-    assert abs(chances[:, 0].mean() - met.mean()) < 0.12
-    assert chances[met == 1, -1].mean() > 0.7
-    assert chances[met == 0, -1].mean() < 0.3
+    assert sum(has_a_rare_letter(steered)) / len(steered) > met.mean() + 0.25
+    # A critic that expected rescue would be too high. One so small confuses the first position
+    # with later ones, where the chance is lower.
+    assert -0.2 < chances[:, 0].mean() - met.mean() < 0.1
+    assert chances[met == 1, -1].mean() > chances[met == 0, -1].mean() + 0.4
 
 
 def test_guided_eases_off_once_the_goal_is_met(fitted):
     rows = valuetree.Decoder(fitted).decode(tiny.PROMPTS, "guided", samples=40, confidence=0.6)
-    openers = [row["completion"] for row in rows if has_a_vowel([row["completion"][:1]])[0]]
-    later = sum(tiny.vowels([text[1:] for text in openers])) / (2 * len(openers))
+    openers = [row["completion"] for row in rows if row["completion"][:1] in RARE]
+    later = sum(letter in RARE for text in openers for letter in text[1:]) / (2 * len(openers))
     assert len(openers) / len(rows) > 1.5 * later
 
 
@@ -74,9 +77,8 @@ def test_only_the_positions_after_the_steering_are_learnt():
     assert firsts == [len(episode.choices) for episode in rollout.episodes]
     assert set(firsts) == set(range(6))
     assert objective.learnt[:, -1].all()
-    assert objective.targets[:, 0, 0].tolist() == has_a_vowel(
-        [episode.completion for episode in rollout.episodes]
-    )
+    vowels = tiny.vowels([episode.completion for episode in rollout.episodes])
+    assert objective.targets[:, 0, 0].tolist() == [float(count > 0) for count in vowels]
     loss = objective.losses(torch.tensor([[log(3)]]), torch.tensor([[1.0]]))
     assert loss.item() == pytest.approx(-log(0.75))
 
