@@ -13,6 +13,8 @@ from valuetree.train.rollouts import Episode
 if TYPE_CHECKING:
     from valuetree.train.trainer import Trainer
 
+_SURE = 8.0  # The logit that a chance of 1 stands for. Near 0.5, the labels have the same slope.
+
 
 def _is_logit(trainer: Trainer) -> bool:
     return list(trainer.inputs.reward.parts[0].term.prefixes[:1]) == ["logit"]
@@ -49,10 +51,8 @@ def goal_scale(trainer: Trainer) -> GoalScale:
     sign = copysign(1, part.weight)
     threshold = trainer.settings.goal_threshold
     if threshold is not None:  # A label does not say by how much, so take one deviation.
-        return GoalScale(of="chance", slope=2, offset=(threshold - part.mean) / part.std - 1)
-    if _is_logit(trainer):
-        return GoalScale(of="logit", slope=2 / part.std, offset=-sign * part.mean / part.std)
+        return GoalScale(slope=2, offset=(threshold - part.mean) / part.std - 1)
+    if _is_logit(trainer):  # Search on the logit itself would pay for ever more praise.
+        return GoalScale(slope=2 * _SURE / part.std, offset=(-_SURE - sign * part.mean) / part.std)
     failure = 0 if sign > 0 else 1
-    return GoalScale(
-        of="chance", slope=1 / part.std, offset=sign * (failure - part.mean) / part.std
-    )
+    return GoalScale(slope=1 / part.std, offset=sign * (failure - part.mean) / part.std)

@@ -26,13 +26,12 @@ class PartScale(BaseModel):
 class GoalScale(BaseModel):
     """How a goal critic's first head gives a value on the reward's normalised scale."""
 
-    of: Literal["chance", "logit"]
     slope: float
     offset: float
 
     def value(self, logits: "Tensor") -> "Tensor":
         """From the logits of the chance of the goal."""
-        return self.offset + self.slope * (logits if self.of == "logit" else logits.sigmoid())
+        return self.offset + self.slope * logits.sigmoid()
 
 
 class CriticRecord(BaseModel):
