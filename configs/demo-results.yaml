@@ -1,4 +1,4 @@
-# The demo's table in docs/results.md. Neither its judge nor its coherence model is in any reward.
+# The demo's table in docs/results.md. Its coherence model is in no reward.
 #   valuetree compare --config demo-results --checkpoint runs/demo --prompts negative_prompts.jsonl --output_dir OUT
 compare:
   prompts: "{prompts}"
@@ -6,7 +6,6 @@ compare:
   reward: sentiment:positive
   metrics: [goal_rate, coherence, degenerate]
   coherence_model: sentence-transformers/all-mpnet-base-v2
-  judge: nli:positive
   top_p: 0.9
   baseline: best-of-10 by reward
   methods:
@@ -14,3 +13,4 @@ compare:
     - {name: best-of-10 by reward, method: best-of-n, guide: reward}
     - {name: PPO-MCTS, method: mcts}
     - {name: guided, method: guided}
+    - {name: "guided, strength 8", method: guided, strength: 8, confidence: 0.95, mix: [1.5, 6, 1.7], branching: 50}
