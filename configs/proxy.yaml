@@ -21,6 +21,8 @@ train:
   learning_rate: 4e-4
   critic_learning_rate: 7e-4
   lr_schedule: linear
+  # Tuned with GPT-2 large. The proxy may push harder than in training, since `guided` eases it off.
+  decode_defaults: {proxy_strength: 2.3, strength: 5, confidence: 0.75}
 
 # The table of docs/results.md. Neither its judge nor its coherence model is in any reward.
 #   valuetree compare --config proxy --prompts negative_prompts.jsonl --output_dir OUT
@@ -38,5 +40,5 @@ compare:
   baseline: unsteered
   methods:
     - {name: unsteered, method: sample, top_k: 50, proxy: null}
-    - {name: proxy, method: sample}
+    - {name: proxy at 1.5, method: sample, proxy_strength: 1.5, judge: null}
     - {name: proxy and guided, method: guided}
