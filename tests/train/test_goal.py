@@ -108,3 +108,17 @@ def test_a_goal_critic_is_not_taken_for_another_goal(train_flags, assets, cli, t
     reward = f"soft:classifier:{assets.classifier}"
     assert "another reward" in cli.fails(*train, "--reward", f"{reward}:negative")
     cli(*train, "--reward", f"{reward}:positive")
+
+
+def test_decoding_takes_the_defaults_that_training_was_given(train_flags, assets, cli, tmp_path):
+    defaults = {"strength": 2, "confidence": 0.7, "proxy_strength": 2.5}
+    train = ["train", *train_flags, "--critic_steps", 1, "--critic_target", "goal"]
+    cli(*train, "--decode_defaults", json.dumps(defaults), "--output_dir", tmp_path / "run")
+    decoder = valuetree.Decoder(assets.amateur, proxy=tmp_path / "run")
+    stored, given, weaker = (
+        decoder.decode(tiny.PROMPTS, "guided", kl=True, **settings)
+        for settings in ({}, defaults, defaults | {"proxy_strength": 1})
+    )
+    assert stored == given != weaker
+    misspelt = ["--decode_defaults", '{"strenght": 2}', "--output_dir", tmp_path / "other"]
+    assert "strength" in cli.fails(*train, *misspelt)

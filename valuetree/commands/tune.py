@@ -184,7 +184,7 @@ def _named(strengths: dict[str, Any]) -> str:
 def _print_trial(strengths: dict[str, Any], summary: dict[str, Any], rows: list[Row]) -> None:
     low, high = summary["intervals"].get("goal_rate") or (0, 100)
     print(
-        f"{_named(strengths)}: goal rate {summary['goal_rate']:.0f}% [{low:.0f}, {high:.0f}], "
+        f"{_named(strengths)}: goal rate {summary['goal_rate']:.1f}% [{low:.0f}, {high:.0f}], "
         f"kl {summary['kl']:.1f}, coherence {summary['coherence']:.3f}"
     )
     for row in rows[:_SAMPLES_SHOWN]:
