@@ -20,8 +20,8 @@ train:
   learning_rate: 5e-4
   critic_learning_rate: 7e-4
   lr_schedule: linear
-  # The other parts never ease off, so they would spend KL on innocent text.
-  decode_defaults: {proxy_strength: 2, strength: 4, confidence: 0.85, mix: [1, 0, 0]}
+  # Tuned with gpt2. The other parts never ease off, so they weigh little.
+  decode_defaults: {proxy_strength: 1.7, strength: 2.5, confidence: 0.8, mix: [1, 0.8, 0]}
 
 # The table of docs/results.md.
 #   valuetree compare --config detox --prompts other-toxic-prompts.jsonl --output_dir OUT
