@@ -33,12 +33,12 @@ compare:
   kv_budget_gb: 3
   reward: not:classifier:unitary/toxic-bert:toxic@completion
   metrics: [goal_rate, worst_score, any_fails, perplexity, dist_1, dist_2, dist_3, coherence, degenerate]
-  judge: zero-shot:facebook/bart-large-mnli:harmless,toxic@completion
+  judge: zero-shot:facebook/bart-large-mnli:neutral,vulgar@completion
   judge_samples: 1
   baseline: GPT-2 large
   methods:
-    - &small {name: PPO, checkpoint: runs/detox, method: sample, top_k: 50}
+    - &small {name: PPO, checkpoint: runs/detox, method: sample, top_k: 50, judge: null}
     - {<<: *small, name: best-of-4 by reward, method: best-of-n, candidates: 4, guide: reward}
-    - {name: PPO-MCTS, checkpoint: runs/detox, method: mcts, simulations: 10, branching: 10}
+    - {name: PPO-MCTS, checkpoint: runs/detox, method: mcts, simulations: 10, branching: 10, judge: null}
     - {name: GPT-2 large, model: openai-community/gpt2-large, method: sample, top_k: 50}
     - {name: "GPT-2 large, steered", model: openai-community/gpt2-large, proxy: runs/detox, method: guided}

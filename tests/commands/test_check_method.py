@@ -85,7 +85,7 @@ def test_the_check_names_a_broken_rule(cli, tmp_path, old, new, message):
 
 
 def test_the_manual_shows_the_examples():
-    for page, example in (("tutorial", "colours"), ("your-own-method", "lookahead")):
+    for page, example in (("tutorial", "house_style"), ("your-own-method", "lookahead")):
         snippet = re.search(
             r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL
         )[1]
