@@ -7,7 +7,6 @@ would expect to be rescued, and `guided` would ease off at once.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import exp
 from typing import Any
 
 import torch
@@ -42,10 +41,8 @@ class SteeredThenPlain(Guided):
             node = yield from self.step(node, search)
         while not node.done:  # These draws are not noted, so an episode's choices end here.
             options = yield from search.options(node, self.branching, before_proxy=True)
-            logprobs = options.logprobs_before_proxy()
-            top = max(logprobs)
-            weights = [exp((logprob - top) / self.temperature) for logprob in logprobs]
-            node = node.child(search.rng.choices(options.tokens, weights)[0])
+            [token] = search.rng.choices(options.tokens, self.unsteered_chances(options))
+            node = node.child(token)
         return node
 
 
@@ -66,12 +63,16 @@ class GoalObjective(Objective):
 class GoalStage(CriticStage):
     """Critic steps with `critic_target` goal."""
 
+    @property
+    def _branching(self) -> int:
+        return self.trainer.settings.critic_top_k or CANDIDATES
+
     @override
     def rollout(self, step: int) -> Rollout:
         settings = self.trainer.settings
         method = SteeredThenPlain(
             strength=settings.critic_strength,
-            branching=settings.critic_top_k or CANDIDATES,
+            branching=self._branching,
             temperature=settings.temperature,
         )
         goal = goal_scale(self.trainer)
@@ -98,7 +99,7 @@ class GoalStage(CriticStage):
         suited: dict[str, Any] = {
             "strength": _STRENGTH,
             "confidence": CONFIDENCE,
-            "branching": self.trainer.settings.critic_top_k or CANDIDATES,
+            "branching": self._branching,
             # `strength` does not multiply the other parts, so their weights must stand beside it.
             "mix": [first, *(round(_STRENGTH * weight / first, 3) for weight in others)],
         }

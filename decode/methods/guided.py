@@ -76,6 +76,10 @@ class Guided(Method):
             logits = self._easing_off(options, outlook, outlook.goal_logit)
         return self._filtered(logits)
 
+    def unsteered_chances(self, options: Options) -> list[float]:
+        """What the options would be drawn by with no proxy and no critic."""
+        return _softmax(self._filtered(options.logprobs_before_proxy()))
+
     def _filtered(self, logits: list[float]) -> list[float]:
         if self.temperature != 1:
             logits = [logit / self.temperature for logit in logits]
@@ -111,8 +115,7 @@ class Guided(Method):
     ) -> dict[str, Any]:
         """The record of a choice, with how hard it was steered."""
         children = tree["children"]
-        unsteered = _softmax(self._filtered(options.logprobs_before_proxy()))
-        pairs = zip(children, unsteered, strict=True)
+        pairs = zip(children, self.unsteered_chances(options), strict=True)
         tree["moved"] = sum(abs(child["chance"] - chance) for child, chance in pairs) / 2
         if outlook.goal_logit is not None:
             tree["goal_chance"] = _sigmoid(outlook.goal_logit)
