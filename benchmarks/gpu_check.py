@@ -23,7 +23,14 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from accelerate import dispatch_model
-from tokenizers import Tokenizer, decoders, models
+from random_models import (
+    FAMILIES,
+    LETTERS,
+    LLAMA,
+    random_model,
+    random_prompts,
+    save_with_tokenizer,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import valuetree
@@ -33,14 +40,6 @@ from valuetree.runtime.devices import default_kv_budget, device_of, hardware
 from valuetree.runtime.settings import Runtime
 
 ROOT = Path(__file__).parents[1]
-LETTERS = "abcdefghijklmnopqrstuvwxyz"
-LLAMA = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4, "vocab_size": 64}
-LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2}
-FAMILIES: dict[str, dict[str, Any]] = {
-    "llama": LLAMA,
-    "mistral": LLAMA | {"sliding_window": 16},
-    "lfm2": LLAMA | {"layer_types": ["conv", "full_attention"] * 2},
-}
 TRAINING = {"episodes_per_step": 8, "calibration_episodes": 8, "max_new_tokens": 4}
 # Each process of a launch scores with this, so a launch that fell back to one process fails.
 TWO_PROCESS_REWARD = """
@@ -72,29 +71,6 @@ class Skipped(Exception):
     """This machine lacks what a check needs."""
 
 
-def _random_model(kind: str, **shape: Any) -> Any:
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, bos_token_id=0, eos_token_id=0, **shape)
-    return transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
-
-
-def _save(model: Any, folder: Path) -> str:
-    """With a tokenizer that has a token for each letter, and numbers the other ids."""
-    others = [f"{LETTERS[n % 26]}{n}" for n in range(27, model.config.vocab_size)]
-    vocabulary = {token: number for number, token in enumerate(["<eos>", *LETTERS, *others])}
-    inner = Tokenizer(models.BPE(vocabulary, []))
-    inner.decoder = decoders.Fuse()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<eos>")
-    tokenizer.save_pretrained(folder)
-    model.save_pretrained(folder)
-    return str(folder)
-
-
-def _prompts(count: int, shortest: int, longest: int, seed: int = 0) -> list[str]:
-    rng = Random(seed)
-    return ["".join(rng.choices(LETTERS, k=rng.randint(shortest, longest))) for _ in range(count)]
-
-
 def _vowels(completions: list[str]) -> list[int]:
     return [sum(letter in "aeiou" for letter in text) for text in completions]
 
@@ -122,7 +98,7 @@ def _errors(pairs: list[tuple[str, str]], place: Callable[[Any], Any]) -> Figure
     texts = [torch.tensor([[*node.prefix.task.ids, *node.tokens]]) for node in nodes]
     figures: Figures = {"passed": True}
     for family, backend in pairs:
-        build = partial(_random_model, family, initializer_range=0.1, **FAMILIES[family])
+        build = partial(random_model, family, initializer_range=0.1, **FAMILIES[family])
         model = build()
         expected = torch.stack([model(text).logits[0, -1] for text in texts])
         for dtype, tolerance in (("float32", 1e-3), ("bfloat16", 0.1)):
@@ -151,8 +127,8 @@ class Checks:
         self._device = device
         self._size = size
         self._folder = folder
-        self._llama = _save(_random_model("llama", **LLAMA), folder / "llama")
-        self._prompts = _prompts(size.prompts, 4, 20)
+        self._llama = save_with_tokenizer(random_model("llama", **LLAMA), folder / "llama")
+        self._prompts = random_prompts(size.prompts, 4, 20)
 
     def back_ends(self) -> Figures:
         """Both back ends give the model's own logits, with and without a sliding window."""
@@ -208,16 +184,16 @@ class Checks:
         counts = {}
         for count in (2, 32):
             with _Operations() as operations:
-                decoder.decode(_prompts(count, 80, 80), max_new_tokens=4, ban_eos=True)
+                decoder.decode(random_prompts(count, 80, 80), max_new_tokens=4, ban_eos=True)
             counts[f"{count} prompts"] = operations.count / 4
         return counts | {"passed": counts["32 prompts"] <= 1.2 * counts["2 prompts"]}
 
     def speed(self) -> Figures:
         """Seconds in bf16, on prompts of unequal lengths."""
         size = self._size
-        model = _random_model("gpt2", **size.gpt2).bfloat16()
+        model = random_model("gpt2", **size.gpt2).bfloat16()
         run = self._train(
-            _save(model, self._folder / "gpt2"),
+            save_with_tokenizer(model, self._folder / "gpt2"),
             "timed",
             steps=3,
             learning_rate=3e-4,
@@ -248,7 +224,8 @@ class Checks:
     def _learnt(self, run: Path, method: str) -> Figures:
         """Whether a run started at its reference, moved away, and decodes."""
         kl = _logged(run, "kl")
-        rows = valuetree.Decoder(run, device=str(self._device)).decode(_prompts(2, 3, 9), method)
+        decoder = valuetree.Decoder(run, device=str(self._device))
+        rows = decoder.decode(random_prompts(2, 3, 9), method)
         return {"kl": kl, "passed": abs(kl[0]) < 1e-3 and kl[1] != 0 and len(rows) == 2}
 
     def _two_processes(self, config: str, lora: bool) -> Figures:
@@ -295,7 +272,7 @@ class Checks:
         """
         times = []
         for repeat in range(self._size.repeats):
-            texts = _prompts(self._size.prompts, 4, 30 + 25 * repeat, seed=repeat)
+            texts = random_prompts(self._size.prompts, 4, 30 + 25 * repeat, seed=repeat)
             started = time.perf_counter()
             work(texts)
             times.append(time.perf_counter() - started)

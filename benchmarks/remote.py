@@ -20,8 +20,6 @@ from valuetree.data.prompts import read_prompts
 from valuetree.runtime.settings import PromptSelection
 from valuetree.storage.checkpoints import open_checkpoint
 
-TARGET = 1.6
-
 
 def unsteered(server: str, prompts: list[list[int]], length: int) -> None:
     """The server at its best: all prompts in one request, and nothing of ours in between."""
@@ -65,7 +63,7 @@ def main() -> None:
     for name, times in seconds.items():
         print(f"{name:<10} {median(times):6.2f} s ({min(times):.2f} to {max(times):.2f})")
     ratio = median(seconds["steered"]) / median(seconds["unsteered"])
-    print(f"steered over unsteered: {ratio:.2f} (the target is {TARGET} or less)")
+    print(f"steered over unsteered: {ratio:.2f}")
 
 
 if __name__ == "__main__":

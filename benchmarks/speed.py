@@ -32,7 +32,6 @@ class Figure(NamedTuple):
 
     label: str
     value: float
-    target: str = ""
 
 
 def batch(bench: Bench) -> list[Figure]:
@@ -45,15 +44,15 @@ def batch(bench: Bench) -> list[Figure]:
         mcts_64=lambda: bench.decode(Mcts(), prompts),
     )
     figures = [
-        Figure("mcts / model.generate, 64 prompts", search / generate, "<= 3.5"),
+        Figure("mcts / model.generate, 64 prompts", search / generate),
         Figure("  its arithmetic alone / model.generate", bench.useful_flops() / rate / generate),
         Figure("  mcts / our own sample", search / sample),
     ]
     emitted = len(prompts) * TOKENS
-    for name, most in (("critic", 14), ("policy", 6)):
+    for name in ("critic", "policy"):
         counters = bench.caches[name].counters
         useful = counters.generated - counters.speculative
-        figures.append(Figure(f"  {name} positions per token", useful / emitted, f"<= {most}"))
+        figures.append(Figure(f"  {name} positions per token", useful / emitted))
         figures.append(Figure("    speculative ones besides", counters.speculative / emitted))
     return figures
 
@@ -66,7 +65,7 @@ def guided(bench: Bench) -> list[Figure]:
         sample_top_p=lambda: bench.decode(Sample(top_p=0.9), bench.prompts),
         guided=lambda: bench.decode(Guided(), bench.prompts),
     )
-    return [Figure("guided / our own sample at top-p 0.9", steered / sample, "<= 1.6")]
+    return [Figure("guided / our own sample at top-p 0.9", steered / sample)]
 
 
 def stock(bench: Bench) -> list[Figure]:
@@ -77,7 +76,7 @@ def stock(bench: Bench) -> list[Figure]:
         mcts_tree=lambda: bench.decode(Mcts(), bench.prompts[:64]),
         mcts_stock=lambda: other.decode(Mcts(), bench.prompts[:64]),
     )
-    return [Figure("mcts on the stock back end / on the tree's", on_stock / on_tree, "<= 3")]
+    return [Figure("mcts on the stock back end / on the tree's", on_stock / on_tree)]
 
 
 def wide(bench: Bench) -> list[Figure]:
@@ -87,7 +86,7 @@ def wide(bench: Bench) -> list[Figure]:
     seconds, rate = bench.search_and_rate("mcts_wide", search)
     share = bench.useful_flops() / seconds / rate
     return [
-        Figure("S = k = 50, 25 samples: useful FLOP/s / large-matrix rate", share, ">= 0.6"),
+        Figure("S = k = 50, 25 samples: useful FLOP/s / large-matrix rate", share),
         Figure("  that rate, GFLOP/s", rate / 1e9),
     ]
 
@@ -104,7 +103,7 @@ def single(bench: Bench) -> list[Figure]:
             bench.decode(Mcts(), [ids])
 
     plain, searched = bench.race(generate_1=generate, mcts_1=search)
-    return [Figure("mcts / model.generate, one prompt", searched / plain, "<= 10")]
+    return [Figure("mcts / model.generate, one prompt", searched / plain)]
 
 
 def long(bench: Bench) -> list[Figure]:
@@ -142,7 +141,7 @@ def long(bench: Bench) -> list[Figure]:
         }
         shorter, longer = bench.race(bench.options.repeats, **works)
         title = f"mcts after 512 prompt tokens / after 16, {label}"
-        figures.append(Figure(title, longer / shorter, "< 1.6"))
+        figures.append(Figure(title, longer / shorter))
     return figures
 
 
@@ -154,7 +153,7 @@ def sampling(bench: Bench) -> list[Figure]:
         generate_256=lambda: bench.generate(prompts, 256),
         sample_256=lambda: bench.decode(Sample(top_k=50), prompts, tokens=256),
     )
-    return [Figure("sample / model.generate, 256 tokens, 16 prompts", sample / generate, "<= 1")]
+    return [Figure("sample / model.generate, 256 tokens, 16 prompts", sample / generate)]
 
 
 def bookkeeping(bench: Bench) -> list[Figure]:
@@ -180,7 +179,7 @@ def bookkeeping(bench: Bench) -> list[Figure]:
 
     [seconds] = bench.race(bookkeeping=search)
     microseconds = 1e6 * seconds / (len(jobs) * TOKENS * Mcts().simulations)
-    return [Figure("bookkeeping, microseconds a simulation, 256 searches", microseconds, "< 40")]
+    return [Figure("bookkeeping, microseconds a simulation, 256 searches", microseconds)]
 
 
 def ppo(bench: Bench) -> list[Figure]:
@@ -202,8 +201,8 @@ def ppo(bench: Bench) -> list[Figure]:
         print(f"{options.trl_python} is missing; `make bench` installs it", file=sys.stderr)
         return figures
     theirs = step(options.trl_python, "trl")
-    figures.append(Figure("  time / TRL 1.12's", ours["seconds"] / theirs["seconds"], "<= 0.5"))
-    figures.append(Figure("  memory / TRL 1.12's", ours["gb"] / theirs["gb"], "<= 0.6"))
+    figures.append(Figure("  time / TRL 1.12's", ours["seconds"] / theirs["seconds"]))
+    figures.append(Figure("  memory / TRL 1.12's", ours["gb"] / theirs["gb"]))
     return figures
 
 
@@ -234,9 +233,9 @@ def main() -> None:
     bench.decode(Mcts(), bench.prompts[:4], tokens=2)
     rows = []
     for part in options.only:
-        for label, value, target in PARTS[part](bench):
-            print(f"{label:<66}{value:8.2f}  {target and 'target ' + target}", flush=True)
-            rows.append({"part": part, "label": label.strip(), "value": value, "target": target})
+        for label, value in PARTS[part](bench):
+            print(f"{label:<66}{value:8.2f}", flush=True)
+            rows.append({"part": part, "label": label.strip(), "value": value})
     results = {
         "options": vars(options),
         "platform": platform.platform(),

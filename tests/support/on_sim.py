@@ -61,6 +61,7 @@ def main(folder):
     (folder / "found.json").write_text(json.dumps(found))
     sys.argv = ["gpu_check", "--device", "sim", "--size", "small"]
     sys.argv += ["--output", str(folder / "check.json")]
+    sys.path.insert(0, str(ROOT / "benchmarks"))  # As it is for a script.
     runpy.run_path(str(ROOT / "benchmarks/gpu_check.py"), run_name="__main__")
 
 
