@@ -45,6 +45,7 @@ class CriticStage(Stage[Rollout]):
     """Steps that fit the critic to the score, with the policy frozen."""
 
     relative_time = 0.65  # It neither reads the reference nor updates the policy.
+    top_k_by_default = 0
 
     def __init__(
         self,
@@ -55,9 +56,8 @@ class CriticStage(Stage[Rollout]):
         top_p: float = 1.0,
     ) -> None:
         settings = trainer.settings
-        sampling = Sampling(
-            settings.temperature, settings.critic_top_k, top_p, settings.critic_strength
-        )
+        top_k = settings.critic_top_k or self.top_k_by_default
+        sampling = Sampling(settings.temperature, top_k, top_p, settings.critic_strength)
         super().__init__(trainer, policy, steps, sampling)
         self.kl_coef = kl_coef
 

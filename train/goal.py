@@ -63,17 +63,14 @@ class GoalObjective(Objective):
 class GoalStage(CriticStage):
     """Critic steps with `critic_target` goal."""
 
-    @property
-    def _branching(self) -> int:
-        return self.trainer.settings.critic_top_k or CANDIDATES
+    top_k_by_default = CANDIDATES
 
     @override
     def rollout(self, step: int) -> Rollout:
-        settings = self.trainer.settings
         method = SteeredThenPlain(
-            strength=settings.critic_strength,
-            branching=self._branching,
-            temperature=settings.temperature,
+            strength=self.sampling.strength,
+            branching=self.sampling.top_k,
+            temperature=self.sampling.temperature,
         )
         goal = goal_scale(self.trainer)
         return Rollout(self.trainer.sample(step, self.runner(), method, goal=goal))
@@ -99,7 +96,7 @@ class GoalStage(CriticStage):
         suited: dict[str, Any] = {
             "strength": _STRENGTH,
             "confidence": CONFIDENCE,
-            "branching": self._branching,
+            "branching": self.sampling.top_k,
             # `strength` does not multiply the other parts, so their weights must stand beside it.
             "mix": [first, *(round(_STRENGTH * weight / first, 3) for weight in others)],
         }

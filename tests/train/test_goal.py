@@ -110,6 +110,23 @@ def test_a_goal_critic_is_not_taken_for_another_goal(train_flags, assets, cli, t
     cli(*train, "--reward", f"{reward}:positive")
 
 
+def test_a_further_fit_keeps_the_goal_critic_unless_asked(train_flags, cli, tmp_path):
+    run = tmp_path / "run"
+    cli("train", *train_flags, "--critic_steps", 1, "--critic_target", "goal", "--output_dir", run)
+    fit = ["fit-critic", "--checkpoint", run, "--prompts", "demo:test/negative", "--limit", 4]
+    fit += ["--steps", 1, "--episodes_per_step", 4, "--calibration_episodes", 4, "--overwrite"]
+    cli(*fit)
+    record = open_checkpoint(run / "refit").critic_record
+    assert (record.target, record.sampling["top_k"], record.defaults["branching"]) == (
+        "goal",
+        50,
+        50,
+    )
+    for change in (["--critic_target", "reward"], ["--top_p", 0.9]):
+        cli(*fit, *change)
+        assert open_checkpoint(run / "refit").critic_record.target == "reward"
+
+
 def test_decoding_takes_the_defaults_that_training_was_given(train_flags, assets, cli, tmp_path):
     defaults = {"strength": 2, "confidence": 0.7, "proxy_strength": 2.5}
     train = ["train", *train_flags, "--critic_steps", 1, "--critic_target", "goal"]

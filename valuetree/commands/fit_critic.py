@@ -36,6 +36,8 @@ def critic_settings(values: Mapping[str, Any]) -> CriticSettings:
     defaults.update(ban_eos=manifest.ban_eos, max_new_tokens=manifest.max_new_tokens)
     if values.get("reward") in (None, manifest.reward):
         defaults["goal_threshold"] = manifest.goal_threshold
+        if "top_p" not in values:  # A goal critic takes none.
+            defaults["critic_target"] = checkpoint.critic_record.target
     if not values.get("reward"):
         stored_terms(manifest.reward, manifest.reward_terms)  # It refuses Python code.
         defaults["reward"] = manifest.reward
