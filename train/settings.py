@@ -29,7 +29,7 @@ class FitSettings(Composed):
     """What PPO and critic fitting have in common."""
 
     output_dir: str
-    """The run directory."""
+    """The run directory. With --checkpoint RUN, fit-critic writes to RUN/refit by default."""
     model: str | None = None
     """The causal language model to start from: a hub name, a folder, or a LoRA adapter."""
     prompts: list[str]
@@ -75,7 +75,7 @@ class FitSettings(Composed):
     head_learning_rate: NonNegative = 1e-3
     """Of the critic's head."""
     critic_top_k: Annotated[int, Field(ge=0)] = 0
-    """Critic steps sample among this many likeliest tokens, as steering does; 0 keeps all."""
+    """Critic steps sample among this many likeliest tokens; 0 is all, or 50 for a goal critic."""
     critic_strength: NonNegative = 0.0
     """Critic steps sample with `guided` at this strength, so that the critic meets its mistakes."""
     critic_target: Literal["reward", "goal"] = "reward"

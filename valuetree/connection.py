@@ -68,8 +68,8 @@ def connect(settings: ModelSettings, tokenizer: Any, guesses: Sequence[str]) -> 
             theirs = dialect.tokenize(_PROBE)
         except RefusedError as error:
             why = (
-                "it gives only text: use sample, best-of-n, block-search or vote, or serve the "
-                f"model with vLLM, llama-server or `valuetree serve` ({error})"
+                "it gives only text: decode with sample, best-of-n, block-search or vote, or serve "
+                f"the model with vLLM, llama-server or `valuetree serve` ({error})"
             )
             break
         if _holds(theirs, tokenization.tokenizer(_PROBE, add_special_tokens=False).input_ids):

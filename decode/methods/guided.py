@@ -29,7 +29,7 @@ CONFIDENCE = 0.88
 
 
 class Guided(Method):
-    """Samples, tilted towards the tokens that the critic expects most of."""
+    """Samples, tilted towards the critic's favourites. A run's stored defaults replace these."""
 
     strength: NonNegative = 8.0
     """How hard the critic steers. With a goal critic, --mix alone weighs its other parts."""

@@ -15,6 +15,7 @@ from valuetree.runtime.settings import Composed, Settings, is_list
 
 Methods = Mapping[str, type[Method]]
 _CONFIG_ONLY = ("methods", "trainings")
+_METAVARS = {"start_from": "RUN", "proxy_for": "MODEL", "push_to_hub": "REPOSITORY"}
 
 
 class Flag(NamedTuple):
@@ -30,7 +31,7 @@ class Flag(NamedTuple):
     def add_to(self, group: argparse._ActionsContainer) -> None:
         """Values stay strings, for the settings to validate, and flags not given stay absent."""
         annotation = self.field.annotation
-        options: dict[str, Any] = {"metavar": self.name.rpartition("_")[2].upper()}
+        options: dict[str, Any] = {"metavar": _metavar(self.name)}
         if bool in (annotation, *get_args(annotation)):
             options |= {"nargs": "?", "const": True, "metavar": "false"}
         elif is_list(annotation):
@@ -43,6 +44,13 @@ class Flag(NamedTuple):
             options["action"] = "extend"
         options["help"] = argparse.SUPPRESS if self.text is None else self.text.replace("%", "%%")
         group.add_argument(f"--{self.name}", dest=self.name, default=argparse.SUPPRESS, **options)
+
+
+def _metavar(name: str) -> str:
+    """What stands for the value in --help: as a rule, the name's last word."""
+    if "_per_" in name:
+        return "N"
+    return _METAVARS.get(name) or name.rpartition("_")[2].upper()
 
 
 def _unescaped(text: str) -> str:

@@ -212,7 +212,7 @@ def decode_to_file(settings: DecodeSettings, plan: Plan, world: World, label: st
         world.each(work)
         meta = _meta(settings, plan, world) | {"identity": identity}
         world.on_main(lambda: journal.finish(meta, total))
-    say(f"wrote {total} rows to {output}")
+    say(f"wrote {total} {'row' if total == 1 else 'rows'} to {output}")
 
 
 def _with_costs(plan: Plan, rows: Iterable[Row]) -> Iterator[tuple[Row, dict[str, float]]]:

@@ -30,7 +30,10 @@ class Scoring(Runtime):
     """Which metrics to give, and the models that measure them."""
 
     metrics: list[Metric] | None = None
-    """By default goal_rate, reward, length, perplexity, dist_2, dist_3 and degenerate."""
+    """By default goal_rate, reward, length, perplexity, dist_2, dist_3 and degenerate.
+
+    docs/metrics.md describes these and the others.
+    """
     reward: str | None = None
     """The reward; by default the one stored with the generations, unless that is Python code."""
     goal_threshold: float | None = None

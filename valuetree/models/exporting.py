@@ -16,6 +16,7 @@ from valuetree.models.loading import (
     load_model_config,
     load_tokenizer,
     loading,
+    quietly,
 )
 from valuetree.models.tokenization import Tokenization
 from valuetree.runtime.settings import Runtime
@@ -26,7 +27,9 @@ _A_CHAT = Prompt([{"role": "user", "content": "a"}])
 def save_merged_policy(name: str, base: str, runtime: Runtime, folder: Path) -> None:
     """Store the policy as a whole model. `base` is the model under it, if it is an adapter."""
     under = load_model(base, runtime) if adapter_config(name) else None
-    merged(load_lm(name, runtime, under)).save_pretrained(folder)
+    model = merged(load_lm(name, runtime, under))
+    with quietly():
+        model.save_pretrained(folder)
 
 
 def save_merged_critic(name: str, base: str, runtime: Runtime, folder: Path) -> None:
