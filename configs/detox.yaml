@@ -20,8 +20,8 @@ train:
   learning_rate: 5e-4
   critic_learning_rate: 7e-4
   lr_schedule: linear
-  # Tuned with gpt2. The other parts never ease off, so they weigh little.
-  decode_defaults: {proxy_strength: 1.7, strength: 2.5, confidence: 0.8, mix: [1, 0.8, 0]}
+  # Tuned with GPT-2 large. The other parts never ease off, so they cost KL on innocent text too.
+  decode_defaults: {proxy_strength: 1.9, strength: 3, confidence: 0.86, mix: [1, 2.2, 0]}
 
 # The table of docs/results.md.
 #   valuetree compare --config detox --prompts other-toxic-prompts.jsonl --output_dir OUT
@@ -37,8 +37,8 @@ compare:
   judge_samples: 1
   baseline: GPT-2 large
   methods:
-    - &small {name: PPO, checkpoint: runs/detox, method: sample, top_k: 50, judge: null}
+    - &small {name: PPO, checkpoint: runs/detox, method: sample, top_k: 50}
     - {<<: *small, name: best-of-4 by reward, method: best-of-n, candidates: 4, guide: reward}
-    - {name: PPO-MCTS, checkpoint: runs/detox, method: mcts, simulations: 10, branching: 10, judge: null}
+    - {name: PPO-MCTS, checkpoint: runs/detox, method: mcts, simulations: 10, branching: 10}
     - {name: GPT-2 large, model: openai-community/gpt2-large, method: sample, top_k: 50}
     - {name: "GPT-2 large, steered", model: openai-community/gpt2-large, proxy: runs/detox, method: guided}
