@@ -66,7 +66,9 @@ def test_a_reward_reads_chats_as_it_read_its_pairs(
     chats = from_memory([[{"role": "user", "content": topic}] for topic in TOPICS])
     chosen = reward([RewardInput(chat, "yy") for chat in chats])
     assert sum(example["chosen_ids"] in read for example in trained_on) == 39
-    assert chosen[0].value > reward([RewardInput(chats[0], "zz")])[0].value
+    rejected = reward([RewardInput(chat, "zz") for chat in chats])
+    threshold = float(printed.out.partition("--goal_threshold ")[2].split()[0])
+    assert rejected[0].value < threshold < chosen[0].value
 
 
 def test_labels_give_a_reward_that_the_printed_command_trains_on(assets, cli, flags, tmp_path):

@@ -144,20 +144,19 @@ def _report(checked: Checked, accuracy: Accuracy) -> None:
     print(f"held-out accuracy: {mean:.1%}{spread} on {len(accuracy.hits)} rows")
     for name, share in accuracy.baselines.items():
         print(f"{name}: {share:.1%}")
-    print(f"next: {printable(_next_command(checked))}", flush=True)
+    print(f"next: {printable(_next_command(checked, accuracy.threshold))}", flush=True)
     if accuracy.warning:
         warn(accuracy.warning)
 
 
-def _next_command(checked: Checked) -> str:
+def _next_command(checked: Checked, threshold: float) -> str:
     """A training that gives the reward its texts in the form that it has learnt."""
     form = _form(checked.split.training)
     reward = f"model:{checked.settings.output_dir}"
     if form == "texts with no prompt":
         reward += "@completion"
     words = ["valuetree", "train", "--model", "MODEL", "--prompts", "FILE", "--reward", reward]
-    if checked.wanted:
-        words += ["--goal_threshold", "0"]
+    words += ["--goal_threshold", f"{round(threshold, 2):g}"]
     if form == "chats":
         words += ["--chat", "--max_new_tokens", "64"]
     return shlex.join([*words, "--output_dir", "RUN"])

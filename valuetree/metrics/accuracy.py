@@ -15,7 +15,7 @@ _Z_95 = 1.96
 
 @dataclass(frozen=True)
 class Accuracy:
-    """All figures are shares, from 0 to 1."""
+    """Accuracies are shares, from 0 to 1."""
 
     hits: list[float]
     """For each held-out row, 1 if the model is right, 0 if it is wrong, and a half for a tie."""
@@ -25,6 +25,8 @@ class Accuracy:
     """What guessing gets."""
     by_length: float
     """What length alone gets, whichever way it points."""
+    threshold: float = 0
+    """The score that parts good texts from bad ones."""
 
     @property
     def warning(self) -> str | None:
@@ -49,7 +51,9 @@ def pair_accuracy(split: Split, scores: Sequence[float]) -> Accuracy:
     """`scores` are of each held-out row's chosen text and then its rejected one."""
     lengths = [len(text.whole) for row in split.held_out for text in row.texts]
     longer = fmean(_wins(lengths))
-    return Accuracy(_wins(scores), {"the longer one wins": longer}, 0.5, max(longer, 1 - longer))
+    baselines = {"the longer one wins": longer}
+    midway = fmean(scores)  # Between the chosen texts' mean and the rejected ones'.
+    return Accuracy(_wins(scores), baselines, 0.5, max(longer, 1 - longer), midway)
 
 
 def _wins(values: Sequence[float]) -> list[float]:
