@@ -116,7 +116,7 @@ class LateOptions(Method):
 @pytest.mark.parametrize("method", ["greedy", "guided", "mcts", "steer", LateOptions])
 def test_a_method_that_needs_more_is_refused_before_any_work(server, run, method):
     decoder = Decoder(server=server.url, critic=run, reward=tiny.vowels)
-    with pytest.raises(ValuetreeError, match=r"only text: decode with .* vLLM, llama-server"):
+    with pytest.raises(ValuetreeError, match=r"gives only text: decode with .* vLLM, llama-server"):
         decoder.generate(["a"], method)
     assert not server.served
 
