@@ -39,6 +39,8 @@ class Task:
     """The text that some tokens add to those before them."""
     silent: Mapping[int, str] = field(default_factory=dict, repr=False)
     """The tokens that add no text, and the names by which a stop text may mean them."""
+    cache_salt: str | None = ""
+    """Prompts share a remembered start only if their salts are equal, and never under None."""
     forking: set[SlotOwner] = field(default_factory=set, init=False, repr=False)
     """The back ends that keep `Forks` in this task's tree. Until one does, nodes make no room."""
 
