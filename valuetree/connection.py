@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from transformers import GenerationConfig, PreTrainedConfig
 
 from valuetree.config.settings import ModelSettings
-from valuetree.decode.policies.dialects import Dialect, LlamaDialect, VllmDialect
-from valuetree.decode.policies.endpoint import Endpoint, RefusedError
-from valuetree.decode.policies.remote import RemotePolicy, TokenPolicy
-from valuetree.decode.policies.text_only import TextPolicy
+from valuetree.decode.policies.remote.dialects import Dialect, LlamaDialect, VllmDialect
+from valuetree.decode.policies.remote.endpoint import Endpoint, RefusedError
+from valuetree.decode.policies.remote.policy import RemotePolicy, TokenPolicy
+from valuetree.decode.policies.remote.text_only import TextPolicy
 from valuetree.errors import ValuetreeError
 from valuetree.models.loading import load_generation_config, load_tokenizer
 from valuetree.models.tokenization import Tokenization

@@ -15,8 +15,8 @@ from valuetree.decode.logits_processor import Guidance
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.sample import Sample
-from valuetree.decode.policies.pieces import text_task
-from valuetree.decode.policies.remote import RemotePolicy
+from valuetree.decode.policies.remote.pieces import text_task
+from valuetree.decode.policies.remote.policy import RemotePolicy
 from valuetree.decode.prefix import Task
 from valuetree.decode.rules import demands
 from valuetree.decode.scoring import RewardScorer

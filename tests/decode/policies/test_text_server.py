@@ -10,7 +10,7 @@ from tests.support import tiny
 from tests.support.text_server import text_server
 from valuetree import Decoder
 from valuetree.decode.methods.base import Method
-from valuetree.decode.policies import pieces
+from valuetree.decode.policies.remote import pieces
 from valuetree.errors import ValuetreeError
 
 KEY = "sk-never-to-be-seen"

@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from valuetree.decode.policies import pieces
 from valuetree.decode.policies.base import PolicyAbility
-from valuetree.decode.policies.endpoint import Endpoint
-from valuetree.decode.policies.remote import RemotePolicy, is_set
+from valuetree.decode.policies.remote import pieces
+from valuetree.decode.policies.remote.endpoint import Endpoint
+from valuetree.decode.policies.remote.policy import RemotePolicy, is_set
 from valuetree.decode.prefix import Prefix, Task
 from valuetree.decode.queries import (
     Block,

@@ -1,4 +1,4 @@
-"""Policies that run on a server."""
+"""What every remote policy does, and the one for a server that gives tokens."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -11,9 +11,9 @@ import torch
 
 from valuetree.decode.caches import Cache
 from valuetree.decode.policies.base import Distribution, PolicyAbility
-from valuetree.decode.policies.dialects import Dialect, Likeliest
-from valuetree.decode.policies.endpoint import Endpoint, RefusedError
 from valuetree.decode.policies.from_logits import refuse_nan
+from valuetree.decode.policies.remote.dialects import Dialect, Likeliest
+from valuetree.decode.policies.remote.endpoint import Endpoint, RefusedError
 from valuetree.decode.prefix import Prefix, Task
 from valuetree.decode.queries import (
     KL_CANDIDATES,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from valuetree.decode.policies.endpoint import Endpoint
+from valuetree.decode.policies.remote.endpoint import Endpoint
 from valuetree.decode.queries import BlockQuery
 
 Likeliest = dict[int, float]
