@@ -12,5 +12,5 @@ compare:
     - {name: PPO, method: sample}
     - {name: best-of-10 by reward, method: best-of-n, guide: reward}
     - {name: PPO-MCTS, method: mcts}
-    - {name: guided, method: guided}
-    - {name: "guided, strength 8", method: guided, strength: 8, confidence: 0.95, mix: [1.5, 6, 1.7], branching: 50}
+    - {name: guided, method: guided, top_p: 1}
+    - {name: "guided, strength 8", method: guided, top_p: 1, strength: 8, confidence: 0.95, mix: [1.5, 6, 1.7], branching: 50}

@@ -4,7 +4,6 @@ import pytest
 
 import valuetree
 from tests.support import tiny
-from valuetree.config.layers import load_config, values_for
 from valuetree.config.sweeps import plan_comparison
 
 
@@ -50,18 +49,12 @@ def test_the_kl_terms_price_comes_from_the_critic_and_follows_the_mix(assets, tm
     )
 
 
-def test_a_shared_top_p_leaves_guided_as_it_was_and_a_rows_own_reaches_it():
-    config = values_for("compare", load_config("paper-large-cpu"))
-    rows = [
-        {"method": "sample"},
-        {"method": "guided"},
-        {"name": "own", "method": "guided", "top_p": 0.3},
-    ]
-    flags = {"checkpoint": "run", "prompts": "data", "output_dir": "out", "baseline": None}
-    entries = plan_comparison(config | {"methods": rows}, flags).entries
-    assert [entry.method.top_p for entry in entries] == [0.9, 1, 0.3]
-    [entry] = plan_comparison(config | {"methods": rows[1:2]}, flags | {"top_p": 0.5}).entries
-    assert entry.method.top_p == 0.5
+def test_a_shared_top_p_reaches_every_row_whose_method_has_it():
+    rows = [{"method": "sample"}, {"method": "guided"}, {"method": "mcts"}]
+    config = {"methods": rows, "top_p": 0.9, "checkpoint": "run", "prompts": "data"}
+    entries = plan_comparison(config, {"output_dir": "out", "temperature": 0.7}).entries
+    found = [(entry.method.top_p, entry.method.temperature) for entry in entries[:2]]
+    assert found == [(0.9, 0.7)] * 2
 
 
 def test_a_plug_ins_field_keeps_a_name_that_a_setting_has_since_taken(run, cli, tmp_path):

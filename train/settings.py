@@ -254,7 +254,8 @@ FREE_ON_RESUME = {
     *("output_dir", "resume", "overwrite", "wandb_project", "save_steps", "keep_checkpoints"),
     *("steps", "critic_steps", "eval_prompts", "eval_steps", "goal_threshold"),
     *("decode_defaults", "critic_target"),
-    *("batch_size", "gradient_checkpointing", "device", "backend", "trust_remote_code", "revision"),
+    *("batch_size", "gradient_checkpointing", "device", "backend", "cuda_graphs"),
+    *("trust_remote_code", "revision"),
     # The prompts themselves are compared in place of the rest.
     "prompts",
     *PromptSelection.model_fields,

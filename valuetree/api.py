@@ -8,7 +8,7 @@ from typing import Any
 from valuetree.commands.fit_critic import critic_settings
 from valuetree.commands.train import run_training
 from valuetree.data.prompts import from_memory
-from valuetree.decode.rules import check_rules
+from valuetree.decode.check_method import check_rules
 from valuetree.decoder import Decoder, MethodSpec, with_settings
 from valuetree.metrics.evaluator import Evaluator
 from valuetree.metrics.settings import Scoring

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import LogitsProcessor
 
 from valuetree import defaults
-from valuetree.config.settings import GenerationSettings, ModelSettings, refuse_taken_names
+from valuetree.config.settings import GenerationSettings, ModelSettings
 from valuetree.data.containers import listed
 from valuetree.data.prompts import as_chats, from_memory
 from valuetree.decode.logits_processor import GuidedLogitsProcessor
@@ -30,11 +30,8 @@ _SERVER_SETTINGS = ("server", "concurrency", "server_timeout", "server_retries")
 def class_of(method: MethodSpec) -> type[Method]:
     """The class of a method that is given by its name, its class or an instance."""
     if isinstance(method, str):
-        kind = method_class(method)
-    else:
-        kind = checked_class(type(method) if isinstance(method, Method) else method)
-    refuse_taken_names(kind)
-    return kind
+        return method_class(method)
+    return checked_class(type(method) if isinstance(method, Method) else method)
 
 
 def with_settings(method: MethodSpec, settings: dict[str, Any]) -> Method:

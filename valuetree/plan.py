@@ -15,10 +15,11 @@ from valuetree.decode.logits_processor import Guidance
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.sample import Sample
+from valuetree.decode.policies.proxy import CANDIDATES
 from valuetree.decode.policies.remote.pieces import text_task
 from valuetree.decode.policies.remote.policy import RemotePolicy
 from valuetree.decode.prefix import Task
-from valuetree.decode.rules import demands
+from valuetree.decode.queries import BlockQuery, OptionsQuery
 from valuetree.decode.scoring import RewardScorer
 from valuetree.decode.tasks import end_tokens, reward_input, to_tasks
 from valuetree.errors import ValuetreeError, out_of_memory
@@ -175,9 +176,13 @@ def _for_server(policy: RemotePolicy, settings: JobSettings, tasks: Sequence[Tas
 
     More would push each other out of its cache, and would all be lost if it died.
     """
-    asked = demands(settings.method, has_proxy=settings.roles.policy is not policy)
-    policy.check(asked.queries, tasks, settings.banned)
-    room = max(1, policy.endpoint.concurrency // asked.width)
+    query, texts = settings.method.asks()
+    if settings.roles.policy is not policy:  # A proxy asks only for the likeliest tokens.
+        if not isinstance(query, OptionsQuery):
+            query = OptionsQuery(query.params.top_k if isinstance(query, BlockQuery) else 0)
+        query = OptionsQuery(query.k if query.before_proxy else max(query.k, CANDIDATES))
+    policy.check([query] if query else [], tasks, settings.banned)
+    room = max(1, policy.endpoint.concurrency // texts)
     return replace(
         settings,
         batch_size=min(settings.batch_size, room),

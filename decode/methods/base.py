@@ -2,10 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Guide, SamplingParams, Steps
+from valuetree.decode.queries import Guide, Query, SamplingParams, Steps
 from valuetree.decode.search import Search
 from valuetree.runtime.settings import Settings
 
@@ -14,6 +14,15 @@ Need = Literal[
 ]
 
 _BLOCK_OF_UNKNOWN_LENGTH = 64
+
+
+class Asks(NamedTuple):
+    """What a method asks of the policy, by which a server that cannot answer is refused early."""
+
+    query: Query | None = None
+    """Its most demanding query. With none, a server refuses what it must when it is asked."""
+    texts: int = 1
+    """How many texts one sample grows at a time."""
 
 
 class Method(Settings):
@@ -30,6 +39,10 @@ class Method(Settings):
         `logits` is a look inside the policy's model, which a proxy or a server cannot give.
         """
         return set()
+
+    def asks(self) -> Asks:
+        """What it asks of the policy."""
+        return Asks()
 
 
 def ranking_needs(guide: Guide | None) -> set[Need]:

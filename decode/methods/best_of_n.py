@@ -2,9 +2,9 @@
 
 from typing_extensions import override
 
-from valuetree.decode.methods.base import Method, Need, ranking_needs, sample_until
+from valuetree.decode.methods.base import Asks, Method, Need, ranking_needs, sample_until
 from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Guide, SamplingParams, Steps
+from valuetree.decode.queries import BlockQuery, Guide, SamplingParams, Steps
 from valuetree.decode.search import Search
 from valuetree.runtime.settings import Width
 
@@ -20,6 +20,10 @@ class BestOfN(Method, SamplingParams):
     @override
     def needs(self) -> set[Need]:
         return ranking_needs(self.guide)
+
+    @override
+    def asks(self) -> Asks:
+        return Asks(BlockQuery(self), self.candidates)
 
     @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:

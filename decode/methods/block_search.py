@@ -5,9 +5,9 @@ from typing import Self
 from pydantic import model_validator
 from typing_extensions import override
 
-from valuetree.decode.methods.base import Method, Need, ranking_needs, sample_until
+from valuetree.decode.methods.base import Asks, Method, Need, ranking_needs, sample_until
 from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Guide, SamplingParams, Steps
+from valuetree.decode.queries import BlockQuery, Guide, SamplingParams, Steps
 from valuetree.decode.search import Search
 from valuetree.runtime.settings import Tokens, Width
 
@@ -41,6 +41,10 @@ class BlockSearch(Method, SamplingParams):
     @override
     def needs(self) -> set[Need]:
         return ranking_needs(self.guide)
+
+    @override
+    def asks(self) -> Asks:
+        return Asks(BlockQuery(self, length=self.block_tokens), self.num_beams * self.candidates)
 
     @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:

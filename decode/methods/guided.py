@@ -18,11 +18,10 @@ from typing import Annotated, Any
 from pydantic import Field
 from typing_extensions import override
 
-from valuetree.decode.methods.base import Method, Need
+from valuetree.decode.methods.base import Asks, Method, Need
 from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Mass, Options, Outlook, Steps
+from valuetree.decode.queries import Mass, Options, OptionsQuery, Outlook, Steps
 from valuetree.decode.search import Search
-from valuetree.runtime.added import ADDED
 from valuetree.runtime.settings import Fraction, NonNegative, Positive, Width
 
 CONFIDENCE = 0.88
@@ -35,18 +34,22 @@ class Guided(Method):
     """How hard the critic steers. With a goal critic, --mix alone weighs its other parts."""
     branching: Width = 30
     """How many of the likeliest next tokens to consider."""
-    confidence: Annotated[float | None, Field(gt=0, lt=1), ADDED] = None
+    confidence: Annotated[float | None, Field(gt=0, lt=1)] = None
     """With a goal critic, steering eases off once the chance of the goal passes this."""
-    temperature: Annotated[Positive, ADDED] = 1.0
+    temperature: Positive = 1.0
     """Divides the steered logits before sampling."""
-    top_p: Annotated[Mass, ADDED] = 1.0
+    top_p: Mass = 1.0
     """Sample among the likeliest tokens that together hold this probability."""
-    min_p: Annotated[Fraction, ADDED] = 0.0
+    min_p: Fraction = 0.0
     """Sample among the tokens that are at least this share as likely as the likeliest."""
 
     @override
     def needs(self) -> set[Need]:
         return {"critic", "token head"}
+
+    @override
+    def asks(self) -> Asks:
+        return Asks(OptionsQuery(self.branching, before_proxy=True))
 
     @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:

@@ -10,9 +10,9 @@ from typing import Any
 
 from typing_extensions import override
 
-from valuetree.decode.methods.base import Method, Need
+from valuetree.decode.methods.base import Asks, Method, Need
 from valuetree.decode.prefix import Node
-from valuetree.decode.queries import NO_OPTIONS, Guide, Options, Steps
+from valuetree.decode.queries import NO_OPTIONS, Guide, Options, OptionsQuery, Steps
 from valuetree.decode.search import Search
 from valuetree.runtime.settings import NonNegative, Positive, Width
 
@@ -74,6 +74,10 @@ class Mcts(Method):
         if self.kl_term:
             needs.add("reference")
         return needs
+
+    @override
+    def asks(self) -> Asks:
+        return Asks(OptionsQuery(self.branching, self.prior_temperature))
 
     @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:

@@ -14,11 +14,9 @@ from valuetree.decode.methods.contrastive_search import ContrastiveSearch
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.mcts import Mcts
 from valuetree.decode.methods.sample import Greedy, Sample
-from valuetree.decode.methods.steer import Steer
 from valuetree.decode.methods.stepwise_value import StepwiseValue
 from valuetree.decode.methods.vote import Vote
 from valuetree.errors import ValuetreeError, suggest
-from valuetree.runtime.added import added_names
 from valuetree.runtime.user_code import load_attribute
 
 METHODS: dict[str, type[Method]] = {
@@ -30,10 +28,10 @@ METHODS: dict[str, type[Method]] = {
     "guided": Guided,
     "block-search": BlockSearch,
     "vote": Vote,
-    "steer": Steer,
     "contrastive-decoding": ContrastiveDecoding,
     "contrastive-search": ContrastiveSearch,
 }
+_RESERVED = {"method", "methods", "name", "baseline", "config", "help"}
 _own: dict[str, tuple[str, type[Method]]] = {}
 """Users' methods by FILE.py:Class, each with a digest of the file as it was loaded."""
 
@@ -75,6 +73,10 @@ def checked_class(method: Any) -> type[Method]:
     if not is_method or inspect.isabstract(method):
         name = getattr(method, "__name__", method)
         raise ValuetreeError(f"{name} must be a valuetree.Method with a decode method")
+    for name in sorted(_RESERVED & method.model_fields.keys()):
+        raise ValuetreeError(
+            f"{method.__name__} has a field {name}, a name that configs need: rename it"
+        )
     return method
 
 
@@ -87,13 +89,3 @@ def build_method(name: str, values: Mapping[str, Any]) -> Method:
             f"--method {name} ignores --{key}, which is for {', '.join(users)}: drop it"
         )
     return method.parse(values)
-
-
-def shared_fields(method: type[Method]) -> set[str]:
-    """The fields that take a value which a config gives to all of its methods alike.
-
-    A method that has gained another's setting does not, so that older configs mean what they did.
-    """
-    others = [each for each in known_methods().values() if each is not method]
-    older = {key for each in others for key in each.model_fields.keys() - added_names(each)}
-    return method.model_fields.keys() - (added_names(method) & older)

@@ -2,14 +2,18 @@
 
 from typing_extensions import override
 
-from valuetree.decode.methods.base import Method, sample_until
+from valuetree.decode.methods.base import Asks, Method, sample_until
 from valuetree.decode.prefix import Node
-from valuetree.decode.queries import SamplingParams, Steps
+from valuetree.decode.queries import BlockQuery, OptionsQuery, SamplingParams, Steps
 from valuetree.decode.search import Search
 
 
 class Greedy(Method):
     """Always takes the likeliest token."""
+
+    @override
+    def asks(self) -> Asks:
+        return Asks(OptionsQuery(1))
 
     @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:
@@ -23,6 +27,10 @@ class Greedy(Method):
 
 class Sample(Method, SamplingParams):
     """Samples each token from the policy."""
+
+    @override
+    def asks(self) -> Asks:
+        return Asks(BlockQuery(self))
 
     @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:

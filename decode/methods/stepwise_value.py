@@ -2,9 +2,9 @@
 
 from typing_extensions import override
 
-from valuetree.decode.methods.base import Method, Need
+from valuetree.decode.methods.base import Asks, Method, Need
 from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Steps
+from valuetree.decode.queries import OptionsQuery, Steps
 from valuetree.decode.search import Search
 from valuetree.runtime.settings import NonNegative, Positive, Width
 
@@ -24,6 +24,10 @@ class StepwiseValue(Method):
     @override
     def needs(self) -> set[Need]:
         return {"critic"}
+
+    @override
+    def asks(self) -> Asks:
+        return Asks(OptionsQuery(self.branching))
 
     @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from math import exp
 
-from valuetree.decode.methods.base import Method, Need, sample_until
+from typing_extensions import override
+
+from valuetree.decode.methods.base import Asks, Method, Need, sample_until
 from valuetree.decode.methods.final_answer import answer_in, answers_in
 from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Guide, SamplingParams, Steps
+from valuetree.decode.queries import BlockQuery, Guide, SamplingParams, Steps
 from valuetree.decode.search import Search
 from valuetree.runtime.settings import Pattern, Width
 
@@ -27,6 +29,10 @@ class Vote(Method, SamplingParams):
         if self.guide == "reward":
             return {"reward", "scale", "ranking"}
         return {self.guide} if self.guide else set()
+
+    @override
+    def asks(self) -> Asks:
+        return Asks(BlockQuery(self), self.candidates)
 
     def decode(self, node: Node, search: Search) -> Steps[Node]:
         """The best-valued sample of the winning answer. Any answer beats giving none."""

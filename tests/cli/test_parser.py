@@ -59,8 +59,8 @@ def test_a_methods_flags_are_shown_only_when_it_is_named(help_of, tmp_path):
     search = flags_in(help_of("decode", "--method", "mcts"))
     assert search.index("c_puct") < search.index("device")
     assert "amateur" not in search
-    assert "keep" in flags_in(help_of("decode", "--config", "best"))
-    assert "c_puct" in flags_in(help_of("compare", "--config", "best"))
+    assert "c_puct" in flags_in(help_of("decode", "--config", "demo"))
+    assert "c_puct" in flags_in(help_of("compare", "--config", "demo"))
     (tmp_path / "mine.py").write_text(PLUG_IN)
     own = help_of("decode", "--method", f"{tmp_path}/mine.py:Mine")
     assert "Takes my own way." in own

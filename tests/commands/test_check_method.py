@@ -73,7 +73,7 @@ def test_a_method_in_a_file_gets_flags_a_row_and_a_check(run, assets, cli, tmp_p
         ("while not node.done", "while True", "check node.done"),
         ("search.decide(node)", "search.decide(children[0])", "search.decide"),
         ("yield from search.values", "yield search.values", "bare `yield`"),
-        ("width: int", "seed: int", "rename it"),
+        ("width: int", "name: int", "rename it"),
         ("(valuetree.Method)", "", "must be a valuetree.Method"),
     ],
 )

@@ -11,7 +11,6 @@ from valuetree.config.presets import presets
 from valuetree.config.prompts import PromptsSettings
 from valuetree.config.sweeps import plan_comparison
 from valuetree.decode.methods.mcts import Mcts
-from valuetree.decode.methods.steer import Steer
 from valuetree.train.settings import CriticSettings, PpoSettings
 
 
@@ -47,8 +46,6 @@ def test_every_section_of_every_preset_is_valid(name, tmp_path):
 
 
 def test_the_presets_hold_the_settings_that_the_manual_gives():
-    _, best = decode_settings(load_config("best"), {"checkpoint": "run", "prompt": "a"})
-    assert best == Steer(top_p=0.5, keep=4, floor=0.05, proposals=4, policy_weight=0.05)
     assert decode_settings(load_config("demo"), {"checkpoint": "run"})[1] == Mcts()
     trainings, comparison = plan_run(load_config("paper"), {"output_dir": "out", "prompts": "data"})
     assert [(each.settings.reward, each.settings.kl_coef) for each in trainings[:2]] == [

@@ -170,7 +170,7 @@ def test_every_method_stops_and_streams_what_it_generates(run, assets, method):
     [whole] = decoder.generate("we saw", method, **options)
     pieces = list(decoder.stream("we saw", method, **options))
     assert "".join(pieces) == whole
-    all_at_once = ("best-of-n", "vote", "steer", "block-search", "contrastive-decoding")
+    all_at_once = ("best-of-n", "vote", "block-search", "contrastive-decoding")
     assert len(pieces) > 1 or method in all_at_once
     letters = list(tiny.LETTERS[:20])
     rows = decoder.decode(tiny.PROMPTS, method, stop=letters, **options)

@@ -157,16 +157,16 @@ def test_a_file_from_before_a_setting_existed_counts_as_made_without_it(run, cli
         "--prompt",
         "a",
         "--method",
-        "steer",
+        "guided",
         "--output",
         tmp_path / "out.jsonl",
     ]
     cli(*decode)
     meta = json.loads((tmp_path / "out.jsonl.meta.json").read_text())
-    del meta["identity"]["keep"]
+    del meta["identity"]["top_p"]
     (tmp_path / "out.jsonl.meta.json").write_text(json.dumps(meta))
     assert "already finished" in cli(*decode).err
-    assert "different keep" in cli.fails(*decode, "--keep", 2)
+    assert "different top_p" in cli.fails(*decode, "--top_p", 0.5)
 
 
 def test_nothing_is_overwritten_unasked_or_mixed(run, train_flags, assets, cli, tmp_path):

@@ -20,7 +20,6 @@ SETTINGS = {
     "guided": {"strength": 20, "mix": [2]},
     "block-search": {"block_tokens": 2},
     "vote": {"candidates": 3},
-    "steer": {"steered_attempts": 1},
 }
 
 

@@ -14,7 +14,6 @@ from valuetree.cli.parser import VERBOSE, build_parser, flags_of
 from valuetree.cli.words import Parser
 from valuetree.commands import Values
 from valuetree.config.layers import SECTIONS, keys_of, load_config, methods_named, values_for
-from valuetree.config.settings import refuse_taken_names
 from valuetree.decode.methods.registry import method_class
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.console import LogClosedError, printable, say, verbosely
@@ -41,10 +40,7 @@ def _read_ahead(arguments: Sequence[str]) -> tuple[Values, Methods]:
         titles = [word for word in others[:1] if not word.startswith("-")]
     else:
         titles = methods_named(values_for(name, config))
-    methods = {title: method_class(title) for title in titles}
-    for method in methods.values():
-        refuse_taken_names(method)
-    return config, methods
+    return config, {title: method_class(title) for title in titles}
 
 
 def _dispatch(arguments: Sequence[str]) -> None:

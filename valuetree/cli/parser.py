@@ -74,10 +74,9 @@ def _add_command(parser: Parser, name: str, command: Command, named: Methods) ->
     places = [str(action.metavar) for action in parser._actions if not action.option_strings]
     parser.usage = " ".join(["%(prog)s", *places, "[options]"])
 
-    # A plug-in's field keeps its flag, even if valuetree has since gained a setting of that name.
+    # A plug-in's field wins over a setting of ours that has the same name.
     plug_ins = [method for title, method in named.items() if title not in METHODS]
     claimed = {key for method in plug_ins for key in method.options() if command.takes_methods}
-    claimed -= {"config", "help", "method"}
     flags = {key: flag for key, flag in flags_of(name).items() if key not in claimed}
     taken = {*flags, "config", "help", "method"} | ({"verbose"} - claimed)
 

@@ -17,11 +17,10 @@ from valuetree.config.needs import check_needs, check_size, critic_run, no_token
 from valuetree.config.settings import DecodeSettings, ModelSettings, method_only_keys, parse_decode
 from valuetree.data.prompts import Prompt, as_text, read_prompts, to_prompt
 from valuetree.decode.methods.base import Method
-from valuetree.decode.methods.registry import identity_of, method_class, shared_fields
+from valuetree.decode.methods.registry import identity_of, method_class
 from valuetree.errors import ValuetreeError
 from valuetree.report.explain import explain
 from valuetree.rewards.specs import terms_to_store
-from valuetree.runtime.added import added_at_default
 from valuetree.runtime.console import printable, say
 from valuetree.runtime.settings import show_settings
 from valuetree.storage.checkpoints import Checkpoint, open_checkpoint
@@ -71,7 +70,7 @@ def config_for_method(config: Values, flags: Values) -> Values:
     if name == values.get("method"):
         foreign &= (keys_of("train") | keys_of("fit-critic")) & config.keys()
         foreign -= (config.get("decode") or {}).keys() & method_class(name).model_fields.keys()
-    unused = foreign - shared_fields(method_class(str(name)))
+    unused = foreign - method_class(str(name)).model_fields.keys()
     return {key: value for key, value in values.items() if key not in unused}
 
 
@@ -193,7 +192,9 @@ def decode_to_file(settings: DecodeSettings, plan: Plan, world: World, label: st
     total = len(plan.tasks) * len(samples)
     with world.writing(output, output.with_name(f".{output.name}.lock")):
         identity = _identity(settings, plan)
-        opened = world.on_main(lambda: journal.open(identity, total, settings.overwrite))
+        fields = type(plan.settings.method).model_fields
+        defaults = {key: field.default for key, field in fields.items() if key in identity}
+        opened = world.on_main(lambda: journal.open(identity, total, settings.overwrite, defaults))
         if opened is None:
             say(f"{output} is already finished")
             return
@@ -248,7 +249,6 @@ def _identity(settings: DecodeSettings, plan: Plan) -> dict[str, Any]:
         decisive.add("proxy_strength")
     identity = {
         "method": identity_of(settings.method),
-        **method.model_dump(mode="json", exclude={"amateur", *added_at_default(method)}),
         **plan.generation.model_dump(include=decisive),
         "dtype": loader.settings.dtype,
         "mix": list(plan.generation.mix or ()),
@@ -257,6 +257,8 @@ def _identity(settings: DecodeSettings, plan: Plan) -> dict[str, Any]:
     }
     if "reward" in plan.fingerprints:
         identity["reward dependencies"] = loader.reward.dependencies
+    for key, value in method.model_dump(mode="json", exclude={"amateur"}).items():
+        identity[f"method's {key}" if key in identity else key] = value
     return identity
 
 

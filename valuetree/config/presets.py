@@ -23,11 +23,6 @@ def find_config(name: str, beside: Path | None = None) -> Path:
             return place
     if name in known:
         return known[name]
-    shipped = {path.resolve() for path in known.values()}
-    for place in places:
-        moved = place.parent / "papers" / place.name  # configs/paper.yaml was a released path.
-        if moved.resolve() in shipped:
-            return moved
     source = f"{beside} extends {name}, which" if beside else f"--config {name}"
     raise ValuetreeError(
         f"{source} is no file or preset{suggest(name, known)}; presets: {', '.join(known)}"

@@ -9,9 +9,6 @@ from pydantic import Field, field_validator, model_validator
 
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.registry import build_method, method_class, method_keys
-from valuetree.errors import ValuetreeError
-from valuetree.metrics.settings import Scoring
-from valuetree.runtime.added import ADDED, added_names
 from valuetree.runtime.settings import (
     ChatSettings,
     Composed,
@@ -36,7 +33,7 @@ class ModelSettings(Loading):
     """A run directory, one of its checkpoints, or an export."""
     model: str | None = None
     """A causal language model, in place of a checkpoint: a hub name, a folder or an adapter."""
-    proxy: Annotated[str | None, ADDED] = None
+    proxy: str | None = None
     """A small run or peft adapter whose policy steers the model. A run brings its critic too."""
     critic: str | None = None
     """Another run, a run inside this one such as refit, or a one-label sequence classifier."""
@@ -44,16 +41,16 @@ class ModelSettings(Loading):
     """sentiment:positive, classifier:MODEL:LABEL, model:MODEL, FILE.py:FUNCTION, or their sum."""
     untrained: bool = False
     """Decode with the model that the checkpoint's training started from."""
-    server: Annotated[str | None, ADDED] = None
+    server: str | None = None
     """The URL of an OpenAI-compatible server that runs the model. --model is then its name there,
-    and its key is read from VALUETREE_API_KEY."""
-    tokenizer: Annotated[str | None, ADDED] = None
+    and its key is read from VALUETREE_SERVER_KEY."""
+    tokenizer: str | None = None
     """The server's tokenizer, if it is not that of --model, of the proxy or of the critic."""
-    concurrency: Annotated[int, Field(ge=1, le=1024), ADDED] = 16
+    concurrency: Annotated[int, Field(ge=1, le=1024)] = 16
     """How many texts the server is given at once."""
-    server_timeout: Annotated[float, Field(gt=0, le=86_400), ADDED] = 300.0
+    server_timeout: Annotated[float, Field(gt=0, le=86_400)] = 300.0
     """How many seconds to wait for one answer from the server."""
-    server_retries: Annotated[int, Field(ge=0, le=100), ADDED] = 5
+    server_retries: Annotated[int, Field(ge=0, le=100)] = 5
     """How often to repeat a request after a timeout, a 429 or a 5xx, waiting longer each time."""
 
     @model_validator(mode="after")
@@ -64,7 +61,7 @@ class ModelSettings(Loading):
             return self
         url = urlsplit(self.server)  # No error quotes it, since it may hold a secret.
         if "@" in self.server or url.query or url.fragment:
-            raise ValueError("--server takes a plain URL: put its key in VALUETREE_API_KEY")
+            raise ValueError("--server takes a plain URL: put its key in VALUETREE_SERVER_KEY")
         if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
             raise ValueError("--server takes a URL, such as http://127.0.0.1:8000")
         if self.checkpoint:
@@ -87,7 +84,7 @@ class ModelSettings(Loading):
 
     def for_another_model(self, **models: Any) -> Self:
         """On the same device and back end."""
-        return self.on(self, backend=self.backend, **models)
+        return self.on(self, backend=self.backend, cuda_graphs=self.cuda_graphs, **models)
 
     @property
     def checkpoint_name(self) -> str | None:
@@ -121,11 +118,11 @@ class GenerationSettings(ChatSettings):
     """The most KV cache that they may hold; by default 2 on a CPU, or half a GPU's free memory."""
     trees: Annotated[int, Field(ge=0)] = 3
     """Record the search trees of this many prompts' first samples, for the report."""
-    kl: Annotated[bool, ADDED] = True
+    kl: bool = True
     """Store each completion's KL from the untrained model beside the output file."""
     mix: tuple[NonNegative, ...] | None = None
     """The critic's weight on each part of its reward, as in 1,0.5,0.5. Signs stay as trained."""
-    proxy_strength: Annotated[NonNegative | None, ADDED] = None
+    proxy_strength: NonNegative | None = None
     """How hard the proxy steers; by default as its run has it, or 1."""
 
     @field_validator("mix", mode="before")
@@ -170,7 +167,6 @@ def parse_decode(values: Mapping[str, Any]) -> tuple[DecodeSettings, Method]:
     ours = set(DecodeSettings.options())
     if values.get("method"):
         method = method_class(str(values["method"]))
-        refuse_taken_names(method)
         ours -= method.model_fields.keys()
     DecodeSettings.refuse_unknown(values, ours | method_keys())
     own = {key: value for key, value in values.items() if key in ours}
@@ -186,17 +182,6 @@ def parse_decode(values: Mapping[str, Any]) -> tuple[DecodeSettings, Method]:
 def method_only_keys() -> set[str]:
     """The names of methods' settings, less those that a plug-in shares with one of ours."""
     return method_keys() - DecodeSettings.options().keys()
-
-
-def refuse_taken_names(method: type[Method]) -> None:
-    """A method's field may share its name only with a setting that came later."""
-    taken = {"name", "config", "help"}
-    for settings in (DecodeSettings, CompareSettings, Scoring):
-        taken |= settings.options().keys() - added_names(settings)
-    for name in sorted(taken & method.model_fields.keys()):
-        raise ValuetreeError(
-            f"{method.__name__} has a field {name}, which is one of valuetree's settings: rename it"
-        )
 
 
 class TableFormat(Settings):

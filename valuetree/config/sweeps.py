@@ -17,7 +17,7 @@ from valuetree.config.settings import (
     parse_decode,
 )
 from valuetree.decode.methods.base import Method
-from valuetree.decode.methods.registry import method_class, shared_fields
+from valuetree.decode.methods.registry import method_class
 from valuetree.errors import ValuetreeError, suggest
 from valuetree.metrics.settings import Scoring
 from valuetree.rewards.specs import parse_spec
@@ -71,8 +71,7 @@ def plan_comparison(config: Mapping[str, Any], flags: Mapping[str, Any]) -> Comp
     for key in method_only_keys() & flags.keys():
         if not any(key in method.model_fields for method in methods):
             raise ValuetreeError(f"no method of this config uses --{key}: drop it")
-    shared = {key for method in methods for key in shared_fields(method)}
-    sweeps = [_values_of(row, config, flags, shared) for row in rows]
+    sweeps = [_values_of(row, config, flags) for row in rows]
     count = sum(prod(map(len, _lists(sweep).values())) for sweep in sweeps)
     if count > MAX_ROWS:
         raise ValuetreeError(
@@ -116,16 +115,12 @@ def _one_for_each_method(row: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 
 def _values_of(
-    row: Mapping[str, Any], config: Mapping[str, Any], flags: Mapping[str, Any], shared: set[str]
+    row: Mapping[str, Any], config: Mapping[str, Any], flags: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """A row's values, with their lists still in them.
-
-    A flag among the `shared` ones goes to the methods that have always had it. Any other goes to
-    every method that has it now.
-    """
+    """A row's values, with their lists still in them. It takes each setting that its method has."""
     method = method_class(str(row["method"]))
-    from_config = row_keys() - ((method_only_keys() | shared) - shared_fields(method))
-    from_flags = from_config | (method.model_fields.keys() - shared)
+    from_config = (row_keys() - method_only_keys()) | method.model_fields.keys()
+    from_flags = set(from_config)
     if row.get("model") or row.get("checkpoint"):  # Such a row is there to show that other model.
         from_flags -= {"model", "checkpoint"}
     defaults = {key: value for key, value in config.items() if key in from_config}

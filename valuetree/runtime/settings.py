@@ -184,6 +184,8 @@ class Loading(Runtime):
     backend: Literal["auto", "tree", "stock"] = "auto"
     """How the models are run. tree is the fastest, and stock runs any causal model. auto takes
     tree for every model on which it gives the right results."""
+    cuda_graphs: bool = True
+    """Replay decoding passes from CUDA graphs."""
 
 
 class PromptSelection(Settings):

@@ -18,7 +18,7 @@ from valuetree.serve.schemas import ApiError, Body
 _SMALLEST = 1e-6
 _LARGEST = 1000
 _LONGEST_BLOCK_END = 256
-_NOT_WIDTHS = {"top_k", "block_tokens", "keep"}
+_NOT_WIDTHS = {"top_k", "block_tokens"}
 # A temperature of 0 asks for the likeliest token. A method gets it by the first of these it has.
 _WITHOUT_CHANCE = {"top_k": 1, "min_p": 1.0, "visit_temperature": 0.0, "temperature": _SMALLEST}
 

@@ -2,7 +2,7 @@
 
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,16 +40,23 @@ class Journal:
         return None if overwrite else self._stored_identity().get("dtype")
 
     def open(
-        self, identity: dict[str, Any], total: int, overwrite: bool
+        self,
+        identity: dict[str, Any],
+        total: int,
+        overwrite: bool,
+        defaults: Mapping[str, Any] = {},
     ) -> tuple[str, set[tuple[int, int]]] | None:
-        """A name for this attempt and the (index, sample) pairs done, or None if all are."""
+        """A name for this attempt and the (index, sample) pairs done, or None if all are.
+
+        A stored identity that lacks a key was made at that key's value in `defaults`.
+        """
         self.refuse_to_clobber(overwrite)
         if overwrite and self._started.exists():
             files.discard(self.folder)
         if self._started.exists():
-            self._refuse_changes(identity)
+            self._refuse_changes(identity, defaults)
         elif self.output.exists() and not overwrite:
-            self._refuse_changes(identity)
+            self._refuse_changes(identity, defaults)
             count = sum(1 for _ in files.appended_lines(self.output))
             if count != total:
                 raise ValuetreeError(
@@ -101,8 +108,9 @@ class Journal:
             return files.read_json(self._started)
         return read_beside(self.output, "meta").get("identity") or {}
 
-    def _refuse_changes(self, identity: dict[str, Any]) -> None:
+    def _refuse_changes(self, identity: dict[str, Any], defaults: Mapping[str, Any]) -> None:
         stored = self._stored_identity()
+        stored = stored and {**defaults, **stored}
         changed = [key for key, value in stored.items() if value != identity.get(key)]
         # A setting that a later release adds is not among the stored, so it must be off by default.
         known = {*stored, *_ONCE_UNRECORDED}

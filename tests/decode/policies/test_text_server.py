@@ -103,7 +103,7 @@ def test_a_chat_goes_as_messages_until_it_must_be_continued(server, assets, run)
 
 
 class LateOptions(Method):
-    """Like every released plug-in, it cannot say that it asks for options."""
+    """It does not say that it asks for options."""
 
     def decode(self, node, search):
         [node] = yield from search.sample([node])
@@ -113,12 +113,17 @@ class LateOptions(Method):
         return node
 
 
-@pytest.mark.parametrize("method", ["greedy", "guided", "mcts", "steer", LateOptions])
+@pytest.mark.parametrize("method", ["greedy", "guided", "mcts", "stepwise-value"])
 def test_a_method_that_needs_more_is_refused_before_any_work(server, run, method):
     decoder = Decoder(server=server.url, critic=run, reward=tiny.vowels)
     with pytest.raises(ValuetreeError, match=r"gives only text: decode with .* vLLM, llama-server"):
         decoder.generate(["a"], method)
     assert not server.served
+
+
+def test_a_method_that_declares_nothing_is_refused_when_it_asks(server):
+    with pytest.raises(ValuetreeError, match="needs the server's tokens"):
+        Decoder(server=server.url).generate(["a"], LateOptions)
 
 
 def test_mistakes_get_one_line(server, run, assets, cli):

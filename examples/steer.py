@@ -1,77 +1,80 @@
 """Spend search only on the texts that need it.
 
+    valuetree decode --checkpoint runs/demo --method examples/steer.py:Steer --prompt TEXT
+
 A text is first sampled plainly, and kept if the reward accepts it. Otherwise it is written again
 with the critic steering: each token is the best of a few that the policy proposes. Most texts cost
 one sample and one reward, and keep the policy's own wording.
 """
 
-from collections.abc import Sequence
-from math import inf, log
-from random import Random
-from typing import Annotated
+from math import log
 
 from pydantic import Field
-from typing_extensions import override
 
-from valuetree.decode.methods.base import Method, Need, sample_until
-from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Options, SamplingParams, Steps
-from valuetree.decode.search import Search
-from valuetree.runtime.settings import Fraction, NonNegative, Width
+import valuetree
 
 
-class Steer(Method, SamplingParams):
+class Steer(valuetree.Method):
     """Samples plainly, and lets the critic rewrite only the texts that the reward rejects."""
 
-    plain_attempts: Annotated[int, Field(ge=0, le=10_000)] = 1
-    """Plain samples to try first. The sampling settings apply to these."""
-    steered_attempts: Width = 5
+    plain_attempts: int = Field(1, ge=0)
+    """Plain samples to try first."""
+    temperature: float = Field(1.0, gt=0)
+    """Divides the logits of the plain samples."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Plain samples are among the likeliest tokens that together hold this probability."""
+    steered_attempts: int = Field(5, ge=1)
     """Steered texts to try after them. One attempt in all needs no reward."""
     accept: float = 0.5
     """Stop at the first text whose raw reward reaches this; if none does, the best is kept."""
-    branching: Width = 10
+    branching: int = Field(10, ge=1)
     """How many of the likeliest next tokens to consider."""
-    proposals: Width = 3
+    proposals: int = Field(3, ge=1)
     """How many candidate tokens the critic scores at each step."""
-    policy_weight: NonNegative = 0.1
+    policy_weight: float = Field(0.1, ge=0)
     """Weight of the policy's log-probability beside the value."""
-    floor: Fraction = 0.0
+    floor: float = Field(0.0, ge=0, le=1)
     """Propose no token under this share of the likeliest one's probability."""
-    keep: Annotated[int, Field(ge=0)] = 0
+    keep: int = Field(0, ge=0)
     """The first rewrite keeps this many tokens of the failed text, and each later one half."""
 
-    @override
-    def needs(self) -> set[Need]:
-        if self.plain_attempts + self.steered_attempts > 1:
-            return {"critic", "reward", "ranking"}
-        return {"critic"}
+    def needs(self):
+        return (
+            {"critic", "reward"} if self.plain_attempts + self.steered_attempts > 1 else {"critic"}
+        )
 
-    @override
-    def decode(self, node: Node, search: Search) -> Steps[Node]:
+    def decode(self, node, search):
         if "reward" not in self.needs():
-            return (yield from self._steered(node, search))
-        texts: list[Node] = []
+            return (yield from self.steered(node, search, []))
+        texts = []
+        scores = []
         for attempt in range(self.plain_attempts + self.steered_attempts):
             if attempt < self.plain_attempts:
-                [text] = yield from sample_until([node], search, self)
+                text = yield from self.plain(node, search)
             else:
                 failed = texts[-1].tokens[:-1] if texts else []
                 kept = self.keep >> (attempt - self.plain_attempts)
-                text = yield from self._steered(node, search, failed[:kept])
-            texts.append(text)
-            score = yield from search.value(text, "reward")
-            [rank] = yield from search.ranks([text], "reward")
-            if score >= self.accept and rank > -inf:
+                text = yield from self.steered(node, search, failed[:kept])
+            [score] = yield from search.values([text], "reward")
+            if score >= self.accept:
                 return text
-        ranks = yield from search.ranks(texts, "reward")
-        return texts[ranks.index(max(ranks))]
+            texts.append(text)
+            scores.append(score)
+        return texts[scores.index(max(scores))]
 
-    def _steered(self, node: Node, search: Search, opening: Sequence[int] = ()) -> Steps[Node]:
+    def plain(self, node, search):
+        while not node.done:
+            [node] = yield from search.sample(
+                [node], temperature=self.temperature, top_p=self.top_p
+            )
+        return node
+
+    def steered(self, node, search, opening):
         for token in opening:
             node = node.child(token)
         while not node.done:
             options = yield from search.options(node, self.branching)
-            proposed = self._propose(options, node.tokens, search.rng)
+            proposed = self.propose(options, node.tokens, search.rng)
             children = [node.child(token) for token in proposed]
             values = yield from search.values(children)
             merits = [
@@ -81,7 +84,7 @@ class Steer(Method, SamplingParams):
             node = children[merits.index(max(merits))]
         return node
 
-    def _propose(self, options: Options, written: list[int], rng: Random) -> dict[int, float]:
+    def propose(self, options, written, rng):
         """A few tokens, sampled without replacement, with their probabilities."""
         pairs = zip(options.tokens, options.probabilities, strict=True)
         possible = {token: probability for token, probability in pairs if probability > 0}

@@ -1,10 +1,9 @@
-"""Running a method on formulas in place of models, to check it, or to learn what it asks."""
+"""Running a method on formulas in place of models, to check that it keeps the rules."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from random import Random
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -13,19 +12,8 @@ from valuetree.decode.caches import Cache
 from valuetree.decode.critics.base import CriticAbility
 from valuetree.decode.jobs import Job, JobSettings, Roles
 from valuetree.decode.methods.base import Method, Need
-from valuetree.decode.policies.base import PolicyAbility
 from valuetree.decode.policies.local import LocalPolicy
-from valuetree.decode.policies.proxy import Proxy, ProxyPolicy
 from valuetree.decode.prefix import Prefix, Task
-from valuetree.decode.queries import (
-    Block,
-    BlockQuery,
-    Drawn,
-    Options,
-    OptionsQuery,
-    Query,
-    SampleQuery,
-)
 from valuetree.decode.shared_engine import SharedEngine
 from valuetree.errors import ValuetreeError
 
@@ -61,60 +49,6 @@ class _Formula:
 
     def likeness(self, prefixes: Sequence[Prefix]) -> Tensor:
         return self.logits(prefixes)[:, 0].tanh()
-
-
-class _Listener(LocalPolicy):
-    """A formula in the place of a server, which notes each batch of queries."""
-
-    abilities: frozenset[PolicyAbility] = frozenset({"options", "blocks"})
-
-    def __init__(self) -> None:
-        formula: Any = _Formula("policy")
-        super().__init__(formula)
-        self.caches = {}
-        self.batches: list[Sequence[Query]] = []
-
-    def send_for(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> None:
-        """It answers at once."""
-
-    def options(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> list[Options]:
-        self.batches.append(queries)
-        return super().options(prefixes, queries)
-
-    def sample(
-        self, prefixes: Sequence[Prefix], queries: Sequence[SampleQuery], seeds: Sequence[int]
-    ) -> list[Drawn]:
-        self.batches.append(queries)
-        return super().sample(prefixes, queries, seeds)
-
-    def extend(
-        self, prefixes: Sequence[Prefix], queries: Sequence[BlockQuery], seeds: Sequence[int]
-    ) -> list[Block]:
-        self.batches.append(queries)
-        return [Block([seed % len(_LETTERS)]) for seed in seeds]
-
-
-class Demands(NamedTuple):
-    """What a method asks of a server."""
-
-    queries: list[Query]
-    width: int
-    """How many texts one sample starts with."""
-
-
-def demands(method: Method, has_proxy: bool) -> Demands:
-    """Found by decoding two tokens, since methods do not declare what they ask of the policy."""
-    listener = _Listener()
-    roles = replace(_roles(method.needs()), policy=listener)
-    if has_proxy:
-        small: Any = _roles(set()).policy
-        roles = replace(roles, policy=ProxyPolicy(listener, Proxy(small, small), 1.0))
-    if roles.reward:  # No text is good enough, so a method that would try harder does.
-        roles = replace(roles, reward=lambda prefixes: [-1e3] * len(prefixes))
-    with suppress(Exception):  # A real fault will show in the real run.
-        SharedEngine().in_order([Job(JobSettings(method, roles), 0, Task([9], 2, spell=_spell))])
-    queries = [query for batch in listener.batches for query in batch]
-    return Demands(queries, len(listener.batches[0]) if listener.batches else 1)
 
 
 def _spell(before: Sequence[int], tokens: Sequence[int]) -> str:
