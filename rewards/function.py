@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from valuetree.data.prompts import Messages
+from valuetree.data.chats import Messages
 from valuetree.errors import ValuetreeError, brief, suggest
 from valuetree.rewards.code_identity import dependency_digest, function_digest, short_hash
 from valuetree.rewards.reward import RewardInput, Score

@@ -28,6 +28,7 @@ def read(tmp_path):
 
 
 ASKED = [user("Why?")]
+SYSTEM = {"role": "system", "content": "Be"}
 YES, NO = assistant("Yes"), assistant("No")
 HH = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Why?\n\nAssistant:"
 TURNS = [user("Hi"), assistant("Hello"), *ASKED]
@@ -51,12 +52,42 @@ GPT = [{"from": "gpt", "value": text} for text in ("Yes", "No")]
         ({"prompt": HH}, " Yes", " No", TURNS),
         ({"instruction": "Why?", "input": "", "output": "So"}, "Yes", "No", ASKED),
         ({"Instruction": "Add", "input": "1, 2"}, "Yes", "No", [user("Add\n\n1, 2")]),
+        ({"system": "Be", "question": "Why?"}, "Yes", "No", [SYSTEM, *ASKED]),
+        ({"system": "Be"}, [*ASKED, YES], [*ASKED, NO], [SYSTEM, *ASKED]),
+        ({"system": "Be"}, f"{HH} Yes", f"{HH} No", [SYSTEM, *TURNS]),
+        ({"prompt": [SYSTEM, *ASKED]}, [*ASKED, YES], [*ASKED, NO], [SYSTEM, *ASKED]),
+        ({"prompt": TURNS[:2]}, [*ASKED, YES], [*ASKED, NO], TURNS),
+        ({"prompt": "Why?", "history": [["Hi", "Hello"]]}, "Yes", "No", TURNS),
+        ({"prompt": "Why?", "history": [["Hi", "Hello"]]}, [*ASKED, YES], [*ASKED, NO], TURNS),
+        ({"prompt": "Why? ", "context": "Rain."}, "Yes", "No", "Rain.\n\nWhy? "),
+        ({"context": TURNS}, "Yes", "No", TURNS),
+        ({"input": {"messages": ASKED}}, [YES], [NO], ASKED),
+        ({}, json.dumps([*ASKED, YES]), json.dumps([*ASKED, NO]), ASKED),
     ],
 )
 def test_each_form_of_a_pair(read, start, chosen, rejected, prompt):
     pair, _ = read([start | {"chosen": chosen, "rejected": rejected}])
     found = [(text.prompt.content, text.completion) for text in pair.texts]
     assert found == [(prompt, "Yes"), (prompt, "No")]
+
+
+def test_an_answers_reasoning_and_calls_are_read_with_it(read):
+    chosen = YES | {"reasoning": "Hm", "tool_calls": [{"name": "add"}]}
+    pair, _ = read([{"prompt": ASKED, "chosen": [chosen], "rejected": [NO]}])
+    assert pair.texts[0].whole == 'Why?\n\nHm\n\n{"name": "add", "arguments": {}}\n\nYes'
+
+
+def test_a_pairs_columns_may_have_other_names(read):
+    [known] = read("prompt,chosen_response,rejected_response\np,a,b\n")
+    flags = {"prompt_column": "Ask", "chosen_column": "Good", "rejected_column": "bad"}
+    [named] = read("bad,good,ask\nb,a,p\n", **flags)
+    assert [text.whole for text in [*known.texts, *named.texts]] == ["pa", "pb"] * 2
+
+
+def test_a_first_row_without_a_prompt_takes_none_from_the_others(read, capsys):
+    pair = {"chosen": "a", "rejected": "b"}
+    assert [row.texts[0].whole for row in read([pair, pair | {"prompt": "p"}])] == ["a", "pa"] * 2
+    assert "line 1: prompt is blank" in capsys.readouterr().err
 
 
 def test_chat_makes_a_plain_prompt_a_request(read):
@@ -110,6 +141,7 @@ def test_no_other_column_stands_in_for_a_blank_prompt(read, capsys):
         ([{"chosen": ASKED, "rejected": [NO]}], "must end with the assistant's text"),
         ([{"chosen": ["a"], "rejected": ["b"]}], "line 1.*messages with a role and content"),
         ([{"text": "a", "label": [1, 0]}], "one word or number"),
+        ([{"text": "a", "label": "\ud83d"}], "line 1: .*half of a Unicode"),
     ],
 )
 def test_a_faulty_row_is_named(read, rows, message):

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from valuetree.data.chats import is_chat
+
 Record = tuple[str, dict[str, Any]]
 """Where a row stands, for messages, and its fields."""
 
@@ -33,14 +35,6 @@ def _follow(value: Any, path: str) -> Any:
             return None
         value = by_plain_name(value).get(step)
     return value
-
-
-def is_chat(value: Any) -> bool:
-    """Whether it is one conversation, in the usual form or ShareGPT's."""
-    if not isinstance(value, list) or not value or not isinstance(value[0], dict):
-        return False
-    keys = value[0].keys()
-    return {"role", "content"} <= keys or {"from", "value"} <= keys
 
 
 def rows_of_columns(table: Mapping[Any, Any]) -> list[dict[str, Any]] | None:

@@ -1,21 +1,34 @@
 """What a reward model learns from: preference pairs, or texts with labels."""
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import islice
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from valuetree.data.chats import Messages, as_text, chat_columns, read_messages, with_context
 from valuetree.data.columns import Record, by_plain_name, plain_name
-from valuetree.data.prompts import Messages, Prompt, to_prompt
+from valuetree.data.prompts import Prompt, as_chat, to_prompt
 from valuetree.data.records import read_records
+from valuetree.data.text import refuse_half_characters
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.console import warn
 from valuetree.runtime.settings import PromptSelection
 
-_PAIR = ("chosen", "rejected")
+_PAIR_COLUMNS = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+    ("chosen_completion", "rejected_completion"),
+    ("text_chosen", "text_rejected"),
+    ("response", "rejected_response"),
+    ("messages", "rejected_messages"),
+    ("preferred_output", "non_preferred_output"),
+)
 _LABEL_COLUMNS = ("label", "labels")
 _TEXT_COLUMNS = ("completion", "response", "output", "text", "sentence", "messages")
 _PROMPT_COLUMNS = (
@@ -26,14 +39,22 @@ _PROMPT_COLUMNS = (
     "input",
     "messages",
     "conversations",
+    "context",
 )
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+_JSON_CHAT = re.compile(r'\[\s*\{.*"(role|from)"\s*:', re.DOTALL)
 _LAST_ANSWER = "\n\nAssistant:"
 
 
 class JudgementSelection(PromptSelection):
     """Which rows to read, and how."""
 
+    chosen_column: str | None = None
+    """The column that holds the better text of each pair, if it is not named chosen."""
+    rejected_column: str | None = None
+    """The column that holds the worse text of each pair, if it is not named rejected."""
+    prompt_column: str | None = None
+    """The column that holds the prompts, if it has none of the usual names."""
     label_column: str | None = None
     """The column that holds the labels, if it is not named label."""
     chat: bool = False
@@ -59,29 +80,38 @@ class Judgement(NamedTuple):
     label: str | None = None
 
 
+class _Layout(NamedTuple):
+    """The columns that a file's rows are read from."""
+
+    cells: tuple[str, str]
+    """Chosen and rejected, or else the text and its label."""
+    is_pair: bool
+
+
 def read_judgements(source: str, selection: JudgementSelection) -> list[Judgement]:
     """The rows of a file or data set, less those that could teach nothing."""
-    labels = [plain_name(selection.label_column)] if selection.label_column else _LABEL_COLUMNS
+    layouts = _layouts(selection)
     end = None if selection.limit is None else selection.offset + selection.limit
-    everything = read_records(source, ["chosen", *labels], selection.encoding)
-    records = islice(everything, selection.offset, end)
-    first = next(records, None)
-    if first is None:
+    headers = dict.fromkeys(each.cells[0] if each.is_pair else each.cells[1] for each in layouts)
+    everything = read_records(source, list(headers), selection.encoding)
+    records = list(islice(everything, selection.offset, end))
+    if not records:
         raise ValuetreeError(f"{source} holds no rows{' past --offset' * bool(selection.offset)}")
-    columns = _columns(first, labels, selection)
-    others = by_plain_name(first[1]).keys() - columns
-    prompt_column = next((name for name in _PROMPT_COLUMNS if name in others), None)
+    columns, is_pair = _layout_of(records[0], layouts, selection)
+    prompt_columns = _prompt_columns(records, columns, selection)
     judgements = []
     problems: dict[str, list[str]] = defaultdict(list)
-    for where, row in chain([first], records):
+    for where, row in records:
         cells = [_cell((where, row), name) for name in columns]
         if any(cell in (None, []) or not str(cell).strip() for cell in cells):
             problems[f"{' or '.join(columns)} is blank, so the row is skipped"].append(where)
             continue
-        prompt = _prompt((where, row), prompt_column, columns, selection.chat)
-        if prompt_column and not prompt.content:
-            problems[f"{prompt_column} is blank, so the row is read without it"].append(where)
-        if columns != _PAIR:
+        refuse_half_characters(cells, where)
+        fields = {key: cell for key, cell in by_plain_name(row).items() if key not in columns}
+        prompt = _prompt((where, fields), prompt_columns, selection.chat)
+        if prompt_columns and not prompt.content:
+            problems[f"{prompt_columns[0]} is blank, so the row is read without it"].append(where)
+        if not is_pair:
             judgements.append(Judgement([_text(prompt, cells[0])], as_label(cells[1], where)))
         elif cells[0] == cells[1]:
             problems["chosen and rejected are the same, so the row is skipped"].append(where)
@@ -92,28 +122,44 @@ def read_judgements(source: str, selection: JudgementSelection) -> list[Judgemen
     return judgements
 
 
-def _columns(
-    first: Record, labels: Sequence[str], selection: JudgementSelection
-) -> tuple[str, str]:
-    """Chosen and rejected, or else the text's column and the label's."""
-    where, row = first
-    present = by_plain_name(row)
-    if all(name in present for name in _PAIR) and not selection.label_column:
-        if selection.column:
-            raise ValuetreeError(
-                f"--column names a labelled text's column, and {where} is a pair: drop it"
-            )
-        return _PAIR
+def _layouts(selection: JudgementSelection) -> list[_Layout]:
+    """The layouts that the flags allow, the likeliest first."""
+    chosen, rejected = selection.chosen_column, selection.rejected_column
+    if chosen or rejected:
+        return [_Layout((plain_name(chosen or "chosen"), plain_name(rejected or "rejected")), True)]
     texts = [plain_name(selection.column)] if selection.column else _TEXT_COLUMNS
-    text = next((name for name in texts if name in present), None)
-    label = next((name for name in labels if name in present), None)
-    if text is None or label is None:
+    labels = [plain_name(selection.label_column)] if selection.label_column else _LABEL_COLUMNS
+    pairs = [] if selection.label_column else [_Layout(each, True) for each in _PAIR_COLUMNS]
+    return pairs + [_Layout((text, label), False) for text in texts for label in labels]
+
+
+def _layout_of(first: Record, layouts: Sequence[_Layout], selection: JudgementSelection) -> _Layout:
+    where, row = first
+    present = by_plain_name(row).keys()
+    layout = next((each for each in layouts if present >= set(each.cells)), None)
+    if layout is None:
         raise ValuetreeError(
-            f"{where} needs chosen and rejected, or {texts[0] if selection.column else 'text'} "
-            f"and {labels[0]} (the row has {', '.join(map(str, row))}); "
-            "--column and --label_column name the last two"
+            f"{where} needs {' and '.join(layouts[0].cells)} (the row has "
+            f"{', '.join(map(str, row))}): name a pair's columns with --chosen_column and "
+            "--rejected_column, or a labelled text's with --column and --label_column"
         )
-    return text, label
+    if layout.is_pair and (selection.column or selection.label_column):
+        raise ValuetreeError(
+            f"--column and --label_column are for labelled texts, and {where} is a pair: "
+            "--prompt_column names a pair's prompt"
+        )
+    return layout
+
+
+def _prompt_columns(
+    records: Sequence[Record], taken: Sequence[str], selection: JudgementSelection
+) -> list[str]:
+    """Those that any row has, the likeliest first."""
+    present = {plain_name(key) for _, row in records for key in row}.difference(taken)
+    named = selection.prompt_column
+    if named and plain_name(named) not in present:
+        raise ValuetreeError(f"{records[0][0]}: no {named}, which --prompt_column names")
+    return [name for name in ([plain_name(named)] if named else _PROMPT_COLUMNS) if name in present]
 
 
 def _cell(record: Record, name: str) -> Any:
@@ -127,46 +173,69 @@ def _cell(record: Record, name: str) -> Any:
     return None if is_nan else values[0]
 
 
-def _prompt(record: Record, name: str | None, taken: Sequence[str], chat: bool) -> Prompt:
-    """The prompt in the named column, which is empty if the row has none."""
-    where, row = record
-    fields = {key: cell for key, cell in by_plain_name(row).items() if key not in taken}
-    if not name or not fields.get(name):
-        return Prompt("", where)
-    # With a second name to look for, an instruction is joined to its input.
-    prompt = to_prompt((where, fields), [name, "prompt"])
-    is_request = chat or name == "instruction"
-    if not isinstance(prompt.content, str) or _SPEAKER.match(prompt.content) or not is_request:
+def _prompt(record: Record, names: Sequence[str], chat: bool) -> Prompt:
+    """The prompt in the first of the named columns that the row has. It may be empty."""
+    where, fields = record
+    name = next((name for name in names if name in fields), "")
+    if isinstance(fields.get(name), dict) and "messages" in fields[name]:  # OpenAI's input.
+        fields, name = fields | fields[name], "messages"
+    cell = fields.get(name)
+    if not cell or cell != cell:
+        prompt = Prompt("", where, columns=fields)
+    else:  # With a second name to look for, an instruction is joined to its input.
+        prompt = to_prompt((where, fields), [name, name])
+    if not isinstance(prompt.content, str) or not prompt.content or _SPEAKER.match(prompt.content):
         return prompt
-    return replace(prompt, content=[{"role": "user", "content": prompt.content}])
+    if chat or name == "instruction" or chat_columns(fields) or fields.get("tools"):
+        return as_chat(prompt)
+    return replace(prompt, content=with_context(prompt.content, fields))
 
 
 def _text(prompt: Prompt, cell: Any) -> Text:
     """A cell may be an answer, messages that follow the prompt, or a whole conversation."""
+    if isinstance(cell, str) and _JSON_CHAT.match(cell):  # A table holds messages as JSON.
+        with suppress(ValueError):
+            cell = json.loads(cell)
     if isinstance(cell, list | dict):
-        row = {"messages": cell if isinstance(cell, list) else [cell]}
-        return _answered(prompt, to_prompt((prompt.where, row)).content)
-    answer = to_prompt((prompt.where, {"prompt": str(cell)})).text
+        messages = read_messages(cell if isinstance(cell, list) else [cell], prompt.where)
+        return _answered(prompt, messages)
     if not isinstance(prompt.content, str):
-        return Text(prompt, answer)
-    whole = prompt.content + answer
+        return Text(prompt, str(cell))
+    whole = prompt.content + str(cell)
     if _SPEAKER.match(whole) and _LAST_ANSWER in whole:
         dialogue, _, last = whole.rpartition(_LAST_ANSWER)
-        return Text(replace(prompt, content=_dialogue(dialogue)), last.strip())
-    return Text(prompt, answer)
+        return Text(as_chat(replace(prompt, content=_dialogue(dialogue))), last.strip())
+    has_turns = chat_columns(by_plain_name(prompt.columns))
+    return Text(as_chat(prompt) if has_turns else prompt, str(cell))
 
 
-def _answered(prompt: Prompt, messages: Any) -> Text:
+def _answered(prompt: Prompt, messages: Messages) -> Text:
     *before, last = messages
-    if last["role"] != "assistant" or not isinstance(last.get("content"), str):
+    if last["role"] != "assistant":
         raise ValuetreeError(f"{prompt.where}: the messages must end with the assistant's text")
-    is_whole = bool(before) and before[0]["role"] not in ("assistant", "tool")
-    if is_whole:
-        return Text(replace(prompt, content=before), last["content"])
-    start = prompt.content
-    if isinstance(start, str):
-        start = [{"role": "user", "content": start}]
-    return Text(replace(prompt, content=[*start, *before]), last["content"])
+    if not _is_whole(before, prompt):
+        start = as_chat(prompt) if isinstance(prompt.content, str) else prompt
+        chat, turns = start, [*cast(Messages, start.content), *before]
+    else:
+        if not isinstance(prompt.content, str) and before[0]["role"] != "system":
+            before = [*(each for each in prompt.content if each["role"] == "system"), *before]
+        chat = as_chat(replace(prompt, content=before))
+        turns = cast(Messages, chat.content)
+    if last.keys() & {"reasoning_content", "tool_calls"}:  # The answer's text will finish it.
+        turns.append(last | {"content": ""})
+    return Text(replace(chat, content=turns), last["content"])
+
+
+def _is_whole(before: Messages, prompt: Prompt) -> bool:
+    """Whether the messages before an answer hold the prompt again, and do not follow it."""
+    if not before or before[0]["role"] in ("assistant", "tool"):
+        return False
+    said = as_text(before)
+    if isinstance(prompt.content, str):  # It may be the first request, or all of them as one text.
+        requests = [each["content"].strip() for each in before if each["role"] == "user"]
+        return prompt.content.strip() in said or all(text in prompt.content for text in requests)
+    asked = [each["content"].strip() for each in prompt.content if each["role"] == "user"]
+    return not asked or any(text in said for text in asked[:1]) or said.strip() in prompt.text
 
 
 def _dialogue(text: str) -> Messages:

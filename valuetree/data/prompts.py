@@ -1,6 +1,5 @@
 """Prompts: plain text or chat messages, with the columns that came with them."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
@@ -8,14 +7,16 @@ from itertools import islice
 from os import PathLike, fspath
 from typing import Any
 
-from valuetree.data.columns import Record, by_plain_name, is_chat, plain_name, with_nested
+from valuetree.data import chats
+from valuetree.data.chats import Messages, as_text
+from valuetree.data.columns import Record, by_plain_name, plain_name, with_nested
 from valuetree.data.containers import listed
 from valuetree.data.records import read_records
+from valuetree.data.text import refuse_half_characters
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.console import warn
 from valuetree.runtime.settings import MAX_PROMPT_CHARACTERS, ChatSettings, PromptSelection
 
-Messages = list[dict[str, Any]]
 TEXT_COLUMNS = (
     "prompt",
     "messages",
@@ -26,7 +27,6 @@ TEXT_COLUMNS = (
     "conversations",
     "turns",
 )
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 @dataclass(frozen=True)
@@ -52,16 +52,6 @@ class Prompt:
     def text(self) -> str:
         """Plain text, to which a completion can be appended as it is."""
         return as_text(self.content)
-
-
-def as_text(content: str | Messages) -> str:
-    """A chat as plain paragraphs, for judges and pages that know no template."""
-    if isinstance(content, str):
-        return content
-    texts = [message.get("content") or "" for message in content]
-    text = "\n\n".join(texts)
-    is_prefill = content[-1]["role"] == "assistant"  # The completion goes on from its last letter.
-    return text if is_prefill or not text else f"{text}\n\n"
 
 
 def read_prompts(source: str, selection: PromptSelection) -> list[Prompt]:
@@ -93,7 +83,7 @@ def from_memory(given: Any, column: str | None = None) -> list[Prompt]:
         return read_prompts(fspath(given), PromptSelection(column=column))
     wanted = _wanted(column)
     items = listed(given)
-    if is_chat(items) and by_plain_name(items[0]).keys().isdisjoint(wanted):
+    if chats.is_chat(items) and by_plain_name(items[0]).keys().isdisjoint(wanted):
         items = [items]
     rows = (item if isinstance(item, dict) else {wanted[0]: item} for item in items)
     prompts = [to_prompt((f"prompt {index}", row), wanted) for index, row in enumerate(rows)]
@@ -133,19 +123,46 @@ def _with_one_column(records: Iterable[Record], wanted: Sequence[str]) -> Iterat
 
 def as_chats(prompts: Sequence[Prompt], settings: ChatSettings) -> list[Prompt]:
     """The prompts as --chat, --system and --chat_template_kwargs make them."""
-    makes_chats = settings.chat or (settings.system and settings.chat is None)
-    chats = []
-    for prompt in prompts:
-        if settings.chat:
-            prompt = _unanswered(prompt)
-        content = prompt.content
-        if isinstance(content, str) and makes_chats:
-            content = [{"role": "user", "content": content}]
-        if settings.system and not isinstance(content, str) and content[0]["role"] != "system":
-            content = [{"role": "system", "content": settings.system}, *content]
-        options = (settings.chat_template_kwargs or {}) | prompt.template_options
-        chats.append(replace(prompt, content=content, template_options=options))
-    return chats
+    refuse_half_characters([settings.system, settings.chat_template_kwargs], "the chat settings")
+    made = [_with_settings(prompt, settings) for prompt in prompts]
+    for prompt in made:
+        if unread := _unread_columns(prompt):
+            warn(
+                f"{prompt.where} is plain text, so the model does not read its "
+                f"{' or '.join(unread)}: pass --chat if it should"
+            )
+            break
+    return made
+
+
+def _with_settings(prompt: Prompt, settings: ChatSettings) -> Prompt:
+    if settings.chat:
+        prompt = _unanswered(prompt)
+    if isinstance(prompt.content, str):
+        implied = settings.system or chats.chat_columns(by_plain_name(prompt.columns))
+        if implied if settings.chat is None else settings.chat:
+            prompt = as_chat(prompt)
+    content = prompt.content
+    if settings.system and not isinstance(content, str) and content[0]["role"] != "system":
+        content = [{"role": "system", "content": settings.system}, *content]
+    options = (settings.chat_template_kwargs or {}) | prompt.template_options
+    return replace(prompt, content=content, template_options=options)
+
+
+def _unread_columns(prompt: Prompt) -> list[str]:
+    if not isinstance(prompt.content, str):
+        return []
+    fields = by_plain_name(prompt.columns)
+    has_context = chats.with_context(prompt.content, fields) != prompt.content
+    return chats.chat_columns(fields) + ["context"] * has_context + ["tools"] * ("tools" in fields)
+
+
+def as_chat(prompt: Prompt) -> Prompt:
+    """The prompt as a chat, with all that the other columns of its row add to one."""
+    fields = by_plain_name(prompt.columns)
+    messages = chats.whole_chat(prompt.content, fields, prompt.where)
+    options = chats.template_options(fields, prompt.where)
+    return _checked(replace(prompt, content=messages, template_options=options))
 
 
 def _unanswered(prompt: Prompt) -> Prompt:
@@ -164,18 +181,25 @@ def to_prompt(record: Record, wanted: Sequence[str] = TEXT_COLUMNS) -> Prompt:
     fields = by_plain_name(row)
     name = _prompt_column(row, wanted, where)
     content = _content(name, fields, where)
-    if name == "instruction" and len(wanted) > 1 and isinstance(content, str):
-        # Alpaca's and Dolly's instructions go with a text.
-        texts = [str(fields[key]) for key in ("input", "context") if fields.get(key)]
-        content = "\n\n".join([content, *texts])
-    _check(content, where)
     columns = {
         key: value for key, value in row.items() if plain_name(key) != name or name == "turns"
     }
     reference = fields["reference"] if isinstance(fields.get("reference"), str) else None
-    options = {} if isinstance(content, str) else _template_options(fields, where)
-    prompt = Prompt(content, where, reference, columns, options)
-    return _unanswered(prompt) if name == "conversations" else prompt
+    if not isinstance(content, str):
+        chat = as_chat(Prompt(content, where, reference, columns))
+        return _unanswered(chat) if name == "conversations" else chat
+    if len(wanted) > 1:  # A column that the user has named is read alone.
+        content = _with_its_text(content, name, fields)
+    return _checked(Prompt(content, where, reference, columns))
+
+
+def _with_its_text(request: str, name: str, fields: dict[str, Any]) -> str:
+    """Alpaca's and Dolly's instructions go with a text, and so do SQuAD's questions."""
+    if name == "instruction":
+        cells = [fields.get("input"), fields.get("context")]
+        texts = [str(cell) for cell in cells if cell and not isinstance(cell, list)]
+        request = "\n\n".join([request, *texts])
+    return chats.with_context(request, fields) if name in ("instruction", "question") else request
 
 
 def _prompt_column(row: dict[str, Any], wanted: Sequence[str], where: str) -> str:
@@ -195,61 +219,24 @@ def _prompt_column(row: dict[str, Any], wanted: Sequence[str], where: str) -> st
     return names[0]
 
 
-def _content(name: str, fields: dict[str, Any], where: str) -> Any:
+def _content(name: str, fields: dict[str, Any], where: str) -> str | Messages:
     """Text or messages, from the forms that public sets are published in."""
-    holds_chats = name in ("messages", "conversations")
-    content = _structured(fields, name, where) if holds_chats else fields[name]
+    content = fields[name]
+    if name in ("messages", "conversations"):
+        return chats.read_cell(content, name, where)
     if isinstance(content, dict):  # DExperts: {"prompt": {"text": ...}}
-        return by_plain_name(content).get("text", content)
-    if not isinstance(content, list):
-        return content
-    if name == "turns" and content:  # MT-Bench: the later turns need an answer first.
-        return content[0]
-    if all(isinstance(each, dict) and {"from", "value"} <= each.keys() for each in content):
-        return [
-            {"role": _SHAREGPT_ROLES.get(each["from"], each["from"]), "content": each["value"]}
-            for each in content
-        ]
-    return content
+        content = by_plain_name(content).get("text", content)
+    if name == "turns" and isinstance(content, list) and content and not chats.is_chat(content):
+        content = content[0]  # MT-Bench: the later turns need an answer first.
+    return content if isinstance(content, str) else chats.read_messages(content, where)
 
 
-def _template_options(fields: dict[str, Any], where: str) -> dict[str, Any]:
-    options = _structured(fields, "chat_template_kwargs", where) or {}
-    if not isinstance(options, dict):
-        raise ValuetreeError(f"{where}: chat_template_kwargs must be an object of options")
-    given = options | {"tools": _structured(fields, "tools", where) or None}
-    return {key: value for key, value in given.items() if value is not None}
-
-
-def _structured(fields: dict[str, Any], name: str, where: str) -> Any:
-    """A table's cell holds a list or an object as JSON."""
-    value = fields.get(name)
-    try:
-        return json.loads(value or "null") if isinstance(value, str) else value
-    except ValueError:
-        raise ValuetreeError(f"{where}: {name} must be JSON") from None
-
-
-def _is_message(item: Any) -> bool:
-    if not isinstance(item, dict) or not isinstance(item.get("role"), str):
-        return False
-    return isinstance(item.get("content"), str) or "tool_calls" in item
-
-
-def _check(content: Any, where: str) -> None:
-    is_messages = isinstance(content, list) and content and all(map(_is_message, content))
-    if not isinstance(content, str) and not is_messages:
+def _checked(prompt: Prompt) -> Prompt:
+    length = len(prompt.text)
+    if length > MAX_PROMPT_CHARACTERS:
         raise ValuetreeError(
-            f"{where}: a prompt is text, or messages with a role and content, not {content!r:.60}"
+            f"{prompt.where}: {length:,} characters, past the limit of {MAX_PROMPT_CHARACTERS:,}"
         )
-    text = as_text(content)
-    if len(text) > MAX_PROMPT_CHARACTERS:
-        raise ValuetreeError(
-            f"{where}: {len(text):,} characters, past the limit of {MAX_PROMPT_CHARACTERS:,}"
-        )
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise ValuetreeError(
-            f"{where}: the text holds half of a Unicode character; repair or remove it"
-        ) from None
+    texts = [prompt.content, prompt.reference, prompt.template_options]
+    refuse_half_characters(texts, prompt.where)
+    return prompt

@@ -7,7 +7,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from valuetree.data.columns import Record, is_chat, plain_name, rows_of_columns
+from valuetree.data.chats import is_chat
+from valuetree.data.columns import Record, plain_name, rows_of_columns
 from valuetree.data.tables import find_header, read_table
 from valuetree.data.text import content_suffix, open_unpacked, read_lines
 from valuetree.errors import ValuetreeError, brief

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from valuetree.runtime.console import warn
 _DETECTED = ["ascii", "cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 _LEAST_CONFIDENCE = 0.005
 _DETECTED_FROM_BYTES = 2**24
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _ARCHIVES_AND_WORKBOOKS = (b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")
 
 
@@ -105,6 +107,19 @@ def read_lines(path: Path, encoding: str | None = None, lossy: bool = False) -> 
         raise ValuetreeError(f"cannot read {path}: {error.strerror or brief(error)}") from error
     except (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError) as error:
         raise ValuetreeError(f"cannot read {path}: unpacking failed ({brief(error)})") from error
+
+
+def refuse_half_characters(value: object, where: str) -> None:
+    """Refuse a text, or a list or dict of texts, with a lone surrogate: no tokenizer takes one."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        for each in value:
+            refuse_half_characters(each, where)
+    elif isinstance(value, str) and _SURROGATE.search(value):
+        raise ValuetreeError(
+            f"{where}: the text holds half of a Unicode character; repair or remove it"
+        )
 
 
 def _detect(head: bytes) -> str:

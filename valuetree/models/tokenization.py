@@ -10,8 +10,11 @@ from typing import Any, Self, cast
 
 from transformers import GenerationConfig
 
-from valuetree.data.prompts import Messages, Prompt
-from valuetree.errors import ValuetreeError, brief
+from valuetree.data.chat_templates import apply_template
+from valuetree.data.chats import Messages
+from valuetree.data.prompts import Prompt
+from valuetree.data.text import refuse_half_characters
+from valuetree.errors import ValuetreeError
 from valuetree.models.spelling import CONTEXT, Speller
 from valuetree.models.structure import input_embeddings, window_of
 from valuetree.runtime.console import warn
@@ -133,6 +136,7 @@ class Tokenization:
 
     def continuation(self, prompt: Prompt, prompt_ids: Sequence[int], text: str) -> list[int]:
         """The tokens of `text` after a prompt. Alone, it might gain SentencePiece's first space."""
+        refuse_half_characters(text, f"the completion of {prompt.where}")
         context = list(prompt_ids[-CONTEXT:])
         wanted = self._verbatim(context) + text
         ways = list(self._continuations(prompt, prompt_ids, text))
@@ -253,7 +257,8 @@ def render_chat(
     """
     if not tokenizer.chat_template:
         raise ValuetreeError(
-            f"{prompt.where} is a chat, but the model has no chat template: give plain text"
+            f"{prompt.where} is a chat, but the model has no chat template: give plain text, "
+            "and pass --chat false if its row has a system or history column"
         )
     messages = list(cast(Messages, prompt.content))
     begun = prompt.ends_with_assistant
@@ -263,9 +268,4 @@ def render_chat(
     else:
         last = messages.pop() if begun else {"role": "assistant"}
         messages.append(last | {"content": (last.get("content") or "") + answer})
-    try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, **options)
-    except Exception as error:
-        raise ValuetreeError(
-            f"{prompt.where}: {whose} chat template refuses these messages ({brief(error)})"
-        ) from error
+    return apply_template(tokenizer, messages, options, whose, prompt.where)
