@@ -12,6 +12,10 @@ class ValuetreeError(Exception):
     """A problem that the user can fix. The message names the cause and the fix."""
 
 
+class UnavailableError(ValuetreeError):
+    """The server of --server cannot be used, whatever is asked."""
+
+
 def suggest(word: str, options: Iterable[str]) -> str:
     """A ' (did you mean ...?)' to append to a message, or nothing when no option is close."""
     close = get_close_matches(word.lower(), list(options), n=1)

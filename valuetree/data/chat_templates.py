@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from valuetree.data.chats import Messages, as_openai
-from valuetree.errors import ValuetreeError, brief
+from valuetree.errors import UnavailableError, ValuetreeError, brief
 from valuetree.runtime.console import warn
 
 # Digits come through a template's trimming, escaping and changes of case.
@@ -43,6 +43,8 @@ def apply_template(
             marked, marked_options, parts = _marked(messages, options)
             text = tokenizer.apply_chat_template(form(messages), tokenize=False, **options)
             trial = tokenizer.apply_chat_template(form(marked), tokenize=False, **marked_options)
+        except UnavailableError:  # The template is a server's.
+            raise
         except Exception as error:
             roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
             problem = f"chat template refuses these messages of {roles} ({brief(error)})"

@@ -14,7 +14,7 @@ from valuetree.data.chat_templates import apply_template
 from valuetree.data.chats import Messages
 from valuetree.data.prompts import Prompt
 from valuetree.data.text import refuse_half_characters
-from valuetree.errors import ValuetreeError
+from valuetree.errors import UnavailableError, ValuetreeError
 from valuetree.models.spelling import CONTEXT, Speller
 from valuetree.models.structure import input_embeddings, window_of
 from valuetree.runtime.console import warn
@@ -202,6 +202,8 @@ class Tokenization:
         """The added token that the template puts after an answer. A config may not list it."""
         try:
             chat = render_chat(self.tokenizer, Prompt([{"role": "user", "content": "a"}]), "ANSWER")
+        except UnavailableError:
+            raise
         except ValuetreeError:
             return frozenset()
         added = self.tokenizer.added_tokens_decoder.keys() - {self.tokenizer.unk_token_id}
