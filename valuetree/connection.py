@@ -2,26 +2,30 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
+from os.path import isdir
+from secrets import token_hex
 from typing import Any, NamedTuple
 
 from transformers import GenerationConfig, PreTrainedConfig
 
 from valuetree.config.settings import ModelSettings
-from valuetree.decode.policies.remote.dialects import Dialect, LlamaDialect, VllmDialect
-from valuetree.decode.policies.remote.endpoint import Endpoint, RefusedError
+from valuetree.data.prompts import Prompt
+from valuetree.decode.policies.remote import dialects
+from valuetree.decode.policies.remote.dialects import Dialect, Server
+from valuetree.decode.policies.remote.endpoint import Endpoint, ForbiddenError, RefusedError
 from valuetree.decode.policies.remote.policy import RemotePolicy, TokenPolicy
-from valuetree.decode.policies.remote.text_only import TextPolicy
+from valuetree.decode.policies.remote.replies import Card, cards_in, fields
+from valuetree.decode.policies.remote.text_only import OllamaPolicy, TextPolicy, chat_fields
 from valuetree.errors import ValuetreeError
 from valuetree.models.loading import load_generation_config, load_tokenizer
 from valuetree.models.tokenization import Tokenization
 
 _PROBE = "the quick brown fox jumps over a sleeping lighthouse keeper, unbelievably."
-_NEUTRAL = {
-    "llamacpp": {"top_k": 0, "min_p": 0.0, "repeat_penalty": 1.0},
-    "vllm": {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0},
-}
-"""By a model's `owned_by`: what turns off the filters that its server has on by default."""
+_ONLY_TEXT = (
+    "it gives only text: decode with sample, best-of-n, block-search or vote, or serve the model "
+    "with vLLM, llama-server or `valuetree serve`"
+)
 
 
 class Connection(NamedTuple):
@@ -33,6 +37,9 @@ class Connection(NamedTuple):
     """What the server says of the weights. It leaves out the address, which may change."""
     tokenization: Tokenization | None
     """The model's own, if it is known."""
+    weights: str | list[float] | None
+    """What tells two sets of weights under one name apart: a digest, or else the largest
+    log-probabilities after a test sentence, which rounding changes a little each time."""
 
 
 class _Candidate(NamedTuple):
@@ -49,58 +56,107 @@ def connect(settings: ModelSettings, tokenizer: Any, guesses: Sequence[str]) -> 
         str(settings.server), settings.concurrency, settings.server_timeout, settings.server_retries
     )
     card = _card(endpoint, settings.model)
-    name = settings.model or card["id"]
-    if card.get("owned_by") == "llamacpp":
-        # With more texts than slots, it would read each whole text again for every token.
-        with suppress(RefusedError):
-            slots = endpoint.get("/props", lambda answer: int(answer["total_slots"]))
-            endpoint.concurrency = min(endpoint.concurrency, max(slots, 1))
-    size = (card.get("meta") or {}).get("size")
-    fingerprint = " ".join(str(each) for each in (name, card.get("root"), size) if each)
-    lacks = ["typical_p"] if card.get("owned_by") == "vllm" else []
+    name = settings.model or card.id
+    server = _server(endpoint, name, card)
+    fingerprint = " ".join(str(each) for each in (name, card.root, card.meta.size) if each)
+    weights = card.system_fingerprint
+    if card.owned_by == "ollama":
+        weights = f"changed at {card.created}"
 
     named = None
     why = "its tokenizer is not known: give --tokenizer ID"
     for tokenization, is_named in _candidates(settings, card, tokenizer, guesses):
         named = named or (tokenization if is_named else None)
-        dialect = _dialect(endpoint, name, card, tokenization)
+        ours = tokenization.tokenizer(_PROBE, add_special_tokens=False).input_ids
+        dialect: Dialect = dialects.VllmDialect(server)
+        if card.owned_by == "llamacpp":
+            dialect = dialects.LlamaDialect(server, plain_token=ours[-1])
         try:
             theirs = dialect.tokenize(_PROBE)
-        except RefusedError as error:
-            why = (
-                "it gives only text: decode with sample, best-of-n, block-search or vote, or serve "
-                f"the model with vLLM, llama-server or `valuetree serve` ({error})"
-            )
+        except (RefusedError, ForbiddenError) as error:
+            why = f"{_ONLY_TEXT} ({error})" if isinstance(error, RefusedError) else str(error)
             break
-        if _holds(theirs, tokenization.tokenizer(_PROBE, add_special_tokens=False).input_ids):
-            policy = TokenPolicy(endpoint, lacks, dialect, tokenization.size)
-            return Connection(policy, name, fingerprint, tokenization)
+        if _holds(theirs, ours):
+            if not is_named:
+                borrowed = tokenization.tokenizer
+                borrowed.chat_template = "the server's"
+                borrowed.apply_chat_template = partial(_in_servers_template, dialect, borrowed)
+            policy = TokenPolicy(server, dialect, tokenization.size)
+            weights = weights or _after_probe(dialect, ours)
+            return Connection(policy, name, fingerprint, tokenization, weights)
         if tokenizer or settings.tokenizer:
             raise ValuetreeError(f"--tokenizer is not that of the server's {name}: name its own")
 
-    neutral = _NEUTRAL.get(card.get("owned_by", ""), {})
-    text_policy = TextPolicy(endpoint, lacks, name, named, neutral, why)
+    text_policy = (OllamaPolicy if card.owned_by == "ollama" else TextPolicy)(server, named, why)
     if settings.proxy:
         raise text_policy.no_tokens("--proxy")
-    return Connection(text_policy, name, fingerprint, named)
+    return Connection(text_policy, name, fingerprint, named, weights)
 
 
-def _card(endpoint: Endpoint, name: str | None) -> dict[str, Any]:
+def _card(endpoint: Endpoint, name: str | None) -> Card:
     """What the server says of the model. It may take names that it does not list."""
-    cards = endpoint.models()
+    try:
+        cards = endpoint.ask("models", cards_in)
+    except (RefusedError, ForbiddenError) as error:  # A key may open completions alone.
+        if name is None and isinstance(error, ForbiddenError):
+            raise
+        cards = []
     # Ours lists the unsteered model first, and then its methods.
-    has_one_model = len(cards) == 1 or bool(cards and cards[0].get("owned_by") == "valuetree")
+    has_one_model = len(cards) == 1 or bool(cards and cards[0].owned_by == "valuetree")
     if name is None and not has_one_model:
-        listed = ", ".join(card["id"] for card in cards[:5])
+        listed = ", ".join(card.id for card in cards[:5])
         raise ValuetreeError(f"give --model NAME, since {endpoint.url} lists {listed or 'none'}")
-    own = [card for card in cards if card["id"] == name]
-    return own[0] if own else cards[0] if has_one_model else {"id": name}
+    own = [card for card in cards if card.id in (name, f"{name}:latest")]
+    card = own[0] if own else cards[0] if has_one_model else Card(id=str(name))
+    # Ollama does not name itself, but each of its models has a tag.
+    if cards and all(":" in each.id for each in cards) and card.owned_by not in dialects.HABITS:
+        with suppress(RefusedError, ForbiddenError):
+            if "version" in endpoint.ask("/api/version", fields):
+                card.owned_by = "ollama"
+    return card
+
+
+def _server(endpoint: Endpoint, name: str, card: Card) -> Server:
+    habits = dialects.HABITS.get(card.owned_by or "", dialects.Habits(neutral={}))
+    if card.owned_by == "valuetree":  # Or it might read each whole text again for every token.
+        salted = habits._replace(neutral={**habits.neutral, "cache_salt": token_hex(16)})
+        return Server(endpoint, name, salted, card.system_fingerprint)
+    if card.owned_by == "llamacpp":  # It would do that with more texts than slots.
+        with suppress(RefusedError):
+            slots = endpoint.ask("/props", fields).get("total_slots")
+            if isinstance(slots, int):
+                endpoint.concurrency = min(endpoint.concurrency, max(slots, 1))
+    return Server(endpoint, name, habits)
+
+
+def _after_probe(dialect: Dialect, ids: list[int]) -> list[float] | None:
+    try:
+        found = dialect.likeliest([ids], 5)[0]
+    except RefusedError:
+        return None
+    return sorted((round(logprob, 3) for logprob in found.values()), reverse=True)[:5]
+
+
+def _in_servers_template(
+    dialect: Dialect, tokenizer: Any, messages: Any, tokenize: bool, **options: Any
+) -> str:
+    """A small model may share the large one's vocabulary, and yet have another chat template."""
+    turn = ("add_generation_prompt", "continue_final_message")
+    flags = {name: options.pop(name, False) for name in turn}
+    try:
+        ids = dialect.tokenize_chat(chat_fields(Prompt(messages, template_options=options)) | flags)
+    except RefusedError as error:
+        raise RefusedError(f"give --tokenizer ID, since {error}") from None
+    text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    if tokenizer(text, add_special_tokens=False, verbose=False).input_ids != ids:
+        raise RefusedError("give --tokenizer ID, since the small model's cannot spell the chat")
+    return text
 
 
 def _candidates(
-    settings: ModelSettings, card: dict[str, Any], tokenizer: Any, guesses: Sequence[str]
+    settings: ModelSettings, card: Card, tokenizer: Any, guesses: Sequence[str]
 ) -> Iterator[_Candidate]:
-    window = card.get("max_model_len") or (card.get("meta") or {}).get("n_ctx")
+    window = card.max_model_len or card.meta.n_ctx
     if tokenizer:
         yield _Candidate(_tokenization(tokenizer, None, window), True)
         return
@@ -110,9 +166,9 @@ def _candidates(
     # The server must not get to choose code that runs here.
     untrusting = settings.model_copy(update={"trust_remote_code": False})
     names = {settings.model: settings}
-    names.setdefault(card.get("root") or card["id"], untrusting)
+    names.setdefault(card.root or card.id, untrusting)
     for name, loading in names.items():
-        if name and (Path(name).is_dir() or ("/" in name and not name.endswith(".gguf"))):
+        if name and (isdir(name) or ("/" in name and not name.endswith(".gguf"))):
             with suppress(ValuetreeError):
                 yield _Candidate(_load(name, loading, window), True)
     for name in guesses:
@@ -128,16 +184,6 @@ def _tokenization(tokenizer: Any, generation: Any, window: int | None) -> Tokeni
     config = PreTrainedConfig(max_position_embeddings=window)
     rows = max(tokenizer.get_vocab().values()) + 1
     return Tokenization.from_configs(tokenizer, config, generation or GenerationConfig(), rows)
-
-
-def _dialect(
-    endpoint: Endpoint, name: str, card: dict[str, Any], tokenization: Tokenization
-) -> Dialect:
-    if card.get("owned_by") == "llamacpp":
-        full_stop = tokenization.tokenizer(".", add_special_tokens=False).input_ids[-1]
-        return LlamaDialect(endpoint, name, full_stop)
-    is_ours = card.get("owned_by") == "valuetree"
-    return VllmDialect(endpoint, name, "--max_logprobs" if is_ours else "--max-logprobs")
 
 
 def _holds(whole: list[int], part: list[int]) -> bool:

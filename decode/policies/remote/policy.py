@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import exp, inf, log
 from typing import Self
@@ -11,9 +11,8 @@ import torch
 
 from valuetree.decode.caches import Cache
 from valuetree.decode.policies.base import Distribution, PolicyAbility
-from valuetree.decode.policies.from_logits import refuse_nan
-from valuetree.decode.policies.remote.dialects import Dialect, Likeliest
-from valuetree.decode.policies.remote.endpoint import Endpoint, RefusedError
+from valuetree.decode.policies.remote.dialects import Dialect, Likeliest, Server
+from valuetree.decode.policies.remote.endpoint import RefusedError
 from valuetree.decode.prefix import Prefix, Task
 from valuetree.decode.queries import (
     KL_CANDIDATES,
@@ -24,7 +23,6 @@ from valuetree.decode.queries import (
     OptionsQuery,
     Query,
     SampleQuery,
-    SamplingParams,
 )
 from valuetree.errors import ValuetreeError
 
@@ -41,10 +39,9 @@ class RemotePolicy(ABC):
     abilities: frozenset[PolicyAbility]
     caches: Mapping[str, Cache] = {}
 
-    def __init__(self, endpoint: Endpoint, lacks: Collection[str]) -> None:
-        """`lacks` names the sampling settings that the server would ignore in silence."""
-        self.endpoint = endpoint
-        self._lacks = lacks
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self.endpoint = server.endpoint
 
     @property
     def base(self) -> Self:
@@ -80,11 +77,8 @@ class RemotePolicy(ABC):
     def check(self, asked: Sequence[Query], tasks: Sequence[Task], banned: frozenset[int]) -> None:
         """Refuse a method that would put these queries, if the server could not answer them."""
         for query in asked:
-            if not isinstance(query, SampleQuery | BlockQuery):
-                continue
-            for name in self._lacks:
-                if is_set(query.params, name):
-                    raise ValuetreeError(f"this server has no --{name}: drop it")
+            if isinstance(query, SampleQuery | BlockQuery):
+                self.server.sampling(query.params, seed=0)
 
     @abstractmethod
     def can_measure_kl(self) -> bool:
@@ -125,11 +119,9 @@ class TokenPolicy(RemotePolicy):
 
     abilities: frozenset[PolicyAbility] = frozenset({"options", "blocks"})
 
-    def __init__(
-        self, endpoint: Endpoint, lacks: Collection[str], dialect: Dialect, vocabulary: int
-    ) -> None:
+    def __init__(self, server: Server, dialect: Dialect, vocabulary: int) -> None:
         """The ids from `vocabulary` up only pad the model's output layer."""
-        super().__init__(endpoint, lacks)
+        super().__init__(server)
         self._dialect = dialect
         self._vocabulary = vocabulary
         self._most_listed = 0
@@ -180,28 +172,28 @@ class TokenPolicy(RemotePolicy):
         return min(query.k + len(query.banned), self._vocabulary)
 
     def _confirm(self, count: int) -> None:
-        if count <= self._most_listed:
-            return
-        try:
-            [listed] = self._dialect.likeliest([[0]], count)
-            problem = f"it listed {len(listed)}" if len(listed) < count else None
-        except RefusedError as error:
-            problem = str(error)
-        if problem:
-            flag = self._dialect.more_logprobs
-            fix = f"start it with {flag} {count}" if flag else "lower --branching"
-            raise RefusedError(
-                f"this method needs the server's {count} likeliest tokens: {fix} ({problem})"
-            )
-        self._most_listed = count
+        if count > self._most_listed:
+            self._likeliest([[0]], count)
+            self._most_listed = count
 
     def _likeliest(self, prompts: Sequence[Sequence[int]], count: int) -> list[Likeliest]:
         size = self.endpoint.concurrency
         parts = (prompts[start : start + size] for start in range(0, len(prompts), size))
-        return [listed for part in parts for listed in self._dialect.likeliest(part, count)]
+        needs = f"this method needs the server's {count} likeliest tokens"
+        flag = self.server.habits.more_logprobs
+        fix = f"start it with {flag} {count}" if flag else "lower --branching"
+        try:
+            found = [listed for part in parts for listed in self._dialect.likeliest(part, count)]
+        except RefusedError as error:
+            if "logprobs" in error.said:
+                raise RefusedError(f"{needs}: {fix} ({error})") from None
+            raise RefusedError(f"{needs}, but {error}") from None
+        fewest = min(map(len, found))
+        if fewest < count:
+            raise RefusedError(f"{needs}: {fix} (it listed {fewest})")
+        return found
 
     def _as_options(self, listed: Likeliest, query: OptionsQuery) -> Options:
-        refuse_nan(list(listed.values()))
         allowed = [each for each in listed if each < self._vocabulary and each not in query.banned]
         tokens = sorted(allowed, key=lambda token: (-listed[token], token))[: query.k]
         # The banned tokens' share goes to the rest. Rounding must not take it past what they hold.
@@ -224,12 +216,14 @@ class TokenPolicy(RemotePolicy):
             if len(found.likeliest) == len(tokens):
                 asked = OptionsQuery(KL_CANDIDATES, 1.0, query.banned)
                 options = [self._as_options(each, asked) for each in found.likeliest]
-            if (found.has_ended or not tokens) and ends.isdisjoint(tokens[-1:]):
+            if found.has_ended and ends.isdisjoint(tokens[-1:]):
                 if not ends:
                     raise ValuetreeError(
                         "the server ended a text, but --tokenizer has no end token"
                     )
                 tokens.append(min(ends))
+            if not tokens:
+                raise ValuetreeError("the server wrote only tokens that --tokenizer does not have")
             return Block(tokens, options)
 
         return call
@@ -237,8 +231,3 @@ class TokenPolicy(RemotePolicy):
 
 def _ids(prefix: Prefix) -> list[int]:
     return [*prefix.task.ids, *prefix.tokens()]
-
-
-def is_set(params: SamplingParams, name: str) -> bool:
-    """Whether a sampling setting filters anything."""
-    return getattr(params, name) != SamplingParams.model_fields[name].default

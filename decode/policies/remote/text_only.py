@@ -1,21 +1,20 @@
 """A policy on a server that gives only text."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from valuetree.data.chats import as_openai
+from valuetree.data.prompts import Prompt
 from valuetree.decode.policies.base import PolicyAbility
 from valuetree.decode.policies.remote import pieces
-from valuetree.decode.policies.remote.endpoint import Endpoint
-from valuetree.decode.policies.remote.policy import RemotePolicy, is_set
+from valuetree.decode.policies.remote.dialects import Server
+from valuetree.decode.policies.remote.endpoint import Json, RefusedError
+from valuetree.decode.policies.remote.policy import RemotePolicy
+from valuetree.decode.policies.remote.replies import OllamaCompletion, has_ended
 from valuetree.decode.prefix import Prefix, Task
-from valuetree.decode.queries import (
-    Block,
-    BlockQuery,
-    Options,
-    OptionsQuery,
-    Query,
-)
+from valuetree.decode.queries import Block, BlockQuery, Options, OptionsQuery, Query
 from valuetree.errors import ValuetreeError
 from valuetree.models.tokenization import Tokenization, render_chat
 
@@ -27,20 +26,10 @@ class TextPolicy(RemotePolicy):
 
     abilities: frozenset[PolicyAbility] = frozenset({"blocks"})
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        lacks: Collection[str],
-        model: str,
-        tokenization: Tokenization | None,
-        defaults: Mapping[str, Any],
-        why: str,
-    ) -> None:
-        """`defaults` go in every request. `why` says why it gives only text, and what to do."""
-        super().__init__(endpoint, lacks)
-        self._model = model
+    def __init__(self, server: Server, tokenization: Tokenization | None, why: str) -> None:
+        """`why` says why it gives only text, and what to do."""
+        super().__init__(server)
         self._tokenization = tokenization
-        self._defaults = defaults
         self._why = why
 
     def no_tokens(self, what: str = "this method") -> ValuetreeError:
@@ -57,7 +46,7 @@ class TextPolicy(RemotePolicy):
         pauses = any(getattr(query, "length", 1) for query in asked)
         for task in tasks:
             if pauses or task.prompt.ends_with_assistant:
-                self._as_text(task)
+                self._as_text(task.prompt)
 
     def can_measure_kl(self) -> bool:
         """It cannot."""
@@ -74,49 +63,84 @@ class TextPolicy(RemotePolicy):
     def _call(
         self, prefix: Prefix, length: int, query: BlockQuery, seed: int
     ) -> Callable[[], Block]:
+        if query.banned:
+            raise self.no_tokens("--ban_eos")
         task = prefix.task
-        params = query.params
-        body = {**self._defaults, "model": self._model, "max_tokens": length, "seed": seed}
-        body |= {"temperature": params.temperature, "top_p": params.top_p}
-        for name in ("top_k", "min_p", "typical_p"):  # OpenAI refuses these, even if neutral.
-            if is_set(params, name):
-                body[name] = getattr(params, name)
-        if task.stop_texts:  # The search finds any others itself.
-            body["stop"] = list(task.stop_texts[:_MOST_STOP_TEXTS])
-        read = partial(_as_block, length)
+        needed, spare = self.server.sampling(query.params, seed)
+        if task.stop_texts:  # The search finds these itself too, and any others.
+            spare["stop"] = list(task.stop_texts[:_MOST_STOP_TEXTS])
         prompt = task.prompt
-        if isinstance(prompt.content, str) or prefix.depth or prompt.ends_with_assistant:
-            body["prompt"] = self._as_text(task) + pieces.spell((), prefix.tokens())
-            return partial(self.endpoint.post, "completions", body, read)
-        body["messages"] = prompt.content
-        options = dict(prompt.template_options)
-        if "tools" in options:
-            body["tools"] = options.pop("tools")
-        if options:
-            body["chat_template_kwargs"] = options
-        return partial(self.endpoint.post, "chat/completions", body, read)
+        # Every block of an answer must stand in the same template.
+        is_in_blocks = query.length or prefix.depth or prompt.ends_with_assistant
+        if is_in_blocks or isinstance(prompt.content, str):
+            prompt = Prompt(self._as_text(prompt) + pieces.spell((), prefix.tokens()))
+        return partial(self._write, prompt, length, needed, spare)
 
-    def _as_text(self, task: Task) -> str:
-        if isinstance(task.prompt.content, str):
-            return task.prompt.content
+    def _write(self, prompt: Prompt, length: int, needed: Json, spare: Json) -> Block:
+        def read(content: bytes) -> Block:
+            reply = self.server.completions(content)
+            choice = reply.choices[0]
+            text = choice.message.text if choice.message else choice.text
+            if text is None:
+                raise ValueError("the reply has no text")
+            return _as_block(text, choice.finish_reason, reply.tokens_written, length)
+
+        body = {"model": self.server.model, "max_tokens": length, **needed}
+        if isinstance(prompt.content, str):
+            return self.endpoint.post("completions", body | {"prompt": prompt.content}, read, spare)
+        return self.endpoint.post("chat/completions", body | chat_fields(prompt), read, spare)
+
+    def _as_text(self, prompt: Prompt) -> str:
+        if isinstance(prompt.content, str):
+            return prompt.content
         if self._tokenization is None:
             raise ValuetreeError(
-                f"{task.prompt.where} is a chat, and going on from within its answer needs the "
+                f"{prompt.where} is a chat, and going on from within its answer needs the "
                 "model's chat template: give --tokenizer ID, or use best-of-n"
             )
         tokenizer = self._tokenization.tokenizer
-        text = render_chat(tokenizer, task.prompt)
+        text = render_chat(tokenizer, prompt)
         server_adds_start = tokenizer("").input_ids[:1] == [tokenizer.bos_token_id]
         return text.removeprefix(tokenizer.bos_token) if server_adds_start else text
 
 
-def _as_block(length: int, answer: Any) -> Block:
+class OllamaPolicy(TextPolicy):
+    """Ollama's own routes. Its OpenAI ones put any text in the chat template, and keep top-k on."""
+
+    def _write(self, prompt: Prompt, length: int, needed: Json, spare: Json) -> Block:
+        def read(content: bytes) -> Block:
+            reply = OllamaCompletion.model_validate_json(content)
+            text = reply.response or reply.message.text
+            return _as_block(text, reply.done_reason, reply.eval_count, length)
+
+        options = {**spare, **needed, "num_predict": length}
+        body = {"model": self.server.model, "stream": False, "options": options}
+        if isinstance(prompt.content, str) or self._tokenization:
+            text = {"prompt": self._as_text(prompt), "raw": True}
+            return self.endpoint.ask("/api/generate", read, body | text)
+        if prompt.template_options:
+            raise ValuetreeError(
+                f"{prompt.where} has tools or options for the chat template, which on Ollama need "
+                "the model's own: give --tokenizer ID"
+            )
+        with suppress(RefusedError):  # A gateway before it may pass on only OpenAI's chats.
+            return self.endpoint.ask("/api/chat", read, body | {"messages": prompt.content})
+        return super()._write(prompt, length, needed, spare)
+
+
+def chat_fields(chat: Prompt) -> dict[str, Any]:
+    """A chat's messages, tools and template options, as a request holds them."""
+    assert not isinstance(chat.content, str), "a text goes as a prompt"
+    fields: dict[str, Any] = {"messages": as_openai(chat.content)}
+    options = dict(chat.template_options)
+    if "tools" in options:
+        fields["tools"] = options.pop("tools")
+    return fields | ({"chat_template_kwargs": options} if options else {})
+
+
+def _as_block(text: str, reason: str | None, written: int | None, length: int) -> Block:
     """A text of as many pieces as the server counted tokens, and then any end."""
-    choice = answer["choices"][0]
-    text = (choice["message"].get("content") if "message" in choice else choice["text"]) or ""
-    counted = (answer.get("usage") or {}).get("completion_tokens") or pieces.count_words(text)
-    reason = choice.get("finish_reason") or ("length" if counted >= length else "stop")
-    if reason == "length":
+    if not has_ended(reason, written, length):
         return Block(pieces.split(text, length))
-    count = max(min(counted, length - 1), 1) if text else 0
+    count = max(min(written or pieces.count_words(text), length - 1), 1) if text else 0
     return Block([*pieces.split(text, count), pieces.END])

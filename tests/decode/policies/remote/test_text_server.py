@@ -1,36 +1,17 @@
-"""`--server` with an endpoint that gives only text, and with every fault that one can have."""
+"""`--server` with an endpoint that gives only text."""
 
 import json
 import threading
 
 import pytest
-import urllib3
 
 from tests.support import tiny
-from tests.support.text_server import text_server
 from valuetree import Decoder
 from valuetree.decode.methods.base import Method
 from valuetree.decode.policies.remote import pieces
 from valuetree.errors import ValuetreeError
 
 KEY = "sk-never-to-be-seen"
-
-
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.delenv("VALUETREE_API_KEY", raising=False)
-    with text_server() as running:
-        yield running
-
-
-@pytest.fixture
-def waits(monkeypatch):
-    """The back-offs, which are noted instead of slept."""
-    noted = []
-    monkeypatch.setattr(
-        urllib3.Retry, "sleep", lambda self, *_: noted.append(self.get_backoff_time())
-    )
-    return noted
 
 
 def texts(server):
@@ -138,8 +119,6 @@ def test_mistakes_get_one_line(server, run, assets, cli):
     assert "takes a URL" in fails(url="localhost:8000")
     assert KEY not in fails(url=server.url.replace("//", f"//me:{KEY}@"))
     assert KEY not in fails(url=f"{server.url}?key={KEY}")
-    server.faults = ["garbage"]
-    assert "did not answer as expected: check --server (<html>[31mhello)" in fails()
     server.models = ["one", "two"]
     assert "give --model NAME, since" in fails()
     local = ["decode", "--model", assets.gpt2, "--prompt", "a", "--method", "sample"]
@@ -151,14 +130,6 @@ def test_requests_run_side_by_side_within_the_limit(server):
     server.together = threading.Barrier(3)
     Decoder(server=server.url, concurrency=3).generate(["a", "b"], "vote", candidates=6)
     assert (server.most_in_flight, len(server.served)) == (3, 12)
-
-
-def test_faults_are_retried_with_back_off(server, waits):
-    expected = Decoder(server=server.url).generate(["a"])
-    server.faults = [429, 500, "hang", "drop", 503]
-    assert Decoder(server=server.url, server_timeout=0.5).generate(["a"]) == expected
-    assert len(waits) == 5
-    assert waits == sorted(waits)
 
 
 def test_a_refusal_is_not_retried_and_a_decoder_outlives_a_failure(server, waits):
@@ -200,8 +171,8 @@ def test_compare_never_stores_or_prints_the_key(
     command += ["--reward", f"classifier:{assets.classifier}:positive", "--metrics", "goal_rate"]
     command += ["--limit", 2, "--output_dir", tmp_path / "results", "--verbose"]
     server.key = KEY
-    assert "set VALUETREE_API_KEY" in cli.fails(*command)
-    monkeypatch.setenv("VALUETREE_API_KEY", f"{KEY}\n")
+    assert "set VALUETREE_SERVER_KEY" in cli.fails(*command)
+    monkeypatch.setenv("VALUETREE_SERVER_KEY", f"{KEY}\n")
     server.faults = [400] * 2
     printed = [*cli(*command, expected=1), *cli(*command)]
     assert "Bearer ***" in printed[1]
