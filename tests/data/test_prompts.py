@@ -140,10 +140,17 @@ def test_a_blank_prompt_cell_draws_a_warning(tmp_path, capsys):
     "text", ["Déjà vu", "½ a cup", "£5 is", "20° outside", "It’s a “fine” day", "Größe"]
 )
 def test_short_western_texts_are_detected_and_other_code_pages_can_be_named(tmp_path, text, capsys):
-    (tmp_path / "a.txt").write_bytes(text.encode("cp1252"))
-    assert texts(tmp_path / "a.txt") == [text]
+    lines = ["The film was about a man who", "Nobody in the town knew that", text]
+    (tmp_path / "a.txt").write_bytes("\n".join(lines).encode("cp1252"))
+    assert texts(tmp_path / "a.txt") == lines
     assert "read as Windows-1252" in capsys.readouterr().err
-    assert texts(tmp_path / "a.txt", encoding="cp1251") == [text.encode("cp1252").decode("cp1251")]
+    assert texts(tmp_path / "a.txt", encoding="cp1251")[2] == text.encode("cp1252").decode("cp1251")
+
+
+def test_utf_8_after_much_plain_text_is_read_as_that(tmp_path, capsys):
+    (tmp_path / "a.txt").write_bytes(("a" * 300_000 + "\ncafé").encode())
+    assert texts(tmp_path / "a.txt")[1] == "café"
+    assert not capsys.readouterr().err
 
 
 def test_a_prompt_that_looks_like_a_header_loses_no_row(tmp_path):

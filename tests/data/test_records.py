@@ -28,10 +28,11 @@ def test_a_compressed_file_opens_and_a_cut_one_is_refused(tmp_path, suffix):
         texts(lines)
 
 
-def test_zstandard_and_a_json_of_columns(tmp_path):
-    with pyarrow.output_stream(tmp_path / "a.json.zst") as file:
+@pytest.mark.parametrize("name", ["a.json.zst", "a.json.lz4"])
+def test_arrows_compressions_and_a_json_of_columns(tmp_path, name):
+    with pyarrow.output_stream(tmp_path / name) as file:
         file.write(json.dumps(TABLE).encode())
-    assert texts(tmp_path / "a.json.zst") == TABLE["prompt"]
+    assert texts(tmp_path / name) == TABLE["prompt"]
 
 
 def test_a_nested_column_can_be_named(tmp_path):
