@@ -1,7 +1,6 @@
 """Digests that tell whether a user's code has changed."""
 
 import ast
-import dis
 import hashlib
 import inspect
 import os
@@ -11,12 +10,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.machinery import PathFinder
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 from valuetree.runtime.user_code import is_installed
 
 _WRITE_MODES = ("w", "a", "wb", "ab")
+_ASSIGNED = re.compile(r"(\w+)(?: = | ?[-+*/|]=)")
 
 
 def short_hash(content: bytes) -> str:
@@ -25,35 +24,38 @@ def short_hash(content: bytes) -> str:
 
 
 def function_digest(function: Callable[..., Any]) -> str:
-    """Of a function's code and the constants that it reads, but of no state that it writes."""
+    """Of a function's source, and of the constants and the user's functions that this names."""
     return short_hash(repr(_described(function, set())).encode())
 
 
 def _described(value: Any, seen: set[int]) -> Any:
-    """Runs store the hash of this, so its form must stay as it is."""
-    if isinstance(value, int | float | str | bytes | re.Pattern | None):
+    if isinstance(value, int | float | str | bytes | re.Pattern):
         return value
+    if isinstance(value, partial):
+        value = (value.func, value.args, *value.keywords.items())
     if isinstance(value, tuple | frozenset):
         items = value if isinstance(value, tuple) else sorted(value, key=repr)
         return [_described(each, seen) for each in items]
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_names, _described(value.co_consts, seen)
-    if isinstance(value, partial):
-        return _described((value.func, value.args, tuple(value.keywords.items())), seen)
     if id(value) in seen or not callable(value) or isinstance(value, type):
         return None
     seen.add(id(value))
     function: Any = value if inspect.isroutine(value) else value.__call__
     if not hasattr(function, "__code__"):
         return getattr(value, "__name__", type(value).__name__)
-    variables = inspect.getclosurevars(function)
-    owner = getattr(function, "__self__", None)
-    read = {**variables.globals, **variables.nonlocals, **getattr(owner, "__dict__", {})}
-    instructions = dis.get_instructions(function)
-    written = {each.argval for each in instructions if each.opname.startswith("STORE_")}
-    inputs = tuple((name, read[name]) for name in sorted(read.keys() - written))
-    keywords = tuple((function.__kwdefaults__ or {}).items())
-    return _described((function.__code__, function.__defaults__, keywords, inputs), seen)
+    code = function.__code__
+    try:
+        source = inspect.getsource(code)
+    except OSError:  # It was typed at a prompt, so its names and literals are all that there is.
+        source = repr((code.co_names, code.co_freevars, _described(code.co_consts, seen)))
+    scope = {**inspect.getclosurevars(function).nonlocals, **(function.__kwdefaults__ or {})}
+    scope |= getattr(getattr(function, "__self__", None), "__dict__", {})
+    if not is_installed(Path(code.co_filename)):
+        scope = function.__globals__ | scope
+    # What it assigns to, such as a count of its calls, is state and not part of what it is.
+    names = set(re.findall(r"\w+", source)).difference(_ASSIGNED.findall(source))
+    named = {name: _described(scope[name], seen) for name in sorted(names & scope.keys())}
+    constants = {name: each for name, each in named.items() if each is not None}
+    return source, _described(function.__defaults__, seen), constants
 
 
 def dependency_digest(source: Path) -> str:

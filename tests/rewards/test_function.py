@@ -1,6 +1,8 @@
 """Rewards in Python: their event loop, their faults and what they depend on."""
 
 import asyncio
+import hashlib
+import runpy
 
 import pytest
 
@@ -82,6 +84,19 @@ def test_dependencies_follow_imports_and_data_files_but_the_signature_does_not(t
     found = [after_editing(name) for name in ["unused.py", *list(sources)[1:]]]
     assert len({dependencies for dependencies, _ in found}) == len(found)
     assert len({signature for _, signature in found}) == 1
+
+
+def test_a_functions_digest_is_of_its_source_and_the_constants_that_it_names(tmp_path):
+    def digest(source):
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.py"
+        path.write_text(source)
+        return load_reward(runpy.run_path(path)["f"], Runtime()).signature
+
+    source = "def f(completions):\n    return [K for _ in completions]\n"
+    described = repr((source, None, {"K": 1}))  # So it is the same under any Python.
+    assert digest(f"K = 1\n{source}") == hashlib.sha256(described.encode()).hexdigest()[:16]
+    assert digest(f"K = 1\n{source}") == digest(f"L = 2\nK = 1\n{source}")
+    assert digest(f"K = 1\n{source}") != digest(f"K = 2\n{source}")
 
 
 def test_each_file_gets_the_helper_that_lies_beside_it_now(tmp_path):
