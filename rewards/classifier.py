@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from transformers import BatchEncoding
 
+from valuetree.data.text import refuse_half_characters
 from valuetree.errors import ValuetreeError
+from valuetree.models.classifiers import last_token_logits, load_classifier
 from valuetree.models.cpu import narrow_last_layer, speed_up
-from valuetree.models.critics import load_classifier
 from valuetree.models.loading import load_tokenizer
+from valuetree.models.overflow import Overflow
 from valuetree.models.structure import digest, scorer_window
 from valuetree.models.tokenization import render_chat
 from valuetree.rewards.reward import RewardInput, Score
@@ -29,6 +31,7 @@ def encode_text(
 ) -> BatchEncoding:
     """A text as a classifier reads it, in `fit-reward` and ever after."""
     prompt = sample.prompt
+    refuse_half_characters(sample.completion, f"the completion of {prompt.where}")
     templated = bool(tokenizer.chat_template) and not isinstance(prompt.content, str)
     text = prompt.text + sample.completion
     if templated:
@@ -59,12 +62,15 @@ class _Classifier:
         self.fingerprint = digest(self.model)
         self.signature = digest(self.model, dtype=torch.bfloat16)
         speed_up(self.model)
-        narrow_last_layer(self.model)
+        if "ForSequenceClassification" in type(self.model).__name__:
+            narrow_last_layer(self.model)
         self.window = scorer_window(self.model, self.tokenizer)
+        self.overflow = Overflow(f"the reward {name}", self.window)
         # A decoder finds its last token by the pad id. Without one, a batch's texts are one length.
-        self.pad = self.model.config.pad_token_id
+        config = self.model.config.get_text_config()
+        self.pad = getattr(config, "pad_token_id", None)
         if self.pad is None:
-            self.model.config.pad_token_id = -1
+            config.pad_token_id = -1
 
     def label_index(self, label: str) -> int:
         names = self.model.config.id2label
@@ -90,7 +96,7 @@ class _Classifier:
             if "token_type_ids" in encoded[0]:
                 kinds = [encoded[i].token_type_ids for i in batch]
                 inputs["token_type_ids"] = padded(kinds, device)["input_ids"]
-            logits[batch] = self.model(**inputs).logits.float().cpu()
+            logits[batch] = last_token_logits(self.model, inputs).float().cpu()
         if not logits.isfinite().all():
             raise ValuetreeError(
                 f"the reward {self.name} returned NaN or infinity; try --dtype float32"
@@ -127,6 +133,7 @@ class LabelReward(_Classifier):
     def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
         """A rating as it is, an independent label's sigmoid, or a class's share of the softmax."""
         logits, cut = self.logits(samples)
+        self.overflow.count(cut)
         own = logits[:, self.index]
         problem = self.model.config.problem_type
         if problem == "regression":
@@ -150,6 +157,7 @@ class ScalarReward(_Classifier):
     def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
         """Score each text. There are no classes, and so there is no goal."""
         logits, cut = self.logits(samples)
+        self.overflow.count(cut)
         return _ratings(logits[:, 0], cut)
 
 
@@ -166,6 +174,7 @@ class ZeroShotReward(_Classifier):
         results = [self.logits(samples, hypothesis) for hypothesis in self.hypotheses]
         entailments = torch.stack([logits[:, self.entailment] for logits, _ in results], dim=1)
         _, cut = results[0]
+        self.overflow.count(cut)
         return _class_scores(entailments, 0, cut)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from valuetree.data.degeneracy import is_degenerate
 from valuetree.models.encoders import SentenceEncoder
+from valuetree.models.overflow import Overflow
 from valuetree.rewards.reward import RewardInput, Score
 from valuetree.runtime.settings import Runtime
 
@@ -14,6 +15,7 @@ class Coherence:
     def __init__(self, name: str, model: str, runtime: Runtime) -> None:
         self.name = name
         self.encoder = SentenceEncoder(model, runtime)
+        self.overflow = Overflow(f"the reward {name}", self.encoder.window)
         self.fingerprint = self.signature = self.encoder.signature
 
     @property
@@ -27,6 +29,7 @@ class Coherence:
             return []
         pairs = [(sample.prompt.text, sample.completion) for sample in samples]
         cosines, cut = self.encoder.cosines(pairs)
+        self.overflow.count(cut)
         return [Score(value, None, was_cut) for value, was_cut in zip(cosines, cut, strict=True)]
 
 

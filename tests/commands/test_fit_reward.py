@@ -6,23 +6,26 @@ from itertools import product
 
 import pytest
 import transformers
+from safetensors import SafetensorError
 
-from tests.support import tiny
+from tests.support import families, tiny
 from valuetree.data.prompts import from_memory
+from valuetree.models.structure import input_embeddings
 from valuetree.rewards.reward import RewardInput
 from valuetree.rewards.specs import load_reward
 from valuetree.runtime.settings import Runtime
 
 TOPICS = ["".join(letters) for letters in product("abcdefg", "hijklmn")]
 PAIRS = [{"instruction": topic, "chosen": "yy", "rejected": "zz"} for topic in TOPICS]
+LABELLED = [{"text": topic, "label": "h" < topic[1] < "l"} for topic in TOPICS]
 
 
 @pytest.fixture
 def flags(tmp_path):
-    def call(rows, model):
+    def call(rows, model, rate=0.01):
         (tmp_path / "rows.json").write_text(json.dumps(rows))
         places = ["--data", tmp_path / "rows.json", "--output_dir", tmp_path / "my reward"]
-        return ["fit-reward", *places, "--model", model, "--learning_rate", 0.01]
+        return ["fit-reward", *places, "--model", model, "--learning_rate", rate]
 
     return call
 
@@ -108,17 +111,69 @@ def test_pairs_that_contradict_each_other_draw_a_warning(assets, cli, flags):
     assert "no space between" in printed.err
 
 
-def test_nothing_is_overwritten_or_left_half_written(assets, cli, flags, tmp_path, monkeypatch):
-    def interrupt(*arguments, **others):
-        raise KeyboardInterrupt
+@pytest.fixture
+def fit(assets, flags):
+    return [*flags(PAIRS[:10], assets.classifier), "--epochs", 1]
 
-    monkeypatch.setattr("valuetree.commands.fit_reward._measure", interrupt)
-    cli(*flags(PAIRS[:10], assets.classifier), "--epochs", 1, expected=130)
-    assert not [path for path in tmp_path.iterdir() if path.is_dir()]
+
+def raising(error):
+    def call(*arguments, **others):
+        raise error
+
+    return call
+
+
+def test_nothing_is_overwritten_or_left_half_written(cli, fit, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.Trainer, "train", raising(KeyboardInterrupt()))
+    cli(*fit, expected=130)
+    assert not (tmp_path / "my reward").exists()
     (tmp_path / "my reward").mkdir()
     (tmp_path / "my reward/notes.txt").write_text("mine")
-    assert "exists: choose another" in cli.fails(*flags(PAIRS, assets.classifier))
+    assert "exists: choose another" in cli.fails(*fit)
     assert (tmp_path / "my reward/notes.txt").read_text() == "mine"
+
+
+def loads(folder):
+    return load_reward(f"model:{folder}", Runtime())([RewardInput(*from_memory(["a"]), "b")])
+
+
+def test_the_model_stays_if_measuring_it_fails(cli, fit, tmp_path, monkeypatch):
+    monkeypatch.setattr("valuetree.commands.fit_reward._measure", raising(KeyError("odd")))
+    assert f"the model is in {tmp_path}/my reward" in cli.fails(*fit)
+    assert loads(tmp_path / "my reward")
+
+
+def test_a_file_that_appears_in_the_folder_costs_neither(cli, fit, tmp_path, monkeypatch):
+    mine = tmp_path / "my reward/config.json"
+    monkeypatch.setattr(transformers.Trainer, "train", lambda _: mine.write_text("mine"))
+    assert loads(cli.fails(*fit).partition("its files are in ")[2].strip())
+    assert mine.read_text() == "mine"
+
+
+def test_on_a_full_disk_the_model_goes_where_there_is_room(cli, fit, tmp_path, monkeypatch):
+    save = transformers.PreTrainedModel.save_pretrained
+
+    def save_unless_full(model, folder):
+        save(model, folder)
+        if "my reward" in str(folder):
+            raise SafetensorError("No space left on device")
+
+    monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", save_unless_full)
+    message = cli.fails(*fit)
+    assert "No space left" in message
+    assert loads(message.partition("the trained model is in ")[2].strip())
+    assert not (tmp_path / "my reward").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "rows"),
+    [("granite", PAIRS), ("gemma3", PAIRS), ("mistral3", LABELLED), ("qwen3_5", LABELLED)],
+)
+def test_a_wrapped_model_and_one_with_no_classifier_class_train(cli, flags, tmp_path, family, rows):
+    start = families.build(family)
+    cli(*flags(rows, tiny.save(start, tmp_path / "start"), rate=1e-9), "--epochs", 1)
+    trained = load_reward(f"model:{tmp_path}/my reward", Runtime()).parts[0].reward.model
+    assert input_embeddings(trained).allclose(input_embeddings(start), atol=1e-5)
 
 
 def test_rows_that_cannot_be_learnt_from_are_refused_before_a_model_loads(cli, flags):

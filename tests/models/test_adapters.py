@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, get_peft_model
+from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 import valuetree
@@ -94,6 +94,30 @@ def test_a_merged_model_with_tied_embeddings_gives_the_same(options, stays_tied,
     torch.testing.assert_close(plain.logits(reloaded, TEXT), expected, atol=1e-4, rtol=0)
     assert stays_tied in (None, reloaded.config.tie_word_embeddings)
     assert plain.logits(model, TEXT).equal(expected)
+
+
+@pytest.mark.parametrize(
+    ("config", "kind"),
+    [
+        (LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5]), "aLoRA"),
+        (PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "prompt-tuning"),
+    ],
+)
+def test_an_adapter_that_needs_pefts_own_forward_pass_is_refused(config, kind, tmp_path):
+    model = get_peft_model(tiny.language_model("llama"), config)
+    with pytest.raises(valuetree.ValuetreeError, match=kind):
+        load_lm(tiny.save(model, tmp_path), Runtime())
+    with pytest.raises(valuetree.ValuetreeError, match=kind):
+        merged(model)
+
+
+def test_no_weight_of_an_adapter_goes_unread(tmp_path):
+    adapter, _ = save_adapter(tmp_path, LoraConfig(target_modules=["q_proj"]))
+    path = f"{adapter}/adapter_model.safetensors"
+    more = {key.replace("q_proj", "k_proj"): each + 1 for key, each in load_file(path).items()}
+    save_file(load_file(path) | more, path)
+    with pytest.raises(valuetree.ValuetreeError, match=r"k_proj.*would go unread"):
+        load_lm(adapter, Runtime())
 
 
 def test_an_adapter_that_matches_nothing_is_an_error(tmp_path):

@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from tempfile import gettempdir, mkdtemp
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from valuetree.commands import Values
 from valuetree.data.judgements import Judgement, Text, read_judgements, wanted_labels
 from valuetree.data.splitting import Split, split_by_prompt
-from valuetree.errors import ValuetreeError, out_of_memory
+from valuetree.errors import ValuetreeError, brief, out_of_memory
 from valuetree.rewards.reward import RewardInput, score_all
 from valuetree.runtime.console import printable, say, warn
 from valuetree.runtime.files import locked, refuse_missing_folder, sync
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from valuetree.metrics.accuracy import Accuracy
 
 _FEWEST_ROWS = 10
+_LOCK = ".lock"
 
 
 class Checked(NamedTuple):
@@ -64,7 +67,7 @@ def check(config: Values, flags: Values) -> Checked:
 
 def _refuse_to_overwrite(folder: Path) -> None:
     """There is no --overwrite, since the runs trained on a reward go on reading its folder."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.is_file() or any(path.name != _LOCK for path in folder.glob("*")):
         raise ValuetreeError(f"{folder} exists: choose another --output_dir, or delete it first")
 
 
@@ -101,26 +104,80 @@ def _describe(rows: Sequence[Judgement], split: Split, wanted: set[str]) -> None
 
 
 def run(checked: Checked) -> None:
-    """Train beside the folder, measure what was saved, and move it in once it is whole."""
+    """Train, save, and only then measure, so that no later failure can cost the model."""
     from valuetree.train.reward_model import fit_reward_model
 
     settings, split, wanted = checked
     show_settings(settings)
     folder = Path(settings.output_dir).expanduser().resolve()
-    staging = folder.with_name(f".{folder.name}.writing")
-    with locked(folder.with_name(f".{folder.name}.lock"), folder):
-        _refuse_to_overwrite(folder)
-        shutil.rmtree(staging, ignore_errors=True)
-        try:
-            fit_reward_model(settings, split.training, wanted, staging)
-            accuracy = _measure(checked, staging)
-            for path in staging.iterdir():
-                sync(path)
-            staging.replace(folder)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+    with _claimed(folder):
+        model, tokenizer = fit_reward_model(settings, split.training, wanted)
+        _move_in(_saved(model, tokenizer, folder), folder)
+    del model
     say(f"wrote {settings.output_dir}")
+    try:
+        accuracy = _measure(checked, folder)
+    except Exception as error:
+        cause = error if isinstance(error, ValuetreeError) else brief(error)
+        raise ValuetreeError(f"the model is in {folder}, but has no accuracy: {cause}") from error
     _report(checked, accuracy)
+
+
+@contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    """Hold the empty folder. All is written inside it, since it may be a mount point."""
+    is_new = not folder.exists()
+    with locked(folder / _LOCK, folder):
+        try:
+            _refuse_to_overwrite(folder)
+            yield
+        finally:
+            with suppress(OSError):
+                (folder / _LOCK).unlink()
+                if is_new:
+                    folder.rmdir()  # Only if training has left nothing.
+
+
+def _saved(model: Any, tokenizer: Any, folder: Path) -> Path:
+    """A new folder with the model: within `folder` or, if that fails, wherever there is room."""
+    from valuetree.models.loading import quietly
+
+    failures = []
+    for parent in (folder, folder.parent, Path(gettempdir())):
+        place = None
+        try:
+            place = Path(mkdtemp(prefix="reward-model-", dir=parent))
+            with quietly():
+                model.save_pretrained(place)
+                tokenizer.save_pretrained(place)
+            for path in place.iterdir():
+                sync(path)
+        except Exception as error:  # safetensors and tokenizers raise no OSError on a full disk.
+            failures.append(f"cannot write {folder} ({brief(error)})")
+            if place:
+                shutil.rmtree(place, ignore_errors=True)
+            continue
+        if failures:
+            raise ValuetreeError(f"{failures[0]}, so the trained model is in {place}")
+        return place
+    raise ValuetreeError(f"{failures[0]}, and no other folder has room for the trained model")
+
+
+def _move_in(saved: Path, folder: Path) -> None:
+    """Put the files in place, with the config last: without it, nothing loads the others."""
+    files = sorted(saved.iterdir(), key=lambda path: path.name == "config.json")
+    try:
+        for path in files:
+            if (folder / path.name).exists():
+                raise FileExistsError(f"{path.name} has appeared there")
+        for path in files:
+            path.rename(folder / path.name)
+        saved.rmdir()
+        sync(folder)
+    except OSError as error:
+        raise ValuetreeError(
+            f"cannot move the trained model into {folder} ({error}), so its files are in {saved}"
+        ) from error
 
 
 def _measure(checked: Checked, folder: Path) -> Accuracy:

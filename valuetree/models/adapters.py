@@ -1,8 +1,9 @@
 """peft adapters: putting one on a model that other roles share, and saving it whole."""
 
 import copy
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -21,12 +22,14 @@ from valuetree.models.loading import (
     load_tokenizer,
     loading,
     located,
+    refuse_unsupported,
 )
 from valuetree.models.structure import twin, unwrapped
 from valuetree.runtime.console import warn
 from valuetree.runtime.settings import Runtime
 
 _PREFIX = "base_model.model."
+_WRAPPER = re.compile(r"\.(modules_to_save|default)\b")
 
 
 class _FrozenTensors(dict[str, Tensor]):
@@ -56,13 +59,11 @@ def load_lm(name: str, runtime: Runtime, base: Any | None = None) -> Any:
     return attach(base or load_model(base_of(config), runtime), name, config)
 
 
-def attach(base: Any, name: str, config: PeftConfig, strict: bool = False) -> PeftModel:
-    """The adapter on a twin of `base`, which stays as it was. With `strict`, it must be whole."""
-    if config.is_prompt_learning:
-        raise ValuetreeError(
-            f"{name} is a prompt-tuning adapter; "
-            "only adapters that change weights (LoRA) are supported"
-        )
+def attach(base: Any, name: str, config: PeftConfig, head: Collection[str] = ()) -> PeftModel:
+    """The adapter on a twin of `base`, which stays as it was.
+
+    `head` names a critic's tensors that are read apart. A critic's adapter must be whole.
+    """
     tensors = adapter_tensors(name)
     model = twin(base)
     repository, revision = located(name).values()
@@ -83,9 +84,17 @@ def attach(base: Any, name: str, config: PeftConfig, strict: bool = False) -> Pe
         examples = ", ".join(sorted(report.missing_keys)[:4])
         problem = f"the adapter {name} lacks the weights {examples}"
         none_fits = len(report.unexpected_keys) >= len(tensors) - len(others)
-        if strict or none_fits:
+        if head or none_fits:
             raise ValuetreeError(f"{problem}: is it for this model, and of this kind?")
         warn(f"{problem}, so those layers stay as in its base model")
+    # peft names its wrappers in each key, and saves a second copy of embeddings that were resized.
+    read = {_WRAPPER.sub("", key) for key in model.state_dict()}.union(head)
+    unread = sorted({_WRAPPER.sub("", key) for key in report.unexpected_keys} - read)
+    if unread:
+        raise ValuetreeError(
+            f"the adapter {name} has the weights {', '.join(unread[:4])}, which would go unread: "
+            "is it for this model, and of this kind?"
+        )
     model.frozen_tensors = _FrozenTensors(others)
     return model.eval().requires_grad_(False)
 
@@ -134,6 +143,7 @@ def merged(model: Any) -> Any:
     whole = twin(model)
     if not isinstance(whole, PeftModel):
         return whole
+    refuse_unsupported(whole.active_peft_config, "the model")
     # Merging writes to the weights. Tied ones get a copy each, since an adapter on the output
     # layer must not reach the input embeddings, nor the reverse.
     for module in whole.modules():

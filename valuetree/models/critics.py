@@ -3,26 +3,25 @@
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from peft import PeftModel
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from valuetree.errors import ValuetreeError
-from valuetree.models.adapters import adapter_tensors, as_in_base, attach, save_adapter
+from valuetree.models.adapters import adapter_tensors, attach, save_adapter
 from valuetree.models.heads import TokenHead
 from valuetree.models.loading import (
     adapter_config,
     base_of,
     find_file,
     load_model,
-    load_model_config,
     loading,
 )
 from valuetree.models.structure import backbone, embed, input_embeddings, twin, unwrapped
@@ -69,6 +68,8 @@ class CriticModel:
 
 def critic_from(model: Any) -> CriticModel:
     """The critic in a model that is already in memory."""
+    if not isinstance(model, nn.Module):
+        raise ValuetreeError(f"a critic is a run, a folder or a model, and not {model!r:.60}")
     inner = unwrapped(twin(model))
     stored = inner.state_dict()
     tensors = {re.sub(r"\.modules_to_save\.\w+", "", key): stored[key] for key in stored}
@@ -80,33 +81,20 @@ def load_critic(name: str, runtime: Runtime, base: Any | None = None) -> CriticM
     """A critic from a folder or the hub. For an adapter, `base` spares loading its base again."""
     config = adapter_config(name)
     if config is None:
-        tensors = _head_tensors(name)
+        tensors = head_tensors(name)
         _head_name(tensors, name)
-        model = load_model(name, runtime, "AutoModel")
+        model = load_model(
+            name, runtime, transformers.AutoModel, spare=_HEAD_KEY.pattern, strict=True
+        )
         return _with_our_heads(_assemble(model, tensors, model.config, name), name)
     tensors = adapter_tensors(name)
     _head_name(tensors, name)
     config.task_type = None  # It goes on a language model, and the head is read apart.
     others = [module for module in config.modules_to_save or () if module not in HEADS]
     config.modules_to_save = others or None
-    model = attach(base or load_model(base_of(config), runtime), name, config, strict=True)
+    head = list(filter(_HEAD_KEY.fullmatch, tensors))
+    model = attach(base or load_model(base_of(config), runtime), name, config, head)
     return _with_our_heads(_assemble(model, tensors, unwrapped(model).config, name), name)
-
-
-def load_classifier(name: str, runtime: Runtime) -> Any:
-    """A sequence classifier, or an adapter that makes one. Its head gives its number of labels."""
-    adapter = adapter_config(name)
-    tensors = {}
-    with suppress(ValuetreeError):  # Loading says what is wrong, or reads a form that this cannot.
-        tensors = adapter_tensors(name) if adapter else _head_tensors(name)
-    base = base_of(adapter) if adapter else name
-    config = load_model_config(base, runtime)
-    for key, weight in tensors.items():
-        if re.fullmatch(r"(score|classifier|classifier\.out_proj)\.weight", as_in_base(key)):
-            config.num_labels = len(weight)
-    supplied = set(map(as_in_base, tensors)) if adapter else set()
-    model = load_model(base, runtime, "AutoModelForSequenceClassification", supplied, config=config)
-    return unwrapped(attach(model, name, adapter)) if adapter else model
 
 
 def _with_our_heads(critic: CriticModel, name: str) -> CriticModel:
@@ -124,7 +112,7 @@ def _with_our_heads(critic: CriticModel, name: str) -> CriticModel:
     return replace(critic, parts=parts, mix=mix, token_head=token_head)
 
 
-def _head_tensors(name: str) -> dict[str, Tensor]:
+def head_tensors(name: str) -> dict[str, Tensor]:
     """Read the head alone, from whichever shards hold it."""
     tensors = {}
     with loading(name):
@@ -169,13 +157,22 @@ def _head_name(tensors: dict[str, Tensor], name: str) -> str:
 
 def _assemble(model: Any, tensors: dict[str, Tensor], config: Any, name: str) -> CriticModel:
     prefix = _head_name(tensors, name)
+    if getattr(backbone(model), "pooler", None) is not None:
+        raise ValuetreeError(
+            f"the critic {name} is an encoder, whose head reads a pooled text: it is a --reward"
+        )
     weight = tensors[f"{prefix}.weight"].float()
     bias = tensors.get(f"{prefix}.bias", torch.zeros(1)).float()
-    # OpenRLHF stores its normalisation in the config, and applies it unless told not to.
-    if getattr(config, "normalize_reward", True) and getattr(config, "std", None):
-        weight = weight / config.std
-        bias = (bias - getattr(config, "mean", 0.0)) / config.std
-    return CriticModel(model, linear_head(weight, bias, input_embeddings(model).device))
+    head = linear_head(*normalised(weight, bias, config), input_embeddings(model).device)
+    return CriticModel(model, head)
+
+
+def normalised(weight: Tensor, bias: Any, config: Any) -> tuple[Tensor, Any]:
+    """A head with the scale that OpenRLHF stores in the config, and applies unless told not to."""
+    if not getattr(config, "normalize_reward", True) or not getattr(config, "std", None):
+        return weight, bias
+    bias = torch.zeros(len(weight)) if bias is None else bias
+    return weight / config.std, (bias - getattr(config, "mean", 0.0)) / config.std
 
 
 def linear_head(weight: Tensor, bias: Tensor, device: torch.device) -> nn.Linear:

@@ -1,6 +1,7 @@
 """Models that read whole texts in batches, and sentence encoders among them."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -8,13 +9,22 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from transformers import AutoModel
 
+from valuetree.errors import ValuetreeError
 from valuetree.models.inference import for_inference
 from valuetree.models.loading import find_file, load_model, load_tokenizer
 from valuetree.models.structure import backbone, digest, scorer_window
 from valuetree.runtime.batching import by_length, padded
 from valuetree.runtime.console import progress
 from valuetree.runtime.settings import Runtime
+
+_POOLINGS = {
+    "cls": lambda states: states[0],
+    "lasttoken": lambda states: states[-1],
+    "mean": lambda states: states.mean(0),
+    "max": lambda states: states.amax(0),
+}
 
 
 class Reader:
@@ -47,7 +57,9 @@ class SentenceEncoder(Reader):
     """Embeds a text as one vector, pooled as the encoder was trained to."""
 
     def __init__(self, name: str, runtime: Runtime, batch_size: int | None = None) -> None:
-        super().__init__(name, load_model(name, runtime, "AutoModel"), runtime, batch_size)
+        super().__init__(name, load_model(name, runtime, AutoModel), runtime, batch_size)
+        own_window = _stored(name, "sentence_bert_config.json").get("max_seq_length")
+        self.window = min(self.window, own_window or self.window)
         self.pooling = _pooling_of(name)
 
     @torch.inference_mode()
@@ -70,15 +82,24 @@ class SentenceEncoder(Reader):
     def _pooled(self, output: Any, row: int, length: int) -> torch.Tensor:
         if self.pooling == "pooler":
             return output.pooler_output[row]
-        states = output.last_hidden_state[row]
-        return states[0] if self.pooling == "cls" else states[:length].mean(0)
+        return _POOLINGS[self.pooling](output.last_hidden_state[row, :length])
+
+
+def _stored(name: str, filename: str) -> Any:
+    path = find_file(name, filename)
+    return json.loads(Path(path).read_text()) if path else {}
 
 
 def _pooling_of(name: str) -> str:
     """As its sentence-transformers config says. Without one: SimCSE's pooler, or the mean."""
-    path = find_file(name, "1_Pooling/config.json")
-    if path is None:
-        return "pooler" if "simcse" in name.lower() else "mean"
-    stored = json.loads(Path(path).read_text())
-    by_first_token = stored.get("pooling_mode_cls_token") or stored.get("pooling_mode") == "cls"
-    return "cls" if by_first_token else "mean"
+    stored = _stored(name, "1_Pooling/config.json")
+    flagged = [key.removeprefix("pooling_mode_") for key, on in stored.items() if on is True]
+    modes = [re.sub("_tokens?$", "", key) for key in flagged if key != "include_prompt"]
+    mode = stored.get("pooling_mode") or " and ".join(modes)
+    layers = {module["type"].rpartition(".")[2] for module in _stored(name, "modules.json")}
+    unknown = sorted(layers - {"Transformer", "Pooling", "Normalize"})
+    if mode and str(mode) not in _POOLINGS:
+        unknown.append(f"{mode} pooling")
+    if unknown:
+        raise ValuetreeError(f"{name} uses {unknown[0]}, which is not supported: choose another")
+    return mode or ("pooler" if "simcse" in name.lower() else "mean")

@@ -1,5 +1,6 @@
 """Loading Hugging Face models and tokenizers."""
 
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -12,9 +13,18 @@ from peft import PeftConfig
 from transformers.utils import cached_file
 
 from valuetree.errors import ValuetreeError, brief, out_of_memory
+from valuetree.runtime.console import warn
 from valuetree.runtime.devices import avoid_cudnn_attention, resolved
 from valuetree.runtime.files import refuse_missing_folder
 from valuetree.runtime.settings import Runtime
+
+_STATEFUL_ADAPTERS = ("XLORA", "POLY", "SHADOW", "ADAPTION_PROMPT")
+# Weights that no text's result depends on: the heads and the pooler of pretraining, the parts for
+# images, sound and drafts, and the constants that older releases of transformers saved.
+_IDLE_WEIGHTS = re.compile(
+    r"(^|\.)(lm_head|embed_out|cls|pooler|vocab_\w+|\w+_predictions|visual|\w*vision\w*|\w*audio\w*"
+    r"|multi_modal_projector|mtp)\.|(masked_bias|attn\.bias|attention\.bias|position_ids|inv_freq)$"
+)
 
 
 @contextmanager
@@ -45,6 +55,8 @@ def loading(name: str) -> Iterator[None]:
     except Exception as error:
         if "trust_remote_code" in str(error):
             problem = f"{name} ships its own code; pass --trust_remote_code if you trust it"
+        elif "Unrecognized configuration class" in str(error):
+            problem = f"{name} is not the kind of model needed ({brief(error):.200})"
         else:
             problem = f"cannot load {name}: check the name or folder ({brief(error)})"
         raise ValuetreeError(problem) from error
@@ -92,13 +104,29 @@ def adapter_config(name: str) -> PeftConfig | None:
         return None
     with loading(name):
         config = PeftConfig.from_pretrained(**located(name))
-    if getattr(config, "megatron_config", None):  # peft would import any module that it names.
-        raise ValuetreeError(f"{name} is a Megatron adapter, which is not supported")
+    refuse_unsupported(config, name)
     # An export names a base that it holds by a path from the adapter's own folder.
     base = config.base_model_name_or_path or ""
     if base.startswith(".") and (Path(name) / base).is_dir():
         config.base_model_name_or_path = str((Path(name) / base).resolve())
     return config
+
+
+def refuse_unsupported(config: PeftConfig, name: str) -> None:
+    """Refuse an adapter that needs peft's own forward pass around the model, which we bypass."""
+    kinds = {
+        "a prompt-tuning adapter": config.is_prompt_learning,
+        "an activated LoRA (aLoRA)": getattr(config, "alora_invocation_tokens", None),
+        f"an adapter of the kind {config.peft_type.value}": config.peft_type in _STATEFUL_ADAPTERS,
+        # peft would import any module that this names.
+        "a Megatron adapter": getattr(config, "megatron_config", None),
+    }
+    for kind, applies in kinds.items():
+        if applies:
+            raise ValuetreeError(
+                f"{name} is {kind}: only adapters that change the weights alike for every token, "
+                "as LoRA does, are supported"
+            )
 
 
 def load_model_config(name: str, runtime: Runtime) -> transformers.PreTrainedConfig:
@@ -124,19 +152,24 @@ def load_generation_config(name: str) -> transformers.GenerationConfig | None:
 def load_model(
     name: str,
     runtime: Runtime,
-    kind: str = "AutoModelForCausalLM",
+    kind: Any = None,
     supplied: Collection[str] = (),
+    spare: str | None = None,
+    strict: bool = False,
     **options: Any,
 ) -> Any:
-    """A whole model, frozen. A weight that its files lack is an error, unless it is `supplied`."""
+    """A whole model, frozen. `kind` is its class, if it is not to be a language model.
+
+    A weight that its files lack is an error, unless it is `supplied`. One that the class has no
+    place for is named, by an error if `strict`, unless it matches the pattern `spare`.
+    """
     runtime = resolved(runtime)
     avoid_cudnn_attention()
-    if kind == "AutoModelForCausalLM" and _is_only_multimodal(load_model_config(name, runtime)):
-        kind = "AutoModelForImageTextToText"
+    kind = kind or _language_model_class(load_model_config(name, runtime))
     if runtime.device != "cpu":  # The weights go straight there, with no whole copy on the host.
         options.setdefault("device_map", {"": runtime.device})
     with loading(name):
-        model, report = getattr(transformers, kind).from_pretrained(
+        model, report = kind.from_pretrained(
             **located(name),
             dtype=getattr(torch, runtime.dtype),
             trust_remote_code=runtime.trust_remote_code,
@@ -145,13 +178,7 @@ def load_model(
             use_kernels=False,
             **options,
         )
-    absent = sorted(set(report["missing_keys"]).difference(supplied))
-    # Sentence encoders are often saved without the pooler that they do not use.
-    missing = [key for key in absent if not key.startswith("pooler.")]
-    if missing:
-        raise ValuetreeError(
-            f"{name} lacks the weights {', '.join(missing[:4])}: it is not the kind of model needed"
-        )
+    _check_weights(name, report, supplied, spare, strict)
     for layer in model.modules():
         # bitsandbytes would repack a weight for inference, under those who train on it.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
@@ -160,10 +187,30 @@ def load_model(
     return model.eval().requires_grad_(False)
 
 
-def _is_only_multimodal(config: transformers.PreTrainedConfig) -> bool:
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return False
-    return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+def _check_weights(
+    name: str, report: dict[str, Any], supplied: Collection[str], spare: str | None, strict: bool
+) -> None:
+    absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    # Sentence encoders are often saved without the pooler that they do not use.
+    missing = sorted(key for key in absent.difference(supplied) if not key.startswith("pooler."))
+    if missing:
+        raise ValuetreeError(
+            f"{name} lacks the weights {', '.join(missing[:4])}: it is not the kind of model needed"
+        )
+    others = [key for key in report["unexpected_keys"] if not _IDLE_WEIGHTS.search(key)]
+    unread = sorted(key for key in others if not spare or not re.match(spare, key))
+    if unread:
+        problem = f"{name} has the weights {', '.join(unread[:4])}, which"
+        if strict:
+            raise ValuetreeError(f"{problem} would go unread: it is not the kind of model needed")
+        warn(f"{problem} go unread: is it the kind of model that you meant?")
+
+
+def _language_model_class(config: transformers.PreTrainedConfig) -> Any:
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def four_bit(runtime: Runtime) -> dict[str, Any]:
