@@ -20,12 +20,11 @@ from valuetree.decode.methods.base import Method
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.prefix import Task
 from valuetree.decode.shared_engine import SharedEngine
-from valuetree.loader import ModelLoader
+from valuetree.load import Models
 from valuetree.models.critics import CriticModel, linear_head
 from valuetree.models.inference import for_inference
 from valuetree.runtime.devices import device_of
 from valuetree.runtime.settings import PromptSelection, Runtime
-from valuetree.session import Session
 
 TOKENS = 20
 Meanwhile = Callable[[float], None]
@@ -44,13 +43,10 @@ def load_subject(options: argparse.Namespace, backend: str) -> Subject:
     """A run's models, or ones of the given size with a random value head."""
     runtime = Runtime(device=options.device, dtype=options.dtype)
     if options.checkpoint:
-        loader = ModelLoader(
-            ModelSettings.on(runtime, checkpoint=options.checkpoint, backend=backend)
-        )
-        session = Session(loader)
+        models = Models(ModelSettings.on(runtime, checkpoint=options.checkpoint, backend=backend))
         # `generate` gets the base model, which is as fast as the policy with its adapters merged.
-        policy = session.local_policy("policy")
-        return Subject(loader.reference, loader.tokenizer, policy, session.critic())
+        policy = models.local_policy("policy")
+        return Subject(models.reference_model, models.tokenizer, policy, models.critic())
     model = language_model(options.size, options.dtype).to(device_of(runtime))
     weight = torch.randn(1, model.config.hidden_size, generator=torch.Generator().manual_seed(0))
     head = linear_head(weight / weight.norm(), torch.zeros(1), model.device)

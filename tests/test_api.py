@@ -101,7 +101,7 @@ def test_chats_go_through_the_template_and_stop_on_the_models_end_tokens(tmp_pat
 def test_a_wrong_setting_is_an_error(assets):
     with pytest.raises(valuetree.ValuetreeError, match="did you mean samples"):
         valuetree.Decoder(assets.gpt2).generate(["a"], sample=2)
-    with pytest.raises(valuetree.ValuetreeError, match="--samples True"):
+    with pytest.raises(valuetree.ValuetreeError, match=r"^samples True"):
         valuetree.Decoder(assets.gpt2).generate(["a"], samples=True)
 
 
@@ -135,11 +135,11 @@ def test_the_manuals_python_runs(run, assets, tmp_path, monkeypatch):
 
 def test_a_program_can_capture_and_silence_the_messages(run, caplog, capsys):
     decoder = valuetree.Decoder(run)
-    decoder.generate(["a"], max_new_tokens=6)
+    decoder.generate(["a"], "guided", max_new_tokens=6)
     assert [
         (each.name, each.levelname) for each in caplog.records if "trained on 5" in each.message
     ] == [("valuetree", "WARNING")]
     assert "warning: the critic was trained" in capsys.readouterr().err
     with caplog.at_level(logging.ERROR, "valuetree"):
-        decoder.generate(["a"], max_new_tokens=6)
+        decoder.generate(["a"], "guided", max_new_tokens=6)
     assert capsys.readouterr().err == ""

@@ -53,7 +53,9 @@ def test_a_shared_top_p_reaches_every_row_whose_method_has_it():
     rows = [{"method": "sample"}, {"method": "guided"}, {"method": "mcts"}]
     config = {"methods": rows, "top_p": 0.9, "checkpoint": "run", "prompts": "data"}
     entries = plan_comparison(config, {"output_dir": "out", "temperature": 0.7}).entries
-    found = [(entry.method.top_p, entry.method.temperature) for entry in entries[:2]]
+    found = [
+        (entry.decoding.method.top_p, entry.decoding.method.temperature) for entry in entries[:2]
+    ]
     assert found == [(0.9, 0.7)] * 2
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from valuetree import ValuetreeError
-from valuetree.tuning import Aim, Trial, choose, search
+from valuetree.commands.tune_search import Aim, Trial, choose, search
 
 
 def tuned(aim, rate=lambda level: min(10 + 40 * level, 95), kl=lambda level: 10 * level):

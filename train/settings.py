@@ -55,7 +55,7 @@ class FitSettings(Composed):
     batch_size: Count = 16
     """Episodes in one forward pass on one device. It changes only speed and memory."""
     max_new_tokens: Tokens = 20
-    """The longest completion."""
+    """The longest completion. For chats the default is 512, or all that the window has left."""
     ban_eos: bool = False
     """Never end a completion early."""
     temperature: Positive = 1.0
@@ -251,11 +251,12 @@ class CriticSettings(FitSettings):
 
 # These may differ on a resume: they change where a run ends or how fast, but not the steps so far.
 FREE_ON_RESUME = {
-    *("output_dir", "resume", "overwrite", "wandb_project", "save_steps", "keep_checkpoints"),
+    *("output_dir", "resume", "save_steps", "keep_checkpoints"),
     *("steps", "critic_steps", "eval_prompts", "eval_steps", "goal_threshold"),
     *("decode_defaults", "critic_target"),
     *("batch_size", "gradient_checkpointing", "device", "backend", "cuda_graphs"),
     *("trust_remote_code", "revision"),
+    *Output.model_fields,
     # The prompts themselves are compared in place of the rest.
     "prompts",
     *PromptSelection.model_fields,

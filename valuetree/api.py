@@ -7,9 +7,11 @@ from typing import Any
 
 from valuetree.commands.fit_critic import critic_settings
 from valuetree.commands.train import run_training
+from valuetree.config.arguments import naming_arguments
 from valuetree.data.prompts import from_memory
 from valuetree.decode.check_method import check_rules
-from valuetree.decoder import Decoder, MethodSpec, with_settings
+from valuetree.decode.methods.registry import build_method
+from valuetree.decoder import Decoder, MethodSpec, method_values
 from valuetree.metrics.evaluator import Evaluator
 from valuetree.metrics.settings import Scoring
 from valuetree.rewards.specs import Spec
@@ -23,11 +25,14 @@ Location = str | PathLike[str]
 _IN_MEMORY = "(in memory)"
 
 
+@naming_arguments()
 def check_method(method: MethodSpec, **settings: Any) -> None:
     """Run a method of your own on stand-ins for the models, and raise if it breaks a rule."""
-    check_rules(with_settings(method, settings))
+    values = method_values(method) | settings
+    check_rules(build_method(values.pop("method"), values))
 
 
+@naming_arguments()
 def train_ppo(
     model: Any,
     prompts: Any,
@@ -46,6 +51,7 @@ def train_ppo(
     return _fit(PpoSettings.parse, settings, tokenizer, model=model, prompts=prompts, reward=reward)
 
 
+@naming_arguments()
 def fit_critic(
     model: Any,
     prompts: Any,
@@ -78,6 +84,7 @@ def _fit(
     return run_training(parse(values), **given)
 
 
+@naming_arguments()
 def evaluate(
     generations: Location | Iterable[Mapping[str, Any]],
     *,

@@ -1,47 +1,55 @@
 """`Decoder`: decoding from Python. docs/python.md is its manual."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any
 
+from torch.nn import Module
 from transformers import LogitsProcessor
 
-from valuetree import defaults
+from valuetree.config.arguments import naming_arguments
+from valuetree.config.resolve import check_mix, resolve
 from valuetree.config.settings import GenerationSettings, ModelSettings
 from valuetree.data.containers import listed
 from valuetree.data.prompts import as_chats, from_memory
 from valuetree.decode.logits_processor import GuidedLogitsProcessor
 from valuetree.decode.methods.base import Method
-from valuetree.decode.methods.registry import build_method, checked_class, method_class, method_keys
+from valuetree.decode.methods.guided import Guided
+from valuetree.decode.methods.registry import method_class
 from valuetree.decode.prefix import Task
 from valuetree.decode.valuing import token_values
 from valuetree.errors import ValuetreeError
-from valuetree.loader import ModelLoader
+from valuetree.load import Models
 from valuetree.plan import Plan, guidance_for, plan_decoding
 from valuetree.rewards.specs import Spec
 from valuetree.runtime.processes import World
 from valuetree.runtime.settings import Loading
-from valuetree.session import Session
 
 MethodSpec = str | type[Method] | Method
+_ONLY_ON_REQUEST = {"trees": 0, "kl": False}
 _SERVER_SETTINGS = ("server", "concurrency", "server_timeout", "server_retries")
 
 
-def class_of(method: MethodSpec) -> type[Method]:
-    """The class of a method that is given by its name, its class or an instance."""
-    if isinstance(method, str):
-        return method_class(method)
-    return checked_class(type(method) if isinstance(method, Method) else method)
+def method_values(method: MethodSpec) -> dict[str, Any]:
+    """A method as a config would give it: its name or class, and what an instance has set."""
+    if not isinstance(method, Method):
+        return {"method": method}
+    return {
+        "method": type(method),
+        **{key: getattr(method, key) for key in method.model_fields_set},
+    }
 
 
-def with_settings(method: MethodSpec, settings: dict[str, Any]) -> Method:
-    """The method, with these of its own settings."""
-    kind = class_of(method)
-    known = {*GenerationSettings.model_fields, *method_keys(), *kind.model_fields}
-    GenerationSettings.refuse_unknown(settings, known)
-    if isinstance(method, Method):
-        settings = method.model_dump(exclude_unset=True) | settings
-    return build_method(method, settings) if isinstance(method, str) else kind.parse(settings)
+def _in_pieces(plan: Plan) -> Iterator[str]:
+    with closing(plan.stream()) as pieces:
+        while True:
+            with naming_arguments():  # Not around the yield, where the caller's own code runs.
+                piece = next(pieces, None)
+            if piece is None:
+                return
+            yield piece
 
 
 class Decoder:
@@ -49,8 +57,8 @@ class Decoder:
 
     `model` is a run directory or checkpoint, a hub name or folder, or a model in memory with its
     `tokenizer`. `critic` and `amateur` are names or models too. `proxy` names a run or an adapter,
-    and `reward` is a spec or a function. `runtime` takes `device`, `dtype`, `backend`, `revision`,
-    `load_in_4bit` and `trust_remote_code`, for the models that are loaded here.
+    and `reward` is a spec or a function. `runtime` takes `device`, `dtype`, `backend`,
+    `cuda_graphs`, `revision`, `load_in_4bit` and `trust_remote_code`.
 
     With `server=URL`, `model` is a name on that server, and `tokenizer` may be a name too.
     `runtime` then takes `concurrency`, `server_timeout` and `server_retries` as well.
@@ -59,6 +67,7 @@ class Decoder:
     after training one.
     """
 
+    @naming_arguments()
     def __init__(
         self,
         model: Any = None,
@@ -83,6 +92,10 @@ class Decoder:
                 tokenizer = None
         elif model is None:
             raise ValuetreeError("a decoder needs a model, or server=URL")
+        for role in sorted(given.keys() - {"reward"}):
+            if given[role] is not None and not isinstance(given[role], Module):
+                kind = type(given[role]).__name__
+                raise ValuetreeError(f"{role} takes a name, a folder or a model, not a {kind}")
         if "model" in given:
             if tokenizer is None:
                 raise ValuetreeError(
@@ -90,10 +103,12 @@ class Decoder:
                 )
             runtime = {"device": str(model.device)} | runtime
         models = ModelSettings.parse(runtime | named | {"proxy": proxy}).run_or_model()
-        loader = ModelLoader(models, tokenizer=tokenizer, **given)
-        loader.hold_checkpoints()
-        self._session = Session(loader)
+        self._models = Models(models, tokenizer=tokenizer, **given)
+        if models.model and not models.server and not Path(models.model).is_dir():
+            _ = self._models.tokenizer  # A mistyped run would pass for a hub model with no critic.
+        self._models.hold_checkpoints()
 
+    @naming_arguments()
     def decode(
         self, prompts: Iterable[Any], method: MethodSpec = "sample", **settings: Any
     ) -> list[dict[str, Any]]:
@@ -111,13 +126,15 @@ class Decoder:
         """Like `decode`, returning only the completions."""
         return [row["completion"] for row in self.decode(prompts, method, **settings)]
 
+    @naming_arguments()
     def stream(self, prompt: Any, method: MethodSpec = "sample", **settings: Any) -> Iterator[str]:
         """One completion, in pieces as the method decides them. Joined, they equal `generate`'s."""
         plan = self._plan([prompt], method, settings)
-        if plan.generation.samples > 1:
+        if plan.decoding.generation.samples > 1:
             raise ValuetreeError("a stream is one sample: drop samples, or change the seed")
-        return plan.stream()
+        return _in_pieces(plan)
 
+    @naming_arguments()
     def values(
         self, prompts: Iterable[Any], completions: Iterable[Any], **settings: Any
     ) -> list[list[float]]:
@@ -133,45 +150,45 @@ class Decoder:
             raise ValuetreeError(
                 f"there are {len(starts)} prompts and {len(endings)} completions: give one for each"
             )
-        loader = self._session.loader
-        with self._session.lock:
-            critic = self._session.critic_in_its_tokens()
-            generation = defaults.generation_defaults(GenerationSettings.parse(settings), loader)
-            mix = defaults.mix_for(None, generation, loader, critic)
-            tokenization = self._session.critic_tokenization()
+        models = self._models
+        generation = resolve(settings, {"method": "sample"}, models.runs).generation
+        with models.lock:
+            critic = models.critic_in_its_tokens()
+            tokenization = models.critic_tokenization()
+        check_mix(generation.mix, len(critic.weights))
         texts = []
         for prompt, ending in zip(as_chats(starts, generation), endings, strict=True):
             ids = tokenization.encode(prompt, 0)
-            if loader.critic_tokenizer and not isinstance(ending, str):
+            if models.critic_tokenizer and not isinstance(ending, str):
                 raise ValuetreeError("the critic has a tokenizer of its own: give texts, not ids")
             if isinstance(ending, str):
                 ending = tokenization.continuation(prompt, ids, ending)
             tokens = list(map(int, ending))
             tokenization.check(prompt.where, [*ids, *tokens], 0, None)
             texts.append((Task(ids, len(tokens)), tokens))
-        return list(token_values(critic, mix, texts))
+        return list(token_values(critic, generation.mix, texts))
 
-    def logits_processor(
-        self, *, mix: Any = None, proxy_strength: float | None = None, **settings: Any
-    ) -> LogitsProcessor:
-        """`guided`, and any proxy, for transformers' `generate` and `pipeline`."""
-        loader = self._session.loader
-        settings |= {"mix": mix, "proxy_strength": proxy_strength}
-        with self._session.lock:
-            steering = self._session.steering()
-            guidance = guidance_for(self._session, settings)
-            tokenizer = loader.tokenizer
+    @naming_arguments()
+    def logits_processor(self, **settings: Any) -> LogitsProcessor:
+        """`guided`, and any proxy, for transformers' `generate` and `pipeline`.
+
+        `settings` takes those of `guided`, `mix` and `proxy_strength`.
+        """
+        Guided.refuse_unknown(settings, {*Guided.options(), "mix", "proxy_strength"})
+        with self._models.lock:
+            steering = self._models.steering()
+            guidance = guidance_for(self._models, settings)
+            tokenizer = self._models.tokenizer
         # Scripts pad with any of these, whatever the tokenizer was saved with.
         pads = {tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id}
         start = next(iter(tokenizer("").input_ids), None)
         return GuidedLogitsProcessor(steering, guidance, pads, start)
 
     def _plan(self, prompts: Iterable[Any], method: MethodSpec, settings: dict[str, Any]) -> Plan:
+        config = method_values(method)
+        fields = method_class(config["method"]).options()
+        config |= {key: off for key, off in _ONLY_ON_REQUEST.items() if key not in fields}
         if self._amateur and method == "contrastive-decoding":
-            settings = {"amateur": self._amateur} | settings
-        general = GenerationSettings.model_fields.keys() - class_of(method).model_fields.keys()
-        own = {key: value for key, value in settings.items() if key not in general}
-        asked = {key: value for key, value in settings.items() if key in general}
-        built = with_settings(method, own)
-        generation = GenerationSettings.parse({"trees": 0, "kl": False} | asked)
-        return plan_decoding(self._session, from_memory(prompts), built, generation)
+            config["amateur"] = self._amateur
+        decoding = resolve(settings, config, self._models.runs)
+        return plan_decoding(self._models, decoding, from_memory(prompts))

@@ -1,13 +1,11 @@
-"""From settings and prompts to jobs that are ready to run, and from their samples to rows."""
+"""From a decoding and its prompts to jobs that are ready to run, and from their samples to rows."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any
 
-from valuetree import defaults
-from valuetree.config.needs import check_needs, check_size
-from valuetree.config.settings import GenerationSettings
+from valuetree.config.resolve import Decoding, check_mix, resolve
 from valuetree.data.prompts import Prompt, as_chats
 from valuetree.decode.cut_off import Ending, warn_if_cut_off
 from valuetree.decode.jobs import Finished, Job, JobSettings, Roles
@@ -23,12 +21,12 @@ from valuetree.decode.queries import BlockQuery, OptionsQuery
 from valuetree.decode.scoring import RewardScorer
 from valuetree.decode.tasks import end_tokens, reward_input, to_tasks
 from valuetree.errors import ValuetreeError, out_of_memory
-from valuetree.loader import stored_scale
-from valuetree.rewards.weighted_sum import Scale
-from valuetree.runtime.console import progress, say
+from valuetree.load import PROXY_ROLES, Models
+from valuetree.rewards.weighted_sum import Scale, WeightedSum
+from valuetree.runtime.console import progress, say, warn
 from valuetree.runtime.processes import World
-from valuetree.runtime.settings import MAX_TOKENS
-from valuetree.session import Session
+from valuetree.runtime.settings import MAX_TOKENS, TEXT_LENGTH, show_settings, usual_length
+from valuetree.storage.checkpoints import Checkpoint
 
 Row = dict[str, Any]
 """A sample, with the keys of a generations file."""
@@ -39,10 +37,10 @@ _MEMORY_REMEDY = "lower --batch_size or --kv_budget_gb"
 
 @dataclass(frozen=True)
 class Plan:
-    """One decoding, with every input checked and every default filled in."""
+    """One decoding, with its models loaded and every input checked."""
 
-    session: Session
-    generation: GenerationSettings
+    models: Models
+    decoding: Decoding
     tasks: list[Task]
     settings: JobSettings
     fingerprints: dict[str, str]
@@ -52,41 +50,45 @@ class Plan:
         """Decode these samples of these prompts. Rows come as they finish."""
         jobs = []
         for index, samples in wanted:
-            recorded = 0 if index < self.generation.trees else None
+            recorded = 0 if index < self.decoding.generation.trees else None
             jobs.append(Job(self.settings, index, self.tasks[index], samples, recorded))
         total = sum(len(job.samples) for job in jobs)
         endings: list[Ending] = []
         with progress(label, total) as advance, out_of_memory(_MEMORY_REMEDY):
-            for finished in self.session.engine.finished(jobs, advance):
+            for finished in self.models.engine.finished(jobs, advance):
                 endings.append((finished.job.task, finished.reason))
                 yield self._row(finished)
         self._warn_if_cut_off(endings)
 
     def all_rows(self, world: World, label: str) -> list[Row]:
         """Every row, in order, in every process."""
-        samples = range(self.generation.samples)
+        samples = range(self.decoding.generation.samples)
         wanted = world.shard([(index, samples) for index in range(len(self.tasks))])
         shards = world.each(lambda: list(self.rows(wanted, label)))
         rows = [row for shard in shards for row in shard]
         return sorted(rows, key=lambda row: (row["index"], row["sample"]))
 
-    def stream(self, end: str = "") -> Iterator[str]:
+    def stream(self, end: str = "") -> Generator[str, None, None]:
         """The first prompt's first completion, in pieces, as the method decides them.
 
         `end` follows it, so that a warning does not land on the text's own line.
         """
         job = Job(self.settings, 0, self.tasks[0], streams=True)
         with out_of_memory(_MEMORY_REMEDY):
-            reason = yield from self.session.engine.text(job)
+            reason = yield from self.models.engine.text(job)
         if end:
             yield end
         self._warn_if_cut_off([(job.task, reason)])
 
     def _warn_if_cut_off(self, endings: Sequence[Ending]) -> None:
-        """Once for each limit, since a sweep or a program decodes many times with one session."""
-        limit = self.generation.max_new_tokens
-        warned = self.session.warned_limits
-        if not self.generation.ban_eos and limit not in warned and warn_if_cut_off(endings):
+        """Once for each limit, since a sweep or a program decodes many times with these models."""
+        limit = self.decoding.generation.max_new_tokens
+        warned = self.models.warned_limits
+        if (
+            not self.decoding.generation.ban_eos
+            and limit not in warned
+            and warn_if_cut_off(endings)
+        ):
             warned.add(limit)
 
     def _row(self, finished: Finished) -> Row:
@@ -110,65 +112,76 @@ class Plan:
 
     def _spelt(self, tree: dict[str, Any]) -> dict[str, Any]:
         rounded = {key: round(value, 5) for key, value in tree.items() if key != "children"}
-        text = self.session.loader.tokenization.spell(tree["token"])
+        text = self.models.tokenization.spell(tree["token"])
         children = [self._spelt(child) for child in tree.get("children", [])]
         return rounded | {"text": text, "children": children}
 
 
 def plan_decoding(
-    session: Session, prompts: Sequence[Prompt], method: Method, generation: GenerationSettings
+    models: Models, decoding: Decoding, prompts: Sequence[Prompt], show: bool = True
 ) -> Plan:
     """Load what the method needs, and refuse whatever cannot run, before any work."""
-    loader = session.loader
-    check_size(len(prompts), generation.samples)
-    check_needs(loader.settings, method, loader.checkpoint, loader.proxy_checkpoint, loader.given)
-    with session.lock:
-        generation = defaults.generation_defaults(generation, loader)
-        defaults.warn_of_length(generation, loader)
-        method = defaults.method_defaults(method, loader)
-        roles = _roles(session, method, generation)
-        mix = defaults.mix_for(method, generation, loader, roles.critic) if roles.critic else None
-        generation = generation.model_copy(update={"mix": mix})
-        readers = _readers(session, method)
-        tasks = _tasks(session, prompts, generation, readers, method)
-        kl_coef, gamma = defaults.kl_price_and_discount(method, mix, loader)
+    decoding = decoding.on(models.runs).for_prompts(prompts)
+    if show:
+        show_settings(decoding)
+    method = decoding.method
+    generation = decoding.generation
+    models.runs.check(method)
+    _warn_of_the_critic(decoding)
+    with models.lock:
+        roles = _roles(models, decoding)
+        readers = _readers(models, method)
+        tasks = _tasks(models, decoding, prompts, readers)
         settings = JobSettings(
             method,
             roles,
             seed=generation.seed,
-            banned=_banned(session, tasks, generation, readers),
-            mix=mix,
-            kl_coef=kl_coef,
-            gamma=gamma,
+            banned=_padding(models, readers).union(end_tokens(tasks) if generation.ban_eos else ()),
+            mix=decoding.mix,
+            kl_coef=decoding.kl_coef,
+            gamma=decoding.gamma,
             measures_kl=generation.kl,
             batch_size=generation.batch_size,
             kv_budget_gb=generation.kv_budget_gb,
         )
-        if loader.connection:
-            settings = _for_server(loader.connection.policy, settings, tasks)
-        fingerprints = {role: session.fingerprint(role, name) for role, name in readers.items()}
+        if models.connection:
+            settings = _for_server(models.connection.policy, settings, tasks)
+        fingerprints = {role: models.fingerprint(role, name) for role, name in readers.items()}
         if "token head" in method.needs() and roles.critic:
-            session.require_token_head(roles.critic)
-            fingerprints["token head"] = session.fingerprint("token head")
+            models.require_token_head(roles.critic)
+            fingerprints["token head"] = models.fingerprint("token head")
         if "reward" in method.needs():
-            settings = _with_reward(session, settings, tasks)
-            fingerprints["reward"] = f"{loader.reward.name} {loader.reward.fingerprint}"
-    return Plan(session, generation, tasks, settings, fingerprints)
+            settings = _with_reward(models, settings, tasks)
+            fingerprints["reward"] = f"{models.reward.name} {models.reward.fingerprint}"
+    return Plan(models, decoding, tasks, settings, fingerprints)
 
 
-def guidance_for(session: Session, settings: Mapping[str, Any]) -> Guidance:
-    """`guided`'s settings, with `mix` and `proxy_strength`, over the defaults of the runs."""
-    loader = session.loader
-    general = {key: settings[key] for key in settings.keys() & {"mix", "proxy_strength"}}
-    own = {key: value for key, value in settings.items() if key not in general}
-    generation = defaults.generation_defaults(GenerationSettings.parse(general), loader)
-    method = defaults.method_defaults(Guided.parse(own), loader)
-    mix = (
-        defaults.mix_for(method, generation, loader, session.critic())
-        if loader.has_critic
-        else None
-    )
-    return Guidance(method, mix, generation.proxy_strength or 0.0)
+def guidance_for(
+    models: Models, flags: Mapping[str, Any], config: Mapping[str, Any] = {}
+) -> Guidance:
+    """`guided`'s settings, with `mix` and `proxy_strength`, for another program's loop."""
+    decoding = resolve(flags, {**config, "method": "guided"}, models.runs)
+    assert isinstance(decoding.method, Guided)
+    if models.runs.has_critic:
+        check_mix(decoding.mix, len(models.critic().weights))
+    return Guidance(decoding.method, decoding.mix, decoding.generation.proxy_strength or 0.0)
+
+
+def _warn_of_the_critic(decoding: Decoding) -> None:
+    needs = decoding.method.needs()
+    if "critic" not in needs or decoding.runs.critic is None:
+        return
+    record = decoding.runs.critic.critic_record
+    if (decoding.generation.max_new_tokens or 0) > record.max_new_tokens:
+        warn(
+            f"the critic was trained on {record.max_new_tokens} new tokens, so its values for "
+            "longer texts are unreliable"
+        )
+    if "reference" in needs and not record.includes_kl:
+        warn(
+            "this critic does not predict the KL still to come, so --kl_term works against what "
+            "the policy has learnt: drop it, or use the critic that PPO left"
+        )
 
 
 def _for_server(policy: RemotePolicy, settings: JobSettings, tasks: Sequence[Task]) -> JobSettings:
@@ -190,22 +203,21 @@ def _for_server(policy: RemotePolicy, settings: JobSettings, tasks: Sequence[Tas
     )
 
 
-def _roles(session: Session, method: Method, generation: GenerationSettings) -> Roles:
+def _roles(models: Models, decoding: Decoding) -> Roles:
+    method = decoding.method
     needs = method.needs()
-    policy = session.policy(generation.proxy_strength or 0.0)
-    if "logits" in needs - policy.abilities:
-        raise ValuetreeError("this method looks inside the model, which this policy does not allow")
-    roles = Roles(policy)
+    roles = Roles(models.policy(decoding.generation.proxy_strength))
     if "critic" in needs:
-        roles = replace(roles, critic=session.critic())
+        roles = replace(roles, critic=models.critic())
+        check_mix(decoding.mix, len(models.critic().weights))
     if "reference" in needs:
-        roles = replace(roles, reference=session.local_policy("reference"))
+        roles = replace(roles, reference=models.local_policy("reference"))
     if "amateur" in needs:
         name = getattr(method, "amateur", None)
-        amateur = session.local_policy("amateur", name, _amateur_skips_the_prompt(method))
+        amateur = models.local_policy("amateur", name, _amateur_skips_the_prompt(method))
         roles = replace(roles, amateur=amateur)
-    if generation.kl and session.loader.is_trained:
-        roles = replace(roles, untrained=session.local_policy("untrained"))
+    if decoding.generation.kl and models.is_trained:
+        roles = replace(roles, untrained=models.local_policy("untrained"))
     return roles
 
 
@@ -213,87 +225,104 @@ def _amateur_skips_the_prompt(method: Method) -> bool:
     return getattr(method, "amateur_context", None) == "last-token"
 
 
-def _readers(session: Session, method: Method) -> dict[str, str | None]:
+def _readers(models: Models, method: Method) -> dict[str, str | None]:
     """The roles whose models read the text, each with its name if it is the amateur."""
     roles = ["policy", *sorted(method.needs() & {"critic", "reference", "amateur"})]
-    if not session.loader.checkpoint and "reference" in roles:
+    if not models.runs.policy and "reference" in roles:
         roles.remove("reference")  # That is the policy itself.
-    if session.loader.settings.proxy:
-        roles += ["proxy", "proxy reference"]
+    if models.settings.proxy:
+        roles += PROXY_ROLES
     return {role: getattr(method, role, None) if role == "amateur" else None for role in roles}
 
 
 def _tasks(
-    session: Session,
-    prompts: Sequence[Prompt],
-    generation: GenerationSettings,
-    readers: dict[str, str | None],
-    method: Method,
+    models: Models, decoding: Decoding, prompts: Sequence[Prompt], readers: dict[str, str | None]
 ) -> list[Task]:
-    loader = session.loader
+    generation = decoding.generation
     if generation.prompt_tokens:
-        prompts = loader.tokenization.split(prompts, generation.prompt_tokens)
-    length = generation.max_new_tokens
-    assert length is not None, "the defaults have been filled in"
+        prompts = models.tokenization.split(prompts, generation.prompt_tokens)
     chats = as_chats(prompts, generation)
-    if loader.gives_only_text:
+    length = generation.max_new_tokens
+    assert length is not None, "`for_prompts` has filled it in"
+    if models.gives_only_text:
         return [text_task(chat, length, generation.stop or ()) for chat in chats]
-    windows = [
-        session.window(role, name=name)
-        for role, name in readers.items()
-        if session.reads_ids(role) and not (role == "amateur" and _amateur_skips_the_prompt(method))
+
+    roles = [role for role in readers if models.reads_ids(role)]
+    if _amateur_skips_the_prompt(decoding.method):
+        roles = [role for role in roles if role != "amateur"]
+    window = min((models.window(role, readers[role]) for role in roles), default=MAX_TOKENS)
+    window = min(window, models.tokenization.window)
+    least = TEXT_LENGTH if decoding.has_usual_length else length
+    tasks = to_tasks(chats, models.tokenization, least, generation, window)
+    for role in roles:
+        _refuse_spare_tokens(tasks, role, models.spare_tokens.get(role, {}))
+    if not decoding.has_usual_length:
+        return tasks
+    lengths = [usual_length([chat.content], generation.ban_eos) for chat in chats]
+    return [  # A length that nobody asked for shrinks to fit.
+        replace(task, max_new_tokens=min(usual, window - len(task.ids)))
+        for task, usual in zip(tasks, lengths, strict=True)
     ]
-    window = min(windows, default=MAX_TOKENS)
-    return to_tasks(chats, loader.tokenization, length, generation, window)
 
 
-def _banned(
-    session: Session,
-    tasks: Sequence[Task],
-    generation: GenerationSettings,
-    readers: dict[str, str | None],
-) -> frozenset[int]:
+def _refuse_spare_tokens(tasks: Sequence[Task], role: str, spare: Mapping[int, str]) -> None:
+    for task in tasks if spare else ():
+        for token in spare.keys() & task.ids:
+            raise ValuetreeError(
+                f"{task.prompt.where} holds the token {spare[token]}, which the {role} does not "
+                f"know: use a {role} with the model's own tokenizer"
+            )
+
+
+def _padding(models: Models, readers: dict[str, str | None]) -> frozenset[int]:
     """A larger model may pad its vocabulary with rows that a smaller one could not read."""
-    padding = range(0)
-    if session.reads_ids("policy"):  # A server's padding is dropped as it comes.
-        own = {role: name for role, name in readers.items() if session.reads_ids(role)}
-        readable = min(session.vocabulary(role, name) for role, name in own.items())
-        padding = range(readable, session.vocabulary("policy"))
-    return frozenset([*padding, *(end_tokens(tasks) if generation.ban_eos else ())])
+    if not models.reads_ids("policy"):  # A server's padding is dropped as it comes.
+        return frozenset()
+    sizes = [
+        models.vocabulary(role, name) for role, name in readers.items() if models.reads_ids(role)
+    ]
+    return frozenset(range(min(sizes), models.vocabulary("policy")))
 
 
-def _with_reward(session: Session, settings: JobSettings, tasks: Sequence[Task]) -> JobSettings:
-    loader = session.loader
+def _with_reward(models: Models, settings: JobSettings, tasks: Sequence[Task]) -> JobSettings:
     needs = settings.method.needs()
-    parts = len(loader.reward.parts)
+    parts = len(models.reward.parts)
     scale = None
     if "scale" in needs or ("ranking" in needs and parts > 1):
         # Beside a critic, the reward must be on that critic's scale, which may be another run's.
-        critic = loader.critic_checkpoint if "critic" in needs else None
-        run = critic or loader.checkpoint or loader.proxy_checkpoint
-        scale = stored_scale(run, loader.reward) or _calibrate(session, settings, tasks)
+        critic = models.runs.critic if "critic" in needs else None
+        scale = stored_scale(critic or models.runs.trained, models.reward)
+        scale = scale or _calibrate(models, settings, tasks)
     mix = settings.mix if len(settings.mix or ()) == parts else None
-    scorer = RewardScorer(loader.reward, scale, mix)
+    scorer = RewardScorer(models.reward, scale, mix)
     values = scorer.normalised if "scale" in needs else scorer.raw
     return replace(settings, roles=replace(settings.roles, reward=values, ranking=scorer.ranks))
 
 
-def _calibrate(session: Session, settings: JobSettings, tasks: Sequence[Task]) -> Scale:
+def stored_scale(checkpoint: Checkpoint | None, reward: WeightedSum) -> Scale | None:
+    """The reward's normalisation, if it is the reward that the checkpoint was trained on."""
+    if checkpoint is None:
+        return None
+    manifest = checkpoint.manifest
+    same_code = manifest.reward_signature in (None, reward.signature)
+    same = same_code and reward.has_parts(manifest.reward_parts)
+    return Scale(manifest.reward_parts) if same else None
+
+
+def _calibrate(models: Models, settings: JobSettings, tasks: Sequence[Task]) -> Scale:
     """A reward that no training has calibrated is calibrated here, under the untrained model."""
     say(f"calibrating the reward on {_CALIBRATION_EPISODES} samples")
-    connection = session.loader.connection
+    connection = models.connection
     sampling = replace(
         settings,
         method=Sample(),
-        roles=Roles(connection.policy if connection else session.local_policy("reference")),
+        roles=Roles(connection.policy if connection else models.local_policy("reference")),
         seed=f"{settings.seed}/calibration",
         measures_kl=False,
     )
     episodes = islice(cycle(tasks), _CALIBRATION_EPISODES)
     jobs = [Job(sampling, number, task) for number, task in enumerate(episodes)]
     with out_of_memory(_MEMORY_REMEDY):
-        finished = session.engine.in_order(jobs)
-    reward = session.loader.reward
-    return Scale.fit(
-        reward, reward([reward_input(each.job.task, each.tokens) for each in finished])
-    )
+        finished = models.engine.in_order(jobs)
+    scores = models.reward([reward_input(each.job.task, each.tokens) for each in finished])
+    return Scale.fit(models.reward, scores)

@@ -16,12 +16,11 @@ from valuetree.config.settings import ModelSettings
 from valuetree.decode.logits_processor import Guidance
 from valuetree.decode.slots import SteeredSlots
 from valuetree.errors import ValuetreeError, brief
-from valuetree.loader import ModelLoader
+from valuetree.load import Models
 from valuetree.models.loading import load_tokenizer
 from valuetree.models.tokenization import Tokenization
 from valuetree.plan import guidance_for
 from valuetree.runtime.settings import Settings
-from valuetree.session import Session
 
 _log = init_logger("vllm.valuetree")  # vLLM shows only the loggers under its own.
 _Weight = Annotated[float, Field(ge=0, le=1000)]
@@ -50,9 +49,9 @@ class Guided(LogitsProcessor):
         if vllm_config.speculative_config:
             raise ValuetreeError("valuetree cannot steer draft tokens: drop --speculative-config")
         config = vllm_config.additional_config
-        self._session = Session(_loader(config, vllm_config.model_config, req_states.device))
+        self._models = _models(config, vllm_config.model_config, req_states.device)
         self._states = req_states
-        self._slots = SteeredSlots(self._session.steering(), _log.warning)
+        self._slots = SteeredSlots(self._models.steering(), _log.warning)
         self._defaults = Asked.pick(config)
         self._default_guidance = self._guidance(self._defaults)
 
@@ -88,10 +87,10 @@ class Guided(LogitsProcessor):
         return logits
 
     def _guidance(self, asked: Asked) -> Guidance:
-        return guidance_for(self._session, asked.model_dump(exclude={"steer"}, exclude_none=True))
+        return guidance_for(self._models, asked.model_dump(exclude={"steer"}, exclude_none=True))
 
 
-def _loader(config: Mapping[str, Any], model: Any, device: torch.device) -> ModelLoader:
+def _models(config: Mapping[str, Any], model: Any, device: torch.device) -> Models:
     """It never loads the large model, and reads that one's tokenizer only to compare it."""
     named = {key: config[key] for key in ("proxy", "critic", "dtype") if config.get(key)}
     if not named.keys() & {"proxy", "critic"}:
@@ -103,4 +102,4 @@ def _loader(config: Mapping[str, Any], model: Any, device: torch.device) -> Mode
     revision = f"@{model.tokenizer_revision}" if model.tokenizer_revision else ""
     tokenizer = load_tokenizer(model.tokenizer + revision, settings)
     tokenization = Tokenization.from_configs(tokenizer, model.hf_config)
-    return ModelLoader(settings, tokenizer=tokenizer, tokenization=tokenization)
+    return Models(settings, tokenizer=tokenizer, tokenization=tokenization)

@@ -51,8 +51,11 @@ def identity_of(name: str) -> str:
     return f"{name.rpartition(':')[2]} {_own[name][0]}" if name in _own else name
 
 
-def method_class(name: str) -> type[Method]:
-    """One of ours by its name, or a user's by FILE.py:Class."""
+def method_class(name: Any) -> type[Method]:
+    """One of ours by its name, or a user's by FILE.py:Class or as the class itself."""
+    if isinstance(name, type):
+        return _checked(name)
+    name = str(name)
     if name in METHODS:
         return METHODS[name]
     file, _, title = name.rpartition(":")
@@ -63,11 +66,11 @@ def method_class(name: str) -> type[Method]:
     path = Path(file).expanduser().resolve()
     digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.is_file() else ""
     if name not in _own or _own[name][0] != digest:
-        _own[name] = digest, checked_class(load_attribute(path, title, "method"))
+        _own[name] = digest, _checked(load_attribute(path, title, "method"))
     return _own[name][1]
 
 
-def checked_class(method: Any) -> type[Method]:
+def _checked(method: Any) -> type[Method]:
     """A user's class, if it is a method."""
     is_method = isinstance(method, type) and issubclass(method, Method)
     if not is_method or inspect.isabstract(method):
@@ -80,12 +83,13 @@ def checked_class(method: Any) -> type[Method]:
     return method
 
 
-def build_method(name: str, values: Mapping[str, Any]) -> Method:
+def build_method(name: str | type[Method], values: Mapping[str, Any]) -> Method:
     """The method with these settings. Another method's setting is an error."""
     method = method_class(name)
+    title = name if isinstance(name, str) else name.__name__
     for key in (values.keys() & method_keys()) - method.model_fields.keys():
         users = [other for other, each in known_methods().items() if key in each.model_fields]
         raise ValuetreeError(
-            f"--method {name} ignores --{key}, which is for {', '.join(users)}: drop it"
+            f"--method {title} ignores --{key}, which is for {', '.join(users)}: drop it"
         )
     return method.parse(values)

@@ -19,7 +19,7 @@ from valuetree.errors import ValuetreeError
         (["--answer", r"-?\d+"], {"answer": r"-?\d+"}),
         (["--reward", "-degenerate"], {"reward": "-degenerate"}),
         (["--reward", "-0.5*degenerate"], {"reward": "-0.5*degenerate"}),
-        (["--accept", "-1e-3"], {"accept": "-1e-3"}),
+        (["--strength", "-1e-3"], {"strength": "-1e-3"}),
         (["--prompt", "--well-known words"], {"prompt": "--well-known words"}),
         (["--prompt=a-b --c-d"], {"prompt": "a-b --c-d"}),
     ],

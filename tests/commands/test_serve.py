@@ -31,11 +31,11 @@ def test_it_takes_a_configs_decode_section_under_its_own_and_the_flags(assets, r
     text = f"port: 1\ndecode: {{{decode}, prompts: a.txt, samples: 4}}\nserve: {{branching: 5}}"
     (tmp_path / "tuned.yaml").write_text(text)
     config = load_config(str(tmp_path / "tuned.yaml"))
-    settings, method = serve.check(config, {})
-    assert method == Guided(strength=2, branching=5)
-    assert (settings.host, settings.port, settings.generation.proxy_strength) == ("127.0.0.1", 1, 3)
-    assert serve.check(config, {"strength": "7"}).method.strength == 7
-    assert serve.check(config, {"method": "mcts"}).method == Mcts(branching=5)
+    settings, decoding = serve.check(config, {})
+    assert decoding.method == Guided(strength=2, branching=5)
+    assert (settings.host, settings.port, decoding.generation.proxy_strength) == ("127.0.0.1", 1, 3)
+    assert serve.check(config, {"strength": "7"}).decoding.method.strength == 7
+    assert serve.check(config, {"method": "mcts"}).decoding.method == Mcts(branching=5)
 
 
 def test_a_presets_settings_for_other_commands_are_left_out(run):

@@ -4,20 +4,26 @@ import json
 
 import pytest
 
-from valuetree.commands.decode import decode_settings
-from valuetree.config.layers import layered, load_config, values_for
+from valuetree.config.layers import layered, load_config, values_for, values_for_method
 from valuetree.config.pipeline import plan_run
 from valuetree.config.presets import presets
 from valuetree.config.prompts import PromptsSettings
+from valuetree.config.resolve import resolve_command
+from valuetree.config.runs import Runs
+from valuetree.config.settings import DecodeSettings
 from valuetree.config.sweeps import plan_comparison
 from valuetree.decode.methods.mcts import Mcts
 from valuetree.train.settings import CriticSettings, PpoSettings
 
 
+def decode_settings(config, flags):
+    return resolve_command(DecodeSettings, flags, values_for_method(config, flags), Runs)
+
+
 def test_a_flag_beats_the_config_which_beats_the_manifest(run, cli, assets, tmp_path):
     def length(*flags):
         source = ["--checkpoint", run, "--prompts", assets.prompts, "--limit", 1]
-        done = cli("decode", *source, "--method", "sample", "--ban_eos", *flags)
+        done = cli("decode", *source, "--method", "guided", "--ban_eos", *flags)
         return len(json.loads(done.out)["token_ids"]), "trained on 5 new tokens" in done.err
 
     (tmp_path / "my.yaml").write_text("max_new_tokens: 3\nlearning_rate: 1")
@@ -46,7 +52,7 @@ def test_every_section_of_every_preset_is_valid(name, tmp_path):
 
 
 def test_the_presets_hold_the_settings_that_the_manual_gives():
-    assert decode_settings(load_config("demo"), {"checkpoint": "run"})[1] == Mcts()
+    assert decode_settings(load_config("demo"), {"checkpoint": "run"})[1].method == Mcts()
     trainings, comparison = plan_run(load_config("paper"), {"output_dir": "out", "prompts": "data"})
     assert [(each.settings.reward, each.settings.kl_coef) for each in trainings[:2]] == [
         ("sentiment:positive", 0.15),
@@ -58,9 +64,9 @@ def test_the_presets_hold_the_settings_that_the_manual_gives():
         "out/negative",
     )
     assert (
-        search.method.simulations,
-        search.method.branching,
-        search.decode.generation.samples,
+        search.decoding.method.simulations,
+        search.decoding.method.branching,
+        search.decoding.generation.samples,
     ) == (
         50,
         50,

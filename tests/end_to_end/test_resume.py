@@ -28,7 +28,6 @@ def start():
         [
             "valuetree.cli",
             "valuetree.train.loop",
-            "valuetree.session",
             "valuetree.plan",
             "valuetree.rewards.classifier",
             "transformers.models.bert.modeling_bert",

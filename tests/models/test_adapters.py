@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 import valuetree
 from tests.support import decoding, plain, tiny
 from valuetree.config.settings import ModelSettings
-from valuetree.loader import ModelLoader
+from valuetree.load import Models
 from valuetree.models.adapters import load_lm, merged
 from valuetree.runtime.settings import Runtime
 from valuetree.storage.checkpoints import open_checkpoint
@@ -56,7 +56,7 @@ def test_an_adapter_survives_training_and_leaves_its_base_alone(kind, tmp_path):
     )
     assert tiny.rows(run / "metrics.jsonl")[-1]["kl"] == pytest.approx(0, abs=1e-4)
     assert decoding.probe(run)[0] == pytest.approx(float(expected.log_softmax(0)[7]), abs=1e-4)
-    ours = ModelLoader(ModelSettings(checkpoint=str(run))).policy
+    ours = Models(ModelSettings(checkpoint=str(run))).policy_model
     for model in (ours, AutoPeftModelForCausalLM.from_pretrained(open_checkpoint(run).policy)):
         torch.testing.assert_close(plain.logits(model, TEXT), expected, atol=1e-5, rtol=0)
 

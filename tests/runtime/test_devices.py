@@ -82,7 +82,7 @@ def test_qlora_trains_and_decoding_inherits_it(tmp_path):
     assert abs(first["kl"]) < 1e-3 < abs(second["kl"])
     inherited, whole = valuetree.Decoder(run), valuetree.Decoder(run, load_in_4bit=False)
     assert inherited.decode(tiny.PROMPTS, "mcts") != whole.decode(tiny.PROMPTS, "mcts")
-    roles = inherited._session.loader.policy, inherited._session.loader.critic.model
+    roles = inherited._models.policy_model, inherited._models.critic_model.model
     ours, critics = (
         {each.data_ptr() for each in role.parameters() if each.dtype == torch.uint8}
         for role in roles

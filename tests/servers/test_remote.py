@@ -81,5 +81,5 @@ def test_vllm_is_refused_with_the_flag_that_would_help(vllm, proxy):
     decoder = Decoder(server=vllm, critic=proxy)
     with pytest.raises(ValuetreeError, match="start it with --max-logprobs 100"):
         decoder.generate(PROMPTS, "guided", branching=100)
-    with pytest.raises(ValuetreeError, match="has no --typical_p"):
+    with pytest.raises(ValuetreeError, match="has no typical_p"):
         decoder.generate(PROMPTS, typical_p=0.5)

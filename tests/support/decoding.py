@@ -7,8 +7,7 @@ from valuetree.decode.jobs import Job, JobSettings, Roles
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.prefix import Node, Task
 from valuetree.decode.shared_engine import SharedEngine
-from valuetree.loader import ModelLoader
-from valuetree.session import Session
+from valuetree.load import Models
 
 
 def roles(policy, critic=None, reference=None, amateur=None, reward=None):
@@ -40,10 +39,10 @@ def decode(roles, method, prompts, length, stop=(), samples=1, batch_size=64, **
 
 def probe(run):
     """As decoding loads a run: the log-probability of 7 after 4, 5, 6, and the four's value."""
-    session = Session(ModelLoader(ModelSettings(checkpoint=str(run))))
+    models = Models(ModelSettings(checkpoint=str(run)))
     node = Node.root(Task([4, 5, 6], 1))
-    logits = session.local_policy("policy").logits([node.prefix], frozenset())
-    critic = session.critic()
+    logits = models.local_policy("policy").logits([node.prefix], frozenset())
+    critic = models.critic()
     [parts] = critic.values([node.child(7).prefix]).tolist()
     value = sum(weight * part for weight, part in zip(critic.weights, parts, strict=True))
     return float(logits.log_softmax(1)[0, 7]), value

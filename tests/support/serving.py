@@ -59,8 +59,8 @@ def wait_until(condition):
 @contextmanager
 def serving(config=None, **flags):
     """`flags` are those of the command. Yields a `Served`."""
-    settings, method = serve.check(config or {}, flags)
-    catalog = Catalog(settings, method)
+    settings, decoding = serve.check(config or {}, flags)
+    catalog = Catalog(settings, decoding)
     server = build_server(settings, catalog)
     with serve.bound_socket("127.0.0.1", 0) as bound:
         bound.listen()

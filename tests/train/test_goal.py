@@ -63,7 +63,7 @@ def test_the_run_stores_defaults_that_a_flag_beats(fitted, assets, cli, tmp_path
 
 
 def test_confidence_needs_a_goal_critic(run):
-    with pytest.raises(valuetree.ValuetreeError, match="--critic_target goal"):
+    with pytest.raises(valuetree.ValuetreeError, match="critic_target goal"):
         valuetree.Decoder(run).generate(["a"], "guided", confidence=0.5)
 
 
@@ -85,7 +85,7 @@ def test_only_the_positions_after_the_steering_are_learnt():
 
 def test_a_reward_that_is_no_probability_is_refused_before_the_first_step(assets, tmp_path):
     settings = tiny.QUICK | {"critic_steps": 1, "critic_target": "goal", "max_new_tokens": 20}
-    with pytest.raises(valuetree.ValuetreeError, match="--goal_threshold"):
+    with pytest.raises(valuetree.ValuetreeError, match="goal_threshold"):
         valuetree.train_ppo(assets.gpt2, tiny.PROMPTS, tiny.vowels, tmp_path, **settings)
     assert not list(tmp_path.glob("checkpoints/step-*"))
 

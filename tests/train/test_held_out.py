@@ -39,7 +39,7 @@ def test_evaluation_leaves_training_as_it_was_and_keeps_the_best_checkpoint(
     assert [path.name for path in checkpoints_in(run)] == ["step-000002", "step-000005"]
     assert decoding.probe(run / "best") == decoding.probe(run / "checkpoints/step-000002")
     assert "the run should take about" in capsys.readouterr().err
-    with pytest.raises(valuetree.ValuetreeError, match="--eval_prompts"):
+    with pytest.raises(valuetree.ValuetreeError, match="eval_prompts"):
         valuetree.Decoder(plain / "best")
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support import tiny
-from valuetree.loader import stored_scale
+from valuetree.plan import stored_scale
 from valuetree.rewards.specs import load_reward
 from valuetree.runtime.settings import Runtime
 from valuetree.storage.checkpoints import checkpoints_in, open_checkpoint

@@ -27,7 +27,7 @@ from valuetree.config.evaluate import EvaluateSettings
 from valuetree.config.prompts import PromptsSettings
 from valuetree.config.run import RunSettings
 from valuetree.config.serve import ServeSettings
-from valuetree.config.settings import CompareSettings, DecodeSettings
+from valuetree.config.settings import CompareSettings, DecodeSettings, GenerationSettings
 from valuetree.config.tune import TuneSettings
 from valuetree.decode.methods.guided import Guided
 from valuetree.metrics.settings import Scoring
@@ -91,18 +91,18 @@ COMMANDS = {
     ),
     "decode": Command(
         decode,
-        [DecodeSettings],
+        [DecodeSettings, GenerationSettings],
         common="checkpoint model proxy critic method prompt prompts output samples max_new_tokens",
         takes_methods=True,
     ),
     "tune": Command(
         tune,
-        [TuneSettings, Guided],
+        [TuneSettings, GenerationSettings, Guided],
         common="model proxy checkpoint critic prompts target_rate kl_budget output reward",
     ),
     "compare": Command(
         compare,
-        [CompareSettings, DecodeSettings, Scoring],
+        [CompareSettings, DecodeSettings, GenerationSettings, Scoring],
         common="checkpoint model prompts output_dir limit samples metrics",
         takes_methods=True,
     ),
@@ -114,7 +114,7 @@ COMMANDS = {
     ),
     "serve": Command(
         serve,
-        [ServeSettings],
+        [ServeSettings, GenerationSettings],
         common="checkpoint model proxy critic method host port api_key",
         takes_methods=True,
     ),

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from valuetree.commands import Values
-from valuetree.commands.decode import decode_to_file, placed_models, read_inputs
+from valuetree.commands.decode import check_inputs, decode_to_file, placed_models
 from valuetree.config.layers import values_for
-from valuetree.config.needs import NoTokenHeadError
+from valuetree.config.runs import NONE_PLANNED, NoTokenHeadError, Planned, open_runs
 from valuetree.config.settings import ModelSettings
 from valuetree.config.sweeps import Comparison, Entry, plan_comparison
 from valuetree.data.prompts import Prompt
@@ -20,7 +20,6 @@ from valuetree.report.table import print_table, table_rows
 from valuetree.runtime.console import is_main, progress, say, warn
 from valuetree.runtime.files import write_json
 from valuetree.runtime.settings import show_settings
-from valuetree.storage.checkpoints import Checkpoint, open_checkpoint
 from valuetree.storage.generations import (
     FORMAT_VERSION,
     read_beside,
@@ -29,11 +28,11 @@ from valuetree.storage.generations import (
 )
 
 if TYPE_CHECKING:
+    from valuetree.load import Models
     from valuetree.metrics.evaluation import Evaluation
     from valuetree.metrics.evaluator import Evaluator
     from valuetree.plan import Plan
     from valuetree.runtime.processes import World
-    from valuetree.session import Session
 
 _PAIRED_METRICS = ("goal_rate", "judge_rate", "reward", "coherence")
 
@@ -50,16 +49,18 @@ def check(config: Values, flags: Values) -> Checked:
     return check_comparison(plan_comparison(values_for("compare", config), flags))
 
 
-def check_comparison(comparison: Comparison, planned: Mapping[Path, Checkpoint] = {}) -> Checked:
-    """`planned` has the runs that do not exist yet, by their resolved folders."""
+def check_comparison(comparison: Comparison, planned: Planned = NONE_PLANNED) -> Checked:
+    """Open each row's runs, and read its prompts."""
     _check_results_folder(Path(comparison.settings.output_dir))
     read: dict[Any, list[Prompt]] = {}
     entries: list[Entry] = []
     prompts = []
     for entry in comparison.entries:
         try:
-            prompts.append(read_inputs(entry.decode, entry.method, read, planned))
-            entries.append(entry)
+            decoding = entry.decoding.on(open_runs(entry.decode.models, planned))
+            checked = check_inputs(entry.decode, decoding, read)
+            entries.append(replace(entry, decoding=checked.decoding))
+            prompts.append(checked.prompts)
         except NoTokenHeadError as error:  # A preset's `guided` must not cost an old run its table.
             none_left = not entries and entry is comparison.entries[-1]
             if none_left or any(other.baseline == entry.name for other in comparison.entries):
@@ -103,72 +104,69 @@ def run(checked: Checked) -> None:
 
 
 def _decode_all(entries: Sequence[Entry], prompts: Sequence[list[Prompt]], world: World) -> None:
-    from valuetree.loader import ModelLoader
+    from valuetree.load import Models
     from valuetree.plan import plan_decoding
-    from valuetree.session import Session
 
     placed = [placed_models(entry.decode, world) for entry in entries]
     dtypes = " and ".join(dict.fromkeys(models.dtype for models in placed))
     say(f"decoding on {placed[0].device} in {dtypes}")
-    sessions = _open_adapter_runs(placed)
-    for number, (entry, models) in enumerate(zip(entries, placed, strict=True)):
-        if models not in sessions:
-            sessions[models] = Session(ModelLoader(models))
-        plan = plan_decoding(
-            sessions[models], prompts[number], entry.method, entry.decode.generation
-        )
+    opened = _open_adapter_runs(placed)
+    for number, (entry, settings) in enumerate(zip(entries, placed, strict=True)):
+        if settings not in opened:
+            opened[settings] = Models(settings)
+        plan = plan_decoding(opened[settings], entry.decoding, prompts[number])
         decode_to_file(entry.decode, plan, world, f"[{number + 1}/{len(entries)}] {entry.name}")
-        if plan.session.loader.has_critic and not plan.session.loader.gives_only_text:
+        if plan.models.runs.has_critic and not plan.models.gives_only_text:
             _note_values(entry.path, plan, world)
         del plan
         later = placed[number + 1 :]
-        if later[:1] != [models]:  # Only opened runs stay in memory between their rows.
-            sessions[models].release()
-            if models not in later or not models.checkpoint:
-                del sessions[models]
+        if later[:1] != [settings]:  # Only opened runs stay in memory between their rows.
+            opened[settings].release()
+            if settings not in later or not settings.checkpoint:
+                del opened[settings]
 
 
-def _open_adapter_runs(placed: Sequence[ModelSettings]) -> dict[ModelSettings, Session]:
+def _open_adapter_runs(placed: Sequence[ModelSettings]) -> dict[ModelSettings, Models]:
     """Adapters are small, so all are read now. Rows then share a checkpoint, even in training."""
-    from valuetree.loader import ModelLoader
-    from valuetree.session import Session
+    from valuetree.load import Models
 
-    sessions = {}
+    opened = {}
     bases: dict[Any, Any] = {}
-    for models in dict.fromkeys(placed):
-        name = models.checkpoint_name
-        if name and (open_checkpoint(name).path / "critic/adapter_config.json").exists():
-            sessions[models] = Session(ModelLoader(models, bases))
-            sessions[models].loader.hold_checkpoints()
-    return sessions
+    for settings in dict.fromkeys(placed):
+        models = Models(settings, bases)
+        run = models.runs.policy
+        if run and (run.path / "critic/adapter_config.json").exists():
+            models.hold_checkpoints()
+            opened[settings] = models
+    return opened
 
 
 def _note_values(path: Path, plan: Plan, world: World) -> None:
     """The critic's value after every token, for the report. It is no part of a method's cost."""
     from valuetree.decode.valuing import token_values
 
-    loader = plan.session.loader
-    mix = plan.generation.mix
-    key = f"{plan.session.fingerprint('critic')} {mix}"
+    models = plan.models
+    mix = plan.decoding.mix
+    key = f"{models.fingerprint('critic')} {mix}"
     if world.on_main(lambda: read_beside(path, "values").get("critic") == key):
         return
 
     def work() -> dict[int, dict[str, Any]]:
         rows = world.shard(list(enumerate(read_generations(path).rows)))
         texts = [(plan.tasks[row.group], row.token_ids or []) for _, row in rows]
-        found = token_values(plan.session.own_critic(), mix, texts)
+        found = token_values(models.own_critic(), mix, texts)
         noted = {}
         with progress("valuing tokens", len(rows)) as advance:
             for (number, row), (task, tokens), values in zip(rows, texts, found, strict=True):
-                pieces = loader.tokenization.pieces(task.ids, tokens, row.completion)
+                pieces = models.tokenization.pieces(task.ids, tokens, row.completion)
                 noted[number] = {"pieces": pieces, "values": [round(each, 3) for each in values]}
                 advance()
         return noted
 
     noted = {number: row for shard in world.each(work) for number, row in shard.items()}
     scale = None
-    if loader.critic_checkpoint:
-        manifest = loader.critic_checkpoint.manifest
+    if models.runs.critic:
+        manifest = models.runs.critic.manifest
         scale = {
             "mean": manifest.reward_mean,
             "std": manifest.reward_std,

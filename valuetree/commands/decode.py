@@ -5,25 +5,23 @@ from __future__ import annotations
 import hashlib
 import json
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from valuetree.commands import Values
-from valuetree.config.layers import complete, keys_of, layered, values_for
-from valuetree.config.needs import check_needs, check_size, critic_run, no_token_head, proxy_run
-from valuetree.config.settings import DecodeSettings, ModelSettings, method_only_keys, parse_decode
+from valuetree.config.layers import values_for_method
+from valuetree.config.resolve import Decoding, resolve_command
+from valuetree.config.settings import DecodeSettings, ModelSettings
 from valuetree.data.prompts import Prompt, as_text, read_prompts, to_prompt
-from valuetree.decode.methods.base import Method
-from valuetree.decode.methods.registry import identity_of, method_class
+from valuetree.decode.methods.registry import identity_of
 from valuetree.errors import ValuetreeError
 from valuetree.report.explain import explain
 from valuetree.rewards.specs import terms_to_store
 from valuetree.runtime.console import printable, say
-from valuetree.runtime.settings import show_settings
-from valuetree.storage.checkpoints import Checkpoint, open_checkpoint
+from valuetree.runtime.settings import TEXT_LENGTH, show_settings
 from valuetree.storage.generations import read_beside, read_generations
 from valuetree.storage.journal import Journal
 from valuetree.version import __version__
@@ -37,116 +35,71 @@ class Checked(NamedTuple):
     """A decoding's inputs."""
 
     settings: DecodeSettings
-    method: Method
+    decoding: Decoding
     prompts: list[Prompt]
 
 
 def check(config: Values, flags: Values) -> Checked:
-    """Resolve the settings, and read the prompts."""
-    settings, method = decode_settings(config, flags)
-    return Checked(settings, method, read_inputs(settings, method))
-
-
-def decode_settings(config: Values, flags: Values) -> tuple[DecodeSettings, Method]:
-    """The flags over the config. A flag that the method would ignore is an error."""
-    settings, method = parse_decode(complete(layered(config_for_method(config, flags), flags)))
+    """Resolve the settings, and read the prompts. A flag that would be ignored is an error."""
+    settings, decoding = resolve_command(DecodeSettings, flags, values_for_method(config, flags))
+    method = decoding.method
+    models = settings.models
+    given = flags.keys() - method.options().keys()
     ignores = f"--method {settings.method}, as set, ignores"
-    for flag in sorted(flags.keys() & {"critic", "mix"}):
-        names_the_model = flag == "critic" and settings.models.critic == settings.models.checkpoint
+    for flag in sorted(given & {"critic", "mix"}):
+        names_the_model = flag == "critic" and models.critic == models.checkpoint
         if "critic" not in method.needs() and not names_the_model:
             raise ValuetreeError(f"{ignores} --{flag}: drop it")
-    if "reward" in flags and "reward" not in method.needs() and not settings.output:
+    if "reward" in given and "reward" not in method.needs() and not settings.output:
         raise ValuetreeError(f"{ignores} --reward: drop it, or add --guide reward")
-    return settings, method
+    return check_inputs(settings, decoding, {})
 
 
-def config_for_method(config: Values, flags: Values) -> Values:
-    """The config's `decode` settings, less those that are for another method or for training."""
-    values = values_for("decode", config)
-    name = flags.get("method", values.get("method"))
-    if not name:
-        return values
-    foreign = method_only_keys()
-    if name == values.get("method"):
-        foreign &= (keys_of("train") | keys_of("fit-critic")) & config.keys()
-        foreign -= (config.get("decode") or {}).keys() & method_class(name).model_fields.keys()
-    unused = foreign - method_class(str(name)).model_fields.keys()
-    return {key: value for key, value in values.items() if key not in unused}
-
-
-def read_inputs(
-    settings: DecodeSettings,
-    method: Method,
-    read: dict[Any, list[Prompt]] | None = None,
-    planned: Mapping[Path, Checkpoint] = {},
-) -> list[Prompt]:
-    """The prompts, once all that can be checked without a model has been.
-
-    Calls given one `read` read a file once. `planned` has the runs that do not exist yet.
-    """
-    check_models(settings.models, method, planned)
+def check_inputs(
+    settings: DecodeSettings, decoding: Decoding, read: dict[Any, list[Prompt]]
+) -> Checked:
+    """Check all that needs no model. Calls that are given one `read` read a prompt file once."""
+    decoding.runs.check(decoding.method)
     if settings.output:
         output = Path(settings.output)
         if settings.prompts and output.resolve() == Path(settings.prompts).resolve():
             raise ValuetreeError("--output is the prompt file: choose another")
         Journal(output).refuse_to_clobber(settings.overwrite)
-    if settings.prompts is None:
-        return [to_prompt(("--prompt", {"prompt": settings.prompt}))]
-    read = {} if read is None else read
     key = settings.prompts, settings.selection
-    if key not in read:
-        read[key] = read_prompts(*key)
-    check_size(len(read[key]), settings.generation.samples)
-    return read[key]
-
-
-def check_models(
-    models: ModelSettings, method: Method, planned: Mapping[Path, Checkpoint] = {}
-) -> None:
-    """Refuse runs that do not exist, or that lack what the method needs."""
-
-    def to_come(*parts: str | None) -> Checkpoint | None:
-        return planned.get(Path(*filter(None, parts)).resolve()) if all(parts) else None
-
-    checkpoint = to_come(models.checkpoint_name)
-    if models.checkpoint_name and not checkpoint:
-        checkpoint = open_checkpoint(models.checkpoint_name)
-    proxy = to_come(models.proxy) or proxy_run(models)
-    check_needs(models, method, checkpoint, proxy)
-    critic_to_come = to_come(models.critic or models.proxy or models.checkpoint)
-    if "critic" in method.needs() and not critic_to_come:
-        inside = to_come(models.checkpoint, models.critic) or to_come(models.proxy, models.critic)
-        run = None if inside else critic_run(models, checkpoint, proxy)
-        lacks_head = run and not (run.path / "critic/heads.safetensors").exists()
-        if lacks_head and "token head" in method.needs():
-            raise no_token_head(run)
-    if models.reward:
-        terms_to_store(models.reward)
+    if settings.prompts is None:
+        prompts = [to_prompt(("--prompt", {"prompt": settings.prompt}))]
+    else:
+        prompts = read[key] = read.get(key) or read_prompts(settings.prompts, settings.selection)
+    if settings.output and decoding.has_usual_length and not settings.overwrite:
+        # Chats used to get a text's length, which a file that was begun so keeps.
+        stored = Journal(Path(settings.output))._stored_identity().get("max_new_tokens")
+        if stored == TEXT_LENGTH:
+            decoding = decoding.with_flags({"max_new_tokens": stored})
+    return Checked(settings, decoding.for_prompts(prompts), prompts)
 
 
 def run(checked: Checked) -> None:
     """Load the models and decode."""
-    from valuetree.loader import ModelLoader
+    from valuetree.load import Models
     from valuetree.plan import plan_decoding
     from valuetree.runtime.processes import World
-    from valuetree.session import Session
 
-    settings, method, prompts = checked
-    show_settings(settings, method)
+    settings, decoding, prompts = checked
     world = World(settings.models.device)
-    models = placed_models(settings, world)
-    say(f"decoding on {models.server or f'{models.device} in {models.dtype}'}")
-    generation = settings.generation
+    placed = placed_models(settings, world)
+    say(f"decoding on {placed.server or f'{placed.device} in {placed.dtype}'}")
+    show_settings(settings, but=ModelSettings.options())
     if not settings.output:  # Nothing would show the KL or, without --explain, the trees.
-        trees = generation.trees if settings.explain else 0
-        generation = generation.model_copy(update={"trees": trees, "kl": False})
-    plan = plan_decoding(Session(ModelLoader(models)), prompts, method, generation)
-    is_one_text = settings.prompts is None and generation.samples == world.size == 1
+        unseen = {"kl": False} if settings.explain else {"kl": False, "trees": 0}
+        ours = unseen.keys() - decoding.method.options().keys()
+        decoding = decoding.with_flags({key: unseen[key] for key in ours})
+    plan = plan_decoding(Models(placed), decoding, prompts)
+    samples = decoding.generation.samples
     if settings.output:
         decode_to_file(settings, plan, world, settings.method)
         if settings.explain and world.is_main:
-            _explain_file(Path(settings.output), generation.samples)
-    elif is_one_text and not settings.explain:
+            _explain_file(Path(settings.output), samples)
+    elif settings.prompts is None and samples == world.size == 1 and not settings.explain:
         for piece in chain([plan.tasks[0].prompt.text], plan.stream(end="\n")):
             print(_as_lines(piece), end="", flush=True)
     else:
@@ -170,7 +123,7 @@ def _explain_file(path: Path, samples: int) -> None:
 
 
 def _print_rows(rows: Sequence[Row], plan: Plan, as_json: bool) -> None:
-    settings = plan.generation.flat() | plan.settings.method.flat()
+    settings = plan.decoding.flat()
     for row in rows:
         if "trees" in row:
             explain(as_text(row["prompt"]), row["token_ids"], row.pop("trees"), settings)
@@ -188,7 +141,7 @@ def decode_to_file(settings: DecodeSettings, plan: Plan, world: World, label: st
     """Rows are shared out among the processes and saved one by one. Those there are kept."""
     output = Path(str(settings.output))
     journal = Journal(output)
-    samples = range(plan.generation.samples)
+    samples = range(plan.decoding.generation.samples)
     total = len(plan.tasks) * len(samples)
     with world.writing(output, output.with_name(f".{output.name}.lock")):
         identity = _identity(settings, plan)
@@ -224,9 +177,9 @@ def _with_costs(plan: Plan, rows: Iterable[Row]) -> Iterator[tuple[Row, dict[str
 
 
 def _spent(plan: Plan) -> dict[str, float]:
-    spent = {"seconds": time.perf_counter() - plan.session.engine.engine.measuring_seconds}
+    spent = {"seconds": time.perf_counter() - plan.models.engine.engine.measuring_seconds}
     if "reward" in plan.fingerprints:
-        spent["reward"] = plan.session.loader.reward.rows
+        spent["reward"] = plan.models.reward.rows
     for role, cache in plan.settings.roles.caches.items():
         spent[role] = cache.counters.generated - cache.counters.speculative
         spent[f"{role}_prefill"] = cache.counters.prefill
@@ -236,27 +189,27 @@ def _spent(plan: Plan) -> dict[str, float]:
 
 def _identity(settings: DecodeSettings, plan: Plan) -> dict[str, Any]:
     """All that decides the rows. Rows of two identities never share a file."""
-    loader = plan.session.loader
+    models = plan.models
     method = plan.settings.method
     prompts = hashlib.sha256()
     for task in plan.tasks:
         read: object = task.prompt.content, task.prompt.template_options
-        if not loader.gives_only_text:
-            read = loader.tokenization.undated(task.prompt, task.ids)
+        if not models.gives_only_text:
+            read = models.tokenization.undated(task.prompt, task.ids)
         prompts.update(repr((read, task.prompt.reference, task.prompt.columns)).encode())
     decisive = {"samples", "max_new_tokens", "ban_eos", "seed", "stop"}
-    if loader.settings.proxy:
+    if models.settings.proxy:
         decisive.add("proxy_strength")
     identity = {
         "method": identity_of(settings.method),
-        **plan.generation.model_dump(include=decisive),
-        "dtype": loader.settings.dtype,
-        "mix": list(plan.generation.mix or ()),
+        **plan.decoding.generation.model_dump(include=decisive),
+        "dtype": models.settings.dtype,
+        "mix": list(plan.decoding.mix or ()),
         "prompts": prompts.hexdigest()[:16],
         **{f"{role} weights": fingerprint for role, fingerprint in plan.fingerprints.items()},
     }
     if "reward" in plan.fingerprints:
-        identity["reward dependencies"] = loader.reward.dependencies
+        identity["reward dependencies"] = models.reward.dependencies
     for key, value in method.model_dump(mode="json", exclude={"amateur"}).items():
         identity[f"method's {key}" if key in identity else key] = value
     return identity
@@ -265,17 +218,14 @@ def _identity(settings: DecodeSettings, plan: Plan) -> dict[str, Any]:
 def _meta(settings: DecodeSettings, plan: Plan, world: World) -> dict[str, Any]:
     from valuetree.runtime.devices import hardware
 
-    loader = plan.session.loader
-    checkpoint = loader.checkpoint
-    trained = checkpoint or loader.proxy_checkpoint
+    models = plan.models
+    checkpoint = models.runs.policy
+    trained = models.runs.trained
     manifest = trained.manifest if trained else None
     reward, terms = (manifest.reward, manifest.reward_terms) if manifest else (None, None)
     if settings.models.reward:
         reward, terms = settings.models.reward, terms_to_store(settings.models.reward)
-    resolved = settings.model_copy(
-        update={"models": loader.settings, "generation": plan.generation}
-    )
-    flat = resolved.flat() | plan.settings.method.model_dump(mode="json")
+    flat = settings.flat() | plan.decoding.flat()
     del flat["overwrite"]
     libraries = {name: version(name) for name in ("torch", "transformers", "peft")}
     return {
@@ -284,8 +234,8 @@ def _meta(settings: DecodeSettings, plan: Plan, world: World) -> dict[str, Any]:
         "reward_terms": terms,
         "trained_reward": manifest.reward if manifest else None,
         "goal_threshold": manifest.goal_threshold if manifest else None,
-        "model": loader.base_name,
-        "hardware": hardware(loader.settings),
+        "model": models.base_name,
+        "hardware": hardware(models.settings),
         "run": str(checkpoint.run) if checkpoint else None,
         "checkpoint": str(checkpoint.path.resolve()) if checkpoint else None,
         "versions": {"valuetree": __version__} | libraries,

@@ -6,6 +6,7 @@ from typing import Any
 
 from valuetree.commands import Values, train
 from valuetree.config.layers import complete, layered, values_for
+from valuetree.decode.queries import SamplingParams
 from valuetree.errors import ValuetreeError
 from valuetree.rewards.specs import stored_terms
 from valuetree.storage.checkpoints import REFIT, open_checkpoint
@@ -36,7 +37,9 @@ def critic_settings(values: Mapping[str, Any]) -> CriticSettings:
     defaults.update(ban_eos=manifest.ban_eos, max_new_tokens=manifest.max_new_tokens)
     if values.get("reward") in (None, manifest.reward):
         defaults["goal_threshold"] = manifest.goal_threshold
-        if "top_p" not in values:  # A goal critic takes none.
+        if (
+            SamplingParams.parse({"top_p": values.get("top_p", 1)}).top_p == 1
+        ):  # A goal critic takes no top-p.
             defaults["critic_target"] = checkpoint.critic_record.target
     if not values.get("reward"):
         stored_terms(manifest.reward, manifest.reward_terms)  # It refuses Python code.

@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from random import Random
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from valuetree.commands import Values
 from valuetree.config.layers import layered, values_for
 from valuetree.config.prompts import PromptsSettings
-from valuetree.config.settings import GenerationSettings, ModelSettings
+from valuetree.config.resolve import resolve
+from valuetree.config.settings import ModelSettings
 from valuetree.data.prompts import Prompt, from_memory, read_prompts
-from valuetree.decode.methods.sample import Sample
 from valuetree.errors import ValuetreeError
 from valuetree.rewards.reward import Reward, RewardInput, score_all
 from valuetree.rewards.specs import load_reward
@@ -22,7 +22,7 @@ from valuetree.runtime.files import json_line, refuse_existing, write_atomically
 from valuetree.runtime.settings import show_settings
 
 if TYPE_CHECKING:
-    from valuetree.session import Session
+    from valuetree.load import Models
 
 # A sentence ends at a line break, or at a mark and a space that closes no initial or "Mr."
 _BREAK = re.compile(r"\n|(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.) ")
@@ -55,16 +55,14 @@ def _files(settings: PromptsSettings) -> list[Path]:
 
 def run(settings: PromptsSettings) -> None:
     """Write `{train,test}/{negative,neutral,positive}.jsonl`, and print their sizes."""
-    from valuetree.loader import ModelLoader
-    from valuetree.session import Session
+    from valuetree.load import Models
 
     show_settings(settings)
     reward = load_reward(settings.reward, settings)
-    models = ModelSettings.on(settings, model=settings.model).run_or_model()
-    session = Session(ModelLoader(models))
-    texts = _texts(settings, session)
+    models = Models(ModelSettings.on(settings, model=settings.model).run_or_model())
+    texts = _texts(settings, models)
     lines: dict[Path, list[str]] = {path: [] for path in _files(settings)}
-    for text, score in zip(texts, _scores(texts, reward, settings, session), strict=True):
+    for text, score in zip(texts, _scores(texts, reward, settings, models), strict=True):
         line = json_line({"prompt": text, "score": round(score, 4)})
         lines[_file_for(text, score, settings)].append(line)
     for path, own in lines.items():
@@ -86,12 +84,13 @@ def _file_for(text: str, score: float, settings: PromptsSettings) -> Path:
     return Path(settings.output_dir, split, f"{kind}.jsonl")
 
 
-def _texts(settings: PromptsSettings, session: Session) -> list[str]:
+def _texts(settings: PromptsSettings, models: Models) -> list[str]:
     if settings.corpus:
         corpus = [prompt.text for prompt in read_prompts(settings.corpus, settings)]
     else:
-        generation = GenerationSettings(samples=settings.texts, max_new_tokens=96)
-        corpus = _completions(session, [""], Sample(top_k=50), generation, settings.seed)
+        corpus = _samples(
+            models, [""], settings.seed, samples=settings.texts, max_new_tokens=96, top_k=50
+        )
     texts = list({half.lower(): half for half in half_sentences(corpus)}.values())
     if settings.exclude:
         texts = [text for text in texts if not re.search(settings.exclude, text, re.IGNORECASE)]
@@ -101,30 +100,24 @@ def _texts(settings: PromptsSettings, session: Session) -> list[str]:
 
 
 def _scores(
-    texts: Sequence[str], reward: Reward, settings: PromptsSettings, session: Session
+    texts: Sequence[str], reward: Reward, settings: PromptsSettings, models: Models
 ) -> list[float]:
     """Each text's own score, or the share of its continuations that are positive."""
     count = settings.continuations
     if not count:
         inputs = [RewardInput(Prompt(text), "") for text in texts]
         return [score.value for score in score_all(reward, inputs, "scoring")]
-    generation = GenerationSettings(samples=count, max_new_tokens=20, ban_eos=True)
-    endings = _completions(session, texts, Sample(top_p=0.9), generation, settings.seed)
+    sampling = {"samples": count, "max_new_tokens": 20, "ban_eos": True, "top_p": 0.9}
+    endings = _samples(models, texts, settings.seed, **sampling)
     inputs = [RewardInput(Prompt(texts[n // count]), ending) for n, ending in enumerate(endings)]
     wins = [score.value > 0.5 for score in score_all(reward, inputs, "scoring")]
     return [sum(wins[start : start + count]) / count for start in range(0, len(wins), count)]
 
 
-def _completions(
-    session: Session,
-    texts: Sequence[str],
-    method: Sample,
-    generation: GenerationSettings,
-    seed: int,
-) -> list[str]:
+def _samples(models: Models, texts: Sequence[str], seed: int, **flags: Any) -> list[str]:
     from valuetree.plan import plan_decoding
     from valuetree.runtime.processes import World
 
-    generation = generation.model_copy(update={"seed": seed, "kl": False})
-    plan = plan_decoding(session, from_memory(texts), method, generation)
+    decoding = resolve(flags, {"method": "sample", "seed": seed, "kl": False}, models.runs)
+    plan = plan_decoding(models, decoding, from_memory(texts))
     return [row["completion"] for row in plan.all_rows(World(alone=True), "sample")]

@@ -1,21 +1,21 @@
 """`valuetree run`: a config's trainings, and then its comparison."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from valuetree.commands import Values, compare
 from valuetree.commands.fit_critic import critic_settings
 from valuetree.commands.train import run_training
 from valuetree.config.pipeline import Training, plan_run
+from valuetree.config.runs import Planned, stand_in
 from valuetree.config.sweeps import Comparison
 from valuetree.errors import ValuetreeError
 from valuetree.rewards.specs import stored_reward
 from valuetree.runtime.console import say
 from valuetree.runtime.files import refuse_missing_folder
 from valuetree.storage.checkpoints import BEST, REFIT, Checkpoint, checkpoints_in, open_checkpoint
-from valuetree.storage.manifest import Manifest
 from valuetree.storage.runs import copy_run, may_delete
 from valuetree.train.job import check_job
 from valuetree.train.settings import CriticSettings, FitSettings
@@ -90,15 +90,13 @@ def _check_fits(fits: Sequence[FitSettings]) -> dict[Path, Checkpoint]:
                 f"two trainings would write to {folder}: give each its own name, "
                 "and give fit-critic no output_dir"
             )
-        known: dict[str, Any] = {"reward": settings.reward}
-        stand_in = Checkpoint(folder / "checkpoints/planned", Manifest.model_construct(**known))
-        planned[folder] = stand_in
+        planned[folder] = stand_in(folder, settings.reward)
         if settings.eval_prompts:
-            planned[folder / BEST] = stand_in
+            planned[folder / BEST] = planned[folder]
     return planned
 
 
-def _check_comparison(comparison: Comparison, planned: Mapping[Path, Checkpoint]) -> None:
+def _check_comparison(comparison: Comparison, planned: Planned) -> None:
     comparison, _ = compare.check_comparison(comparison, planned)
     for name in _models_of(comparison):
         path = Path(name).resolve()
@@ -111,12 +109,12 @@ def _models_of(comparison: Comparison) -> list[str]:
     names: list[str | None] = [scoring.fluency_model, scoring.coherence_model, scoring.mauve_model]
     for entry in comparison.entries:
         models = entry.decode.models
-        names += [models.model, models.critic, getattr(entry.method, "amateur", None)]
+        names += [models.model, models.critic, getattr(entry.decoding.method, "amateur", None)]
     return [name for name in names if name]
 
 
 def _refuse_lost_inputs(
-    fits: Sequence[FitSettings], comparison: Comparison, planned: Mapping[Path, Checkpoint]
+    fits: Sequence[FitSettings], comparison: Comparison, planned: Planned
 ) -> None:
     """An overwritten run keeps only the checkpoints that its new training ends with."""
     rows = [entry.decode.models.checkpoint for entry in comparison.entries]

@@ -6,19 +6,15 @@ import socket
 from contextlib import suppress
 from importlib.util import find_spec
 from ipaddress import ip_address
-from pathlib import Path
 from typing import NamedTuple
 
 from valuetree.commands import Values
-from valuetree.commands.decode import check_models, config_for_method
-from valuetree.config.layers import keys_of, layered, values_for
+from valuetree.config.layers import keys_of, layered, values_for, values_for_method
+from valuetree.config.resolve import Decoding, resolve_command
 from valuetree.config.serve import ServeSettings
-from valuetree.decode.methods.base import Method
-from valuetree.decode.methods.registry import build_method, method_class
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.console import say, warn
 from valuetree.runtime.settings import show_settings
-from valuetree.storage.checkpoints import is_run
 
 _EXTRA = ("fastapi", "uvicorn", "prometheus_client")
 # On a CPU, torch compiles a kernel for each size of batch, and keeps 1,024 of over 0.5 MB each.
@@ -30,7 +26,7 @@ class Checked(NamedTuple):
     """A server's inputs."""
 
     settings: ServeSettings
-    method: Method
+    decoding: Decoding
 
 
 def check(config: Values, flags: Values) -> Checked:
@@ -38,20 +34,13 @@ def check(config: Values, flags: Values) -> Checked:
     if not all(map(find_spec, _EXTRA)):
         raise ValuetreeError("serving needs more libraries: pip install 'valuetree[serve]'")
     from_environment = {"api_key": os.environ.get("VALUETREE_API_KEY") or None}
-    values = layered(from_environment, _from_config(config, flags), flags)
-    method_fields = method_class(str(values["method"])).model_fields.keys()
-    ours = ServeSettings.options().keys() - method_fields
-    own = {key: value for key, value in values.items() if key in ours}
-    critic = own.get("critic")
-    if critic and not own.get("checkpoint") and not own.get("model") and is_run(Path(critic)):
-        own["checkpoint"] = critic  # A critic's run knows the model that it was fitted to.
-    settings = ServeSettings.parse(own)
+    settings, decoding = resolve_command(
+        ServeSettings, flags, from_environment | _from_config(config, flags)
+    )
     if settings.api_key is not None and not settings.api_key.get_secret_value():
         raise ValuetreeError("--api_key is empty: give a key, or drop the flag")
-    others = {key: value for key, value in values.items() if key not in ours}
-    method = build_method(settings.method, others)
-    check_models(settings.models, method)
-    return Checked(settings, method)
+    decoding.runs.check(decoding.method)
+    return Checked(settings, decoding)
 
 
 def _from_config(config: Values, flags: Values) -> Values:
@@ -61,7 +50,7 @@ def _from_config(config: Values, flags: Values) -> Values:
     method = {"method": flags.get("method") or values_for("decode", merged).get("method", "sample")}
     only_ours = keys_of("serve") - keys_of("decode")
     own = {key: value for key, value in values_for("serve", config).items() if key in only_ours}
-    values = own | config_for_method(merged, method) | method
+    values = own | values_for_method(merged, method) | method
     if values.get("server"):
         raise ValuetreeError("serve runs its model itself: take server out of the config")
     return {key: value for key, value in values.items() if key in keys_of("serve")}
@@ -85,8 +74,8 @@ def bound_socket(host: str, port: int) -> socket.socket:
 
 def run(checked: Checked) -> None:
     """Load the models and serve. SIGTERM or Ctrl+C ends it once the requests in hand are done."""
-    settings, method = checked
-    show_settings(settings, method)
+    settings, decoding = checked
+    show_settings(settings, but=settings.models.options())
     with bound_socket(settings.host, settings.port) as bound:  # First, since loading takes long.
         address, port = bound.getsockname()[:2]
         if not ip_address(address).is_loopback and settings.api_key is None:
@@ -97,7 +86,7 @@ def run(checked: Checked) -> None:
         from valuetree.serve.app import build_server
         from valuetree.serve.catalog import Catalog
 
-        catalog = Catalog(settings, method)
+        catalog = Catalog(settings, decoding)
         server = build_server(settings, catalog)
         gc.freeze()  # Or each full collection would pause every stream to visit the libraries.
         host = f"[{address}]" if ":" in address else address

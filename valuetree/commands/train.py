@@ -12,14 +12,14 @@ from valuetree.rewards.specs import load_reward
 from valuetree.rewards.weighted_sum import WeightedSum
 from valuetree.runtime.console import say, warn
 from valuetree.runtime.files import read_json
-from valuetree.runtime.settings import show_settings
+from valuetree.runtime.settings import show_settings, usual_length
 from valuetree.storage.checkpoints import Checkpoint, checkpoints_in, open_checkpoint
 from valuetree.storage.runs import LOCK
 from valuetree.train.job import TrainingJob, check_job
 from valuetree.train.settings import FitSettings, PpoSettings
 
 if TYPE_CHECKING:
-    from valuetree.loader import ModelLoader
+    from valuetree.load import Models
     from valuetree.runtime.processes import World
     from valuetree.train.trainer import TrainingInputs
 
@@ -39,7 +39,6 @@ def check_training(settings: FitSettings, **in_memory: Any) -> TrainingJob:
         open_checkpoint(settings.critic_run)
     for name, reason in settings.unused.items():
         warn(f"--{name} does nothing {reason}")
-    show_settings(settings)
     return job
 
 
@@ -70,10 +69,12 @@ def run(job: TrainingJob) -> None:
         settings = settings.model_copy(update={"model": model})
         # The reward goes first: a checkpoint that is open may be pruned until it has been read.
         reward = load_reward(job.reward, settings.loading)
-        loader = _loader(settings, world)
-        settings = _as_the_models_need(settings, loader, world)
-        with start.held_policy(loader.checkpoint, folder, world) as policy_folder:
-            inputs = _load(replace(job, settings=settings), reward, loader, world, latest)
+        models = _models(settings, world)
+        settings = _as_the_models_need(settings, models, world)
+        settings = _with_usual_length(settings, job, models, latest)
+        show_settings(settings)
+        with start.held_policy(models.runs.policy, folder, world) as policy_folder:
+            inputs = _load(replace(job, settings=settings), reward, models, world, latest)
             train(Trainer(settings, replace(inputs, policy_folder=policy_folder), world))
 
 
@@ -108,30 +109,31 @@ def _placed(settings: FitSettings, world: "World", latest: Checkpoint | None) ->
     return settings.model_copy(update={"loading": loading})
 
 
-def _loader(settings: FitSettings, world: "World") -> "ModelLoader":
-    from valuetree.loader import ModelLoader
+def _models(settings: FitSettings, world: "World") -> "Models":
+    from valuetree.load import Models
 
-    source = settings.loading.flat()
-    source.update(model=settings.model, checkpoint=settings.policy_run, critic=settings.critic_run)
+    named = {
+        "model": settings.model,
+        "checkpoint": settings.policy_run,
+        "critic": settings.critic_run,
+    }
     if world.fsdp:  # The whole model stays on the host, and each process moves only its shard.
-        source["device"] = "cpu"
-    return ModelLoader(ModelSettings.parse(source))
+        named["device"] = "cpu"
+    return Models(ModelSettings.parse(dict(settings.loading) | named))
 
 
-def _as_the_models_need(
-    settings: FitSettings, loader: "ModelLoader", world: "World"
-) -> FitSettings:
+def _as_the_models_need(settings: FitSettings, models: "Models", world: "World") -> FitSettings:
     """An earlier run decides whether the critic is an adapter, and whether weights are 4-bit."""
     from valuetree.models.loading import adapter_config
 
-    if loader.critic_checkpoint:
-        is_adapter = adapter_config(str(loader.critic_checkpoint.path / "critic")) is not None
+    if models.runs.critic:
+        is_adapter = adapter_config(str(models.runs.critic.path / "critic")) is not None
         if settings.critic_run and is_adapter != settings.lora:
             raise ValuetreeError(
                 f"--critic was trained with --lora {str(is_adapter).lower()}: use the same here"
             )
         settings = settings.model_copy(update={"lora": is_adapter})
-    if not loader.in_4bit:
+    if not models.in_4bit:
         return settings
     if world.fsdp or not settings.lora:
         raise ValuetreeError(
@@ -141,10 +143,27 @@ def _as_the_models_need(
     return settings.model_copy(update={"loading": loading})
 
 
+def _with_usual_length(
+    settings: FitSettings, job: TrainingJob, models: "Models", latest: Checkpoint | None
+) -> FitSettings:
+    """Unless the length is set, chats get room to end, and a resumed run keeps its own."""
+    prompts = [*job.prompts, *job.held_out]
+    length = usual_length([prompt.content for prompt in prompts], settings.ban_eos)
+    if "max_new_tokens" in settings.model_fields_set or length == settings.max_new_tokens:
+        return settings
+    if latest:
+        length = latest.manifest.max_new_tokens
+    else:
+        tokenization = models.tokenization
+        room = tokenization.window - max(len(tokenization.ids(prompt)) for prompt in prompts)
+        length = max(min(length, room), settings.max_new_tokens)
+    return settings.model_copy(update={"max_new_tokens": length})
+
+
 def _load(
     job: TrainingJob,
     reward: WeightedSum,
-    loader: "ModelLoader",
+    models: "Models",
     world: "World",
     latest: Checkpoint | None,
 ) -> "TrainingInputs":
@@ -152,34 +171,36 @@ def _load(
     from valuetree.train.trainer import TrainingInputs
 
     settings = job.settings
-    inputs = TrainingInputs(loader.policy, loader.tokenization, job.prompts, reward, job.held_out)
-    if loader.checkpoint:
-        inputs = replace(inputs, kl_coef=loader.checkpoint.manifest.kl_coef)
-    if loader.is_trained and (settings.proxy_for or isinstance(settings, PpoSettings)):
-        inputs = replace(inputs, reference=loader.reference)
+    inputs = TrainingInputs(
+        models.policy_model, models.tokenization, job.prompts, reward, job.held_out
+    )
+    if models.runs.policy:
+        inputs = replace(inputs, kl_coef=models.runs.policy.manifest.kl_coef)
+    if models.is_trained and (settings.proxy_for or isinstance(settings, PpoSettings)):
+        inputs = replace(inputs, reference=models.reference_model)
     if settings.proxy_for:
-        large = loader.steered_model(settings.proxy_for, settings.loading.device)
+        large = models.steered_model(settings.proxy_for, settings.loading.device)
         inputs = start.with_large_model(inputs, large, settings.loading.backend)
 
-    earlier = loader.critic_checkpoint
+    earlier = models.runs.critic
     is_named = bool(settings.critic_run)
     critic_base = None
     if earlier and (is_named or not latest or not start.began_afresh(latest)):
         inherited = start.inherit(earlier, reward, is_named)
         if inherited.critic:
-            if loader.critic_tokenizer:
+            if models.critic_tokenizer:
                 raise ValuetreeError(
                     "--critic has a different tokenizer from the policy: they must share one"
                 )
             record = earlier.critic_record
             inputs = replace(
-                inputs, critic=loader.critic, critic_record=record, scale=inherited.scale
+                inputs, critic=models.critic_model, critic_record=record, scale=inherited.scale
             )
-            critic_base = None if earlier.critic_base == loader.base_name else earlier.critic_base
+            critic_base = None if earlier.critic_base == models.base_name else earlier.critic_base
 
-    models = (loader.base_name, loader.reference_name, critic_base)
+    names = (models.base_name, models.reference_name, critic_base)
     base, reference, critic_base = world.on_main(
-        lambda: start.manifest_names(models, Path(settings.output_dir), latest)
+        lambda: start.manifest_names(names, Path(settings.output_dir), latest)
     )
     return replace(
         inputs, base_model=str(base), reference_model=str(reference), critic_base_model=critic_base

@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import yaml
 
 from valuetree.commands import Values
-from valuetree.commands.decode import check_models
-from valuetree.config.layers import complete, layered, values_for
-from valuetree.config.needs import critic_run, proxy_run
-from valuetree.config.settings import GenerationSettings
+from valuetree.commands.tune_search import Aim, Trial, choose, search
+from valuetree.config.layers import values_for
+from valuetree.config.resolve import Decoding, resolve_command
+from valuetree.config.settings import ModelSettings
 from valuetree.config.tune import TuneSettings
 from valuetree.data.prompts import Prompt, as_text, read_prompts
-from valuetree.decode.methods.base import Method
-from valuetree.decode.methods.guided import Guided
-from valuetree.decode.methods.registry import build_method
-from valuetree.decode.methods.sample import Sample
 from valuetree.errors import ValuetreeError
 from valuetree.metrics.settings import Scoring
 from valuetree.rewards.parsing import parse_spec
-from valuetree.rewards.specs import Spec, stored_terms
-from valuetree.runtime.console import printable, say
+from valuetree.rewards.specs import Spec
+from valuetree.runtime.console import printable, say, warn
 from valuetree.runtime.files import refuse_existing, write_atomically
 from valuetree.runtime.settings import show_settings
-from valuetree.storage.checkpoints import open_checkpoint
 from valuetree.storage.generations import GenerationColumns, as_generations
 from valuetree.storage.manifest import Manifest
-from valuetree.tuning import Aim, Trial, choose, search
 
 if TYPE_CHECKING:
     from valuetree.plan import Row
@@ -42,7 +37,7 @@ class Checked(NamedTuple):
     """A tuning's inputs."""
 
     settings: TuneSettings
-    method: Method
+    decoding: Decoding
     prompts: list[Prompt]
     reward: Spec
     goal_threshold: float | None
@@ -50,26 +45,26 @@ class Checked(NamedTuple):
 
 def check(config: Values, flags: Values) -> Checked:
     """The method is `guided` if there is a critic, and sampling under a proxy that has none."""
-    values = complete(layered(values_for("tune", config), flags))
-    own = {key: values.pop(key) for key in values.keys() & Guided.model_fields.keys()}
-    settings = TuneSettings.parse({"limit": _PROMPTS} | values)
-    models = settings.models
-    checkpoint = open_checkpoint(models.checkpoint_name) if models.checkpoint_name else None
-    run = critic_run(models, checkpoint, proxy_run(models))
-    method = build_method("guided" if run or models.critic else "sample", own)
-    check_models(models, method)
+    defaults = {"method": "guided", "limit": _PROMPTS}
+    settings, decoding = resolve_command(TuneSettings, flags, defaults | values_for("tune", config))
+    runs = decoding.runs
+    if not runs.has_critic:
+        decoding = decoding.with_flags({"method": "sample"})
+    runs.check(decoding.method)
     output = Path(settings.output)
     if output.resolve() == Path(settings.prompts).resolve():
         raise ValuetreeError("--output is the prompt file: choose another")
     refuse_existing([output], settings.overwrite)
 
-    manifest = run.manifest if run else None
-    stored = (manifest.reward, manifest.reward_terms) if manifest else (None, None)
     threshold = settings.goal_threshold
-    if threshold is None and manifest and _is_trained_on(manifest, models.reward):
-        threshold = manifest.goal_threshold
+    if (
+        threshold is None
+        and runs.critic
+        and _is_trained_on(runs.critic.manifest, runs.models.reward)
+    ):
+        threshold = runs.critic.manifest.goal_threshold
     prompts = read_prompts(settings.prompts, settings.selection)
-    return Checked(settings, method, prompts, models.reward or stored_terms(*stored), threshold)
+    return Checked(settings, decoding, prompts, runs.reward(runs.critic), threshold)
 
 
 def _is_trained_on(manifest: Manifest, reward: str | None) -> bool:
@@ -82,43 +77,41 @@ def _is_trained_on(manifest: Manifest, reward: str | None) -> bool:
 def run(checked: Checked) -> None:
     """Print each trial, and write the config of the one that is chosen."""
     settings = checked.settings
-    show_settings(settings, checked.method)
+    show_settings(settings, but=ModelSettings.options())
     tuner = _Tuner(checked)
     aim = Aim(settings.target_rate, settings.kl_budget)
     chosen = choose(aim, search(aim, tuner.attempt))
     figures = f"{chosen.rate:.0f}% met the goal at {chosen.kl:.1f} nats"
     heading = f"# From valuetree tune: on {len(checked.prompts)} prompts, {figures}.\n"
     config = yaml.safe_dump({"decode": tuner.config(chosen.level)}, sort_keys=False)
-    write_atomically(Path(settings.output), [heading, config])
+    output = Path(settings.output)
+    if output.exists() and not settings.overwrite:
+        numbered = (output.with_stem(f"{output.stem}-{number}") for number in count(2))
+        output = next(path for path in numbered if not path.exists())
+        warn(f"{settings.output} has appeared since the tuning began, and is left as it is")
+    write_atomically(output, [heading, config])
     print(f"chose {_named(tuner.strengths(chosen.level))}: {figures}")
-    say(f"wrote {settings.output}; use it with valuetree decode --config {settings.output}")
+    say(f"wrote {output}; use it with valuetree decode --config {output}")
 
 
 class _Tuner:
     """Decodes and scores the prompts at any level, always from one seed."""
 
     def __init__(self, checked: Checked) -> None:
-        from valuetree import defaults
-        from valuetree.loader import ModelLoader
+        from valuetree.load import Models
         from valuetree.metrics.evaluator import Evaluator
-        from valuetree.session import Session
 
         self._checked = checked
         settings = checked.settings
-        loader = ModelLoader(settings.models)
-        self._session = Session(loader)
-        generation = defaults.generation_defaults(settings.generation, loader)
-        method = defaults.method_defaults(checked.method, loader)
-        self._full: dict[str, Any] = {}  # The strengths at level 1.
-        if isinstance(method, Guided):
-            self._full["strength"] = method.strength
-        if settings.models.proxy:
-            self._full["proxy_strength"] = generation.proxy_strength
-        run = loader.critic_checkpoint
+        self._models = Models(settings.models)
+        self._decoding = decoding = checked.decoding.on(self._models.runs)
+        values = decoding.flat()
+        self._full = {key: values[key] for key in _STRENGTHS if values.get(key) is not None}
+        """The strengths at level 1."""
+        run = decoding.runs.critic
         self._goal_mix = None
         if run and run.critic_record.target == "goal":
-            critic = self._session.critic()
-            self._goal_mix = defaults.mix_for(method, generation, loader, critic) or critic.weights
+            self._goal_mix = decoding.mix or self._models.critic().weights
         scoring = Scoring(
             metrics=["goal_rate", "coherence"],
             goal_threshold=checked.goal_threshold,
@@ -143,18 +136,14 @@ class _Tuner:
 
         checked = self._checked
         strengths = self.strengths(level)
-        general = strengths.keys() & GenerationSettings.model_fields.keys()
-        changes = {key: strengths[key] for key in general} | {"kl": True, "trees": 0}
-        generation = checked.settings.generation.model_copy(update=changes)
-        own = {key: strengths[key] for key in strengths.keys() - general}
-        method = checked.method.model_copy(update=own)
-        plan = plan_decoding(self._session, checked.prompts, method, generation)
+        decoding = self._decoding.with_flags(strengths | {"kl": True, "trees": 0})
+        plan = plan_decoding(self._models, decoding, checked.prompts)
         if not plan.settings.measures_kl:
             raise ValuetreeError("tune measures KL, so it needs a server that gives token ids")
         rows = plan.all_rows(World(alone=True), _named(strengths))
         generations = as_generations(rows, GenerationColumns())
         summary = self._evaluator.evaluate(generations, checked.reward).summary
-        _print_trial(strengths, summary, rows[:: generation.samples])
+        _print_trial(strengths, summary, rows[:: decoding.generation.samples])
         return Trial(level, summary["goal_rate"], summary["kl"])
 
     def config(self, level: float) -> dict[str, Any]:
@@ -165,16 +154,12 @@ class _Tuner:
         models = settings.models.model_dump(exclude_defaults=True, exclude={"reward", "device"})
         for key in models.keys() & {"checkpoint", "model", "proxy", "critic"}:
             models[key] = absolute(models[key])
-        method = self._checked.method
-        return {
-            **models,
-            "method": "sample" if isinstance(method, Sample) else "guided",
-            **method.model_dump(mode="json", exclude_unset=True),
-            **settings.generation.model_dump(
-                mode="json", exclude_defaults=True, exclude={"samples"}
-            ),
-            **self.strengths(level),
-        }
+        decoding = self._decoding
+        values = decoding.method.model_dump(mode="json") | decoding.generation.model_dump(
+            mode="json"
+        )
+        asked = {key: values[key] for key in decoding.asked if key not in ("method", "samples")}
+        return {**models, "method": decoding.asked["method"], **asked, **self.strengths(level)}
 
 
 def _named(strengths: dict[str, Any]) -> str:

@@ -8,39 +8,44 @@ from valuetree.config.evaluate import EvaluateSettings
 from valuetree.config.presets import find_config
 from valuetree.config.prompts import PromptsSettings
 from valuetree.config.run import RunSettings
-from valuetree.config.serve import ServeSettings
-from valuetree.config.settings import CompareSettings, DecodeSettings
+from valuetree.config.serve import NOT_FOR_A_SERVER, ServeSettings
+from valuetree.config.settings import (
+    CompareSettings,
+    DecodeSettings,
+    GenerationSettings,
+    method_only_keys,
+)
 from valuetree.config.tune import TuneSettings
 from valuetree.config.yaml_files import read_yaml
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.registry import method_class, method_keys
 from valuetree.errors import ValuetreeError
 from valuetree.metrics.settings import Scoring
-from valuetree.runtime.settings import Settings
+from valuetree.runtime.settings import Output, Settings
 from valuetree.train.settings import CriticSettings, PpoSettings
 
 _SETTINGS: dict[str, list[type[Settings]]] = {
     "train": [PpoSettings],
     "fit-critic": [CriticSettings],
-    "decode": [DecodeSettings],
+    "decode": [DecodeSettings, GenerationSettings],
     "evaluate": [EvaluateSettings],
     "compare": [CompareSettings, Scoring],
-    "tune": [TuneSettings, Guided],
+    "tune": [TuneSettings, GenerationSettings, Guided],
     "run": [RunSettings],
     "prompts": [PromptsSettings],
-    "serve": [ServeSettings],
+    "serve": [ServeSettings, GenerationSettings],
 }
 SECTIONS = _SETTINGS.keys()
 """The commands that take a config."""
 # Giving one of a pair withdraws the other from the layers below.
 _RIVALS = {"model": "checkpoint", "checkpoint": "model", "prompt": "prompts", "prompts": "prompt"}
-_NOT_IN_A_ROW = {"output", "explain", "overwrite", "wandb_project"}
+_NOT_IN_A_ROW = {"output", "explain", *Output.options()}
 _BLANK = "{prompts}"
 
 
 def row_keys() -> set[str]:
     """What a row of a comparison may set."""
-    return {*DecodeSettings.options(), *method_keys(), "judge"} - _NOT_IN_A_ROW
+    return {*keys_of("decode"), "judge"} - _NOT_IN_A_ROW
 
 
 def keys_of(command: str) -> set[str]:
@@ -48,6 +53,8 @@ def keys_of(command: str) -> set[str]:
     keys = {key for settings in _SETTINGS.get(command, ()) for key in settings.options()}
     if command == "compare":
         return keys | (row_keys() - {"method"})
+    if command == "serve":
+        keys -= NOT_FOR_A_SERVER
     return keys | method_keys() if "method" in keys else keys
 
 
@@ -85,12 +92,13 @@ def methods_named(values: Mapping[str, Any]) -> list[str]:
     return [str(name) for name in names if name]
 
 
-def _all_keys() -> set[str]:
+def all_keys() -> set[str]:
+    """The settings of every command that takes a config."""
     return {key for command in SECTIONS for key in keys_of(command)}
 
 
 def _refuse_unknown(config: Mapping[str, Any], path: Path) -> None:
-    settings = _all_keys()
+    settings = all_keys()
     Settings.refuse_unknown(config, {"extends", *SECTIONS, *settings}, f"{path}: ")
     for command in SECTIONS & config.keys():
         section = config[command]
@@ -119,7 +127,7 @@ def _section(config: Mapping[str, Any], command: str) -> dict[str, Any]:
 
 def _shared(config: Mapping[str, Any]) -> dict[str, Any]:
     """The top-level settings. `prompts`, or a plug-in's field, may bear the name of a command."""
-    settings = _all_keys()
+    settings = all_keys()
     sections = {key for key in SECTIONS if isinstance(config.get(key), dict) or key not in settings}
     return {key: value for key, value in config.items() if key not in sections}
 
@@ -131,6 +139,18 @@ def values_for(command: str, config: Mapping[str, Any]) -> dict[str, Any]:
         keys.discard("critic")  # At the top, that is decoding's critic.
     shared = {key: value for key, value in _shared(config).items() if key in keys}
     return layered(shared, _section(config, command))
+
+
+def values_for_method(config: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The config's `decode` settings, less those that are for another method or for training."""
+    values = values_for("decode", config)
+    name = flags.get("method", values.get("method"))
+    if not name:
+        return values
+    unused = method_only_keys() - method_class(name).options().keys()
+    if name == values.get("method"):  # Any other setting that it lacks is a mistake.
+        unused &= (keys_of("train") | keys_of("fit-critic")) & config.keys()
+    return {key: value for key, value in values.items() if key not in unused}
 
 
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -46,6 +46,7 @@ def _trainings(
     train_keys = keys_of("train")
     listed = settings.trainings or {"ppo": {"refit": "fit-critic" in config}}
     trainings: dict[str, Training] = {}
+    given: dict[str, dict[str, Any]] = {}
     for name, changes in listed.items():
         known = {*train_keys, "continues", "refit"}
         Settings.refuse_unknown(changes, known, f"under trainings, {name}: ")
@@ -54,11 +55,12 @@ def _trainings(
         if not earlier:
             values = _values("train", config, flags, own) | resume
         elif earlier in trainings and trainings[earlier].settings.lr_schedule == "constant":
-            values = trainings[earlier].settings.flat() | own
+            values = given[earlier] | own
         else:
             raise ValuetreeError(
                 f"{name} can only continue a training listed above it, with a constant lr_schedule"
             )
+        given[name] = values
         ppo = PpoSettings.parse(values | {"output_dir": folder / name})
         refit = None
         if changes.get("refit"):

@@ -3,15 +3,14 @@
 from typing import Annotated, Self
 
 from pydantic import Field, SecretStr, model_validator
-from pydantic.fields import FieldInfo
 
-from valuetree.config.settings import GenerationSettings, ModelSettings
+from valuetree.config.settings import ModelSettings
 from valuetree.runtime.settings import Composed, Count, NonNegative, Settings, Tokens, Width
 
 # Each request decides these for itself, or they are about files.
-_NOT_FOR_A_SERVER = {"samples", "seed", "chat", "prompt_tokens", "trees", "kl"}
+NOT_FOR_A_SERVER = {"samples", "seed", "chat", "prompt_tokens", "trees", "kl"}
 # Its models run in its own process.
-_NOT_FOR_A_SERVER |= {"server", "tokenizer", "concurrency", "server_timeout", "server_retries"}
+NOT_FOR_A_SERVER |= {"server", "tokenizer", "concurrency", "server_timeout", "server_retries"}
 
 
 class Limits(Settings):
@@ -35,7 +34,6 @@ class ServeSettings(Composed):
     """Answer the OpenAI API with a model, unsteered or by any method."""
 
     models: ModelSettings
-    generation: GenerationSettings
     limits: Limits
     method: str = "sample"
     """The method behind the model name `default`."""
@@ -52,13 +50,5 @@ class ServeSettings(Composed):
 
     @model_validator(mode="after")
     def _one_model(self) -> Self:
-        if (self.models.checkpoint is None) == (self.models.model is None):
-            raise ValueError("give either --checkpoint DIR or --model ID")
+        self.models.require_one_policy()
         return self
-
-    @classmethod
-    def options(cls) -> dict[str, FieldInfo]:
-        """Without those of decoding's settings that mean nothing to a server."""
-        return {
-            key: each for key, each in super().options().items() if key not in _NOT_FOR_A_SERVER
-        }

@@ -1,14 +1,12 @@
 """The settings of decoding. Nothing here imports torch."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
-from valuetree.decode.methods.base import Method
-from valuetree.decode.methods.registry import build_method, method_class, method_keys
+from valuetree.decode.methods.registry import method_keys
 from valuetree.runtime.settings import (
     ChatSettings,
     Composed,
@@ -92,6 +90,11 @@ class ModelSettings(Loading):
         on_hub = self.checkpoint and self.revision and not Path(self.checkpoint).parent.exists()
         return f"{self.checkpoint}@{self.revision}" if on_hub else self.checkpoint
 
+    def require_one_policy(self) -> None:
+        """For a command's validator."""
+        if not self.server and (self.checkpoint is None) == (self.model is None):
+            raise ValueError("give either --checkpoint DIR or --model ID")
+
     def run_or_model(self) -> Self:
         """Where one argument takes either, a `model` that names a run is the checkpoint."""
         if self.model and not self.server and is_run(Path(self.model)):
@@ -105,7 +108,7 @@ class GenerationSettings(ChatSettings):
     samples: Width = 1
     """How many completions each prompt gets."""
     max_new_tokens: Tokens | None = None
-    """The longest completion; by default the run's trained length, or 20."""
+    """The longest completion; by default the run's trained length, or 20, or 512 for a chat."""
     ban_eos: bool | None = None
     """Never end a completion early; by default as the run was trained, or false."""
     prompt_tokens: Tokens | None = None
@@ -128,6 +131,8 @@ class GenerationSettings(ChatSettings):
     @field_validator("mix", mode="before")
     @classmethod
     def _from_text(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple) and not value:
+            return None
         return str(value).split(",") if isinstance(value, str | int | float) else value
 
 
@@ -135,7 +140,6 @@ class DecodeSettings(Composed, Output):
     """Continue prompts with one method."""
 
     models: ModelSettings
-    generation: GenerationSettings
     selection: PromptSelection
     prompt: str | None = None
     """One prompt."""
@@ -150,9 +154,7 @@ class DecodeSettings(Composed, Output):
 
     @model_validator(mode="after")
     def _one_of_each(self) -> Self:
-        models = self.models
-        if not models.server and (models.checkpoint is None) == (models.model is None):
-            raise ValueError("give either --checkpoint DIR or --model ID")
+        self.models.require_one_policy()
         if (self.prompt is None) == (self.prompts is None):
             raise ValueError("give either --prompt TEXT or --prompts FILE")
         if self.explain and self.method not in ("mcts", "guided"):
@@ -162,26 +164,9 @@ class DecodeSettings(Composed, Output):
         return self
 
 
-def parse_decode(values: Mapping[str, Any]) -> tuple[DecodeSettings, Method]:
-    """Part one flat set of keys into the command's settings and the method's."""
-    ours = set(DecodeSettings.options())
-    if values.get("method"):
-        method = method_class(str(values["method"]))
-        ours -= method.model_fields.keys()
-    DecodeSettings.refuse_unknown(values, ours | method_keys())
-    own = {key: value for key, value in values.items() if key in ours}
-    critic = own.get("critic")
-    names_a_policy = any(own.get(key) for key in ("checkpoint", "model", "server"))
-    if critic and not names_a_policy and is_run(Path(critic)):
-        own["checkpoint"] = critic  # A critic's run knows the model that it was fitted to.
-    settings = DecodeSettings.parse(own)
-    others = {key: value for key, value in values.items() if key not in ours}
-    return settings, build_method(settings.method, others)
-
-
 def method_only_keys() -> set[str]:
     """The names of methods' settings, less those that a plug-in shares with one of ours."""
-    return method_keys() - DecodeSettings.options().keys()
+    return method_keys() - {*DecodeSettings.options(), *GenerationSettings.options()}
 
 
 class TableFormat(Settings):

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from valuetree.config.layers import complete, layered, row_keys
+from valuetree.config.resolve import Decoding, resolve_command
+from valuetree.config.runs import Runs
 from valuetree.config.settings import (
     CompareSettings,
     DecodeSettings,
     method_only_keys,
-    parse_decode,
 )
-from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.registry import method_class
 from valuetree.errors import ValuetreeError, suggest
 from valuetree.metrics.settings import Scoring
@@ -35,7 +35,8 @@ class Entry:
     """The name without its last swept setting. Entries of one series form a curve."""
     swept: dict[str, Any]
     decode: DecodeSettings
-    method: Method
+    decoding: Decoding
+    """Its runs are opened only when the row is checked, since they may still be to train."""
     judge: str | None
     baseline: str | None
 
@@ -99,7 +100,7 @@ def _check_names(entries: list[Entry]) -> None:
 def _prompts_of(entry: Entry) -> tuple[Any, ...]:
     decode = entry.decode
     rows = decode.selection.limit, decode.selection.offset
-    return decode.prompt, decode.prompts, rows, decode.generation.prompt_tokens
+    return decode.prompt, decode.prompts, rows, entry.decoding.generation.prompt_tokens
 
 
 def _one_for_each_method(row: Mapping[str, Any]) -> list[Mapping[str, Any]]:
@@ -118,21 +119,16 @@ def _values_of(
     row: Mapping[str, Any], config: Mapping[str, Any], flags: Mapping[str, Any]
 ) -> dict[str, Any]:
     """A row's values, with their lists still in them. It takes each setting that its method has."""
-    method = method_class(str(row["method"]))
-    from_config = (row_keys() - method_only_keys()) | method.model_fields.keys()
-    from_flags = set(from_config)
-    if row.get("model") or row.get("checkpoint"):  # Such a row is there to show that other model.
-        from_flags -= {"model", "checkpoint"}
-    defaults = {key: value for key, value in config.items() if key in from_config}
-    overrides = {key: value for key, value in flags.items() if key in from_flags}
-    if "proxy" in row and row["proxy"] is None:  # And such a row, to show the model unsteered.
-        for layer in (defaults, overrides):
-            layer.pop("proxy", None)
-            layer.pop("proxy_strength", None)
+    method = method_class(row["method"])
+    keys = (row_keys() - method_only_keys()) | method.options().keys()
+    if "proxy" in row and row["proxy"] is None:  # Such a row shows the model unsteered.
+        keys -= {"proxy", "proxy_strength"}
     if row.get("checkpoint") or ("server" in row and row["server"] is None):  # It runs here.
-        for layer in (defaults, overrides):
-            layer.pop("server", None)
-            layer.pop("tokenizer", None)
+        keys -= {"server", "tokenizer"}
+    defaults = {key: value for key, value in config.items() if key in keys}
+    if row.get("model") or row.get("checkpoint"):  # It is there to show that other model.
+        keys -= {"model", "checkpoint"}
+    overrides = {key: value for key, value in flags.items() if key in keys}
     values = complete(layered(defaults, row, overrides))
     mix = values.get("mix")
     if isinstance(mix, list) and all(isinstance(each, int | float) for each in mix):
@@ -165,7 +161,8 @@ def _expand(values: dict[str, Any], settings: CompareSettings) -> list[Entry]:
         judge = chosen.pop("judge", None)
         if judge:
             parse_spec(judge)
-        entries.append(Entry(name, series, swept, *parse_decode(chosen), judge, baseline))
+        decode, decoding = resolve_command(DecodeSettings, {}, chosen, Runs)
+        entries.append(Entry(name, series, swept, decode, decoding, judge, baseline))
     return entries
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from valuetree.config.settings import GenerationSettings, ModelSettings
+from valuetree.config.settings import ModelSettings
 from valuetree.metrics.settings import Scoring
 from valuetree.runtime.settings import Composed, Positive, PromptSelection
 
@@ -13,7 +13,6 @@ class TuneSettings(Composed):
     """Find the gentlest steering that meets a goal rate or a KL budget, and write its config."""
 
     models: ModelSettings
-    generation: GenerationSettings
     selection: PromptSelection
     prompts: str
     """Prompts like those that you will steer. Without --limit, the first 128 are used."""
@@ -32,9 +31,7 @@ class TuneSettings(Composed):
 
     @model_validator(mode="after")
     def _has_an_aim(self) -> Self:
-        models = self.models
-        if not models.server and (models.checkpoint is None) == (models.model is None):
-            raise ValueError("give either --checkpoint DIR or --model ID")
+        self.models.require_one_policy()
         if self.target_rate is None and self.kl_budget is None:
             raise ValueError("give --target_rate PERCENT, --kl_budget NATS, or both")
         if not (self.models.checkpoint or self.models.proxy or self.models.critic):

@@ -27,6 +27,9 @@ MAX_TOKENS = 131_072
 MAX_WIDTH = 10_000
 MAX_GENERATIONS = 10_000_000
 
+TEXT_LENGTH = 20
+ANSWER_LENGTH = 512
+
 Count = Annotated[int, Field(ge=1)]
 Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
@@ -44,6 +47,12 @@ def _compiles(pattern: str) -> str:
 
 
 Pattern = Annotated[str, AfterValidator(_compiles)]
+
+
+def usual_length(prompts: Iterable[object], ban_eos: bool | None) -> int:
+    """The length where nobody has set one: a few tokens after a text, and room for an answer."""
+    has_chats = not all(isinstance(prompt, str) for prompt in prompts)
+    return ANSWER_LENGTH if has_chats and not ban_eos else TEXT_LENGTH
 
 
 def is_list(annotation: Any) -> bool:
@@ -153,11 +162,11 @@ class Composed(Settings):
         return values
 
 
-def show_settings(*settings: Settings) -> None:
-    """Log the resolved settings, which the command line prints with --verbose."""
+def show_settings(*settings: Any, but: Collection[str] = ()) -> None:
+    """Log resolved settings, less the keys in `but`. --verbose prints them."""
     values = {key: value for each in settings for key, value in each.flat().items()}
-    pairs = (f"{key}={value!r:.200}" for key, value in values.items() if value is not None)
-    say("settings: " + " ".join(pairs), logging.DEBUG)
+    shown = [key for key, value in values.items() if value is not None and key not in but]
+    say("settings: " + " ".join(f"{key}={values[key]!r:.200}" for key in shown), logging.DEBUG)
 
 
 class Runtime(Settings):
@@ -234,5 +243,9 @@ class Output(Settings):
 
     overwrite: bool = False
     """Replace earlier results instead of refusing."""
+    report_to: Literal["wandb", "none"] = "wandb"
+    """Where figures are logged besides the output's own files."""
+    log_texts: bool = False
+    """Send prompts, completions and the report to wandb too. By default only figures go."""
     wandb_project: str = "valuetree"
     """The wandb project to log to."""

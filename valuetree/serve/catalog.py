@@ -1,23 +1,24 @@
 """The model names that a server offers. All that they need is loaded before the first request."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
-from valuetree import defaults
+from valuetree.config.resolve import Decoding, resolve
+from valuetree.config.runs import Runs
 from valuetree.config.serve import ServeSettings
-from valuetree.config.settings import GenerationSettings
+from valuetree.config.settings import GenerationSettings, ModelSettings
 from valuetree.data.prompts import Prompt
 from valuetree.decode.critics.base import Critic
 from valuetree.decode.jobs import GB, JobSettings, Roles
-from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.registry import METHODS
-from valuetree.decode.methods.sample import Sample
 from valuetree.errors import ValuetreeError, suggest
-from valuetree.loader import ModelLoader
+from valuetree.load import Models
 from valuetree.plan import plan_decoding
 from valuetree.runtime.console import say
+from valuetree.runtime.settings import show_settings
 from valuetree.serve.schemas import ApiError
-from valuetree.session import Session
 
 DEFAULT = "default"
 UNSTEERED = "unsteered"
@@ -28,30 +29,41 @@ class Offer:
     """What a model name stands for, before a request's own settings."""
 
     settings: JobSettings
-    generation: GenerationSettings
-    """Its `max_new_tokens` is None unless a flag or a run has one."""
-    has_proxy: bool = False
+    decoding: Decoding
+
+    @property
+    def generation(self) -> GenerationSettings:
+        """Its `max_new_tokens` is None unless a flag or a run has one."""
+        return self.decoding.generation
 
 
 class Catalog:
     """The unsteered model, the configured method, and every other method that the models allow."""
 
-    def __init__(self, settings: ServeSettings, method: Method) -> None:
-        self.session = Session(ModelLoader(settings.models))
-        self.loader = self.session.loader
-        self.tokenization = self.loader.tokenization
-        self.model = self.session.local_policy("policy")
-        self._asked = settings.generation
+    def __init__(self, settings: ServeSettings, decoding: Decoding) -> None:
+        self.models = Models(settings.models)
+        self.tokenization = self.models.tokenization
+        self.model = self.models.local_policy("policy")
         self._most_tokens = settings.limits.max_request_tokens
         self.critic = self._critic(is_named=bool(settings.models.critic))
 
-        configured = self._offer(method)
-        plain = self._unsteered()
+        method = decoding.method
+        general = {
+            key: value for key, value in decoding.asked.items() if key not in method.options()
+        }
+        configured = self._offer(decoding.on(self.models.runs))
+        show_settings(configured.decoding)
+        plain = self._unsteered(general)
         own_name = str(settings.models.model or settings.models.checkpoint)
         self.offers = {own_name: plain} | {UNSTEERED: plain, DEFAULT: configured}
-        for name, kind in METHODS.items():
+        for name in METHODS:
             try:
-                self.offers[name] = configured if name == settings.method else self._offer(kind())
+                if name == settings.method:
+                    self.offers[name] = configured
+                else:
+                    self.offers[name] = self._offer(
+                        resolve({"method": name}, general, self.models.runs)
+                    )
             except ValuetreeError as error:
                 say(f"{name} is not offered: {error}", logging.DEBUG)
         self.offers.setdefault(settings.method.rpartition(":")[2], configured)
@@ -71,14 +83,14 @@ class Catalog:
 
     def window(self, roles: Roles) -> int:
         """The longest text that all of these models can read, and that the server allows."""
-        readers = filter(self.session.reads_ids, roles.caches)
-        windows = [self.session.window(role, name=self._name_of(role)) for role in readers]
+        readers = filter(self.models.reads_ids, roles.caches)
+        windows = [self.models.window(role, name=self._name_of(role)) for role in readers]
         return min(*windows, self._most_tokens)
 
     def vocabulary(self, roles: Roles) -> int:
         """All of these models can read the token ids below this."""
         policies = roles.caches.keys() - {"critic"}
-        sizes = [self.session.vocabulary(role, self._name_of(role)) for role in policies]
+        sizes = [self.models.vocabulary(role, self._name_of(role)) for role in policies]
         if roles.critic and roles.critic.vocabulary:
             sizes.append(roles.critic.vocabulary)
         return min(sizes)
@@ -89,33 +101,35 @@ class Catalog:
     def _critic(self, is_named: bool) -> Critic | None:
         """A run or an export may come without one."""
         try:
-            return self.session.critic()
+            return self.models.critic()
         except ValuetreeError:
             if is_named:
                 raise
             return None
 
-    def _offer(self, method: Method) -> Offer:
-        generation = defaults.generation_defaults(self._asked, self.loader)
+    def _offer(self, decoding: Decoding) -> Offer:
+        """Planning one token loads what the method needs. Each request brings its own tasks."""
         least = {"chat": False, "max_new_tokens": 1, "ban_eos": False, "kl": False}
-        plan = plan_decoding(
-            self.session, [Prompt(".")], method, self._asked.model_copy(update=least)
+        trial = replace(
+            decoding,
+            generation=decoding.generation.model_copy(update=least),
+            has_usual_length=False,
         )
-        has_run = self.loader.checkpoint or self.loader.proxy_checkpoint
-        if not has_run and not self.loader.critic_checkpoint:
-            length = {"max_new_tokens": self._asked.max_new_tokens}
-            generation = generation.model_copy(update=length)
-        return Offer(plan.settings, generation, has_proxy=bool(self.loader.settings.proxy))
+        return Offer(
+            plan_decoding(self.models, trial, [Prompt(".")], show=False).settings, decoding
+        )
 
-    def _unsteered(self) -> Offer:
+    def _unsteered(self, general: Mapping[str, Any]) -> Offer:
         """It takes nothing from a proxy, a critic or their runs."""
+        no_runs = Runs(ModelSettings())
+        decoding = resolve({"method": "sample", "proxy_strength": None}, general, no_runs)
         settings = JobSettings(
-            Sample(),
+            decoding.method,
             Roles(self.model),
-            batch_size=self._asked.batch_size,
-            kv_budget_gb=self._asked.kv_budget_gb,
+            batch_size=decoding.generation.batch_size,
+            kv_budget_gb=decoding.generation.kv_budget_gb,
         )
-        return Offer(settings, self._asked)
+        return Offer(settings, decoding)
 
     def _share_prompts(self, most_bytes: float) -> None:
         roles = [offer.settings.roles for offer in self.offers.values()]

@@ -4,7 +4,7 @@ from dataclasses import replace
 from secrets import token_hex
 from typing import Any
 
-from valuetree import defaults
+from valuetree.config.resolve import check_mix
 from valuetree.config.serve import Limits
 from valuetree.decode.jobs import JobSettings
 from valuetree.decode.methods.base import Method
@@ -25,26 +25,37 @@ _WITHOUT_CHANCE = {"top_k": 1, "min_p": 1.0, "visit_temperature": 0.0, "temperat
 
 def job_settings(body: Body, offer: Offer, catalog: Catalog, limits: Limits) -> JobSettings:
     """What the engine runs for this request. Nothing is loaded."""
-    settings = offer.settings
-    method = defaults.method_defaults(_method(body, settings.method, limits), catalog.loader)
-    roles = settings.roles
+    offered = offer.decoding.method
+    own = body.method_settings()
+    for key, value in own.items():
+        _check_setting(type(offered), key, value)
+    given = _sampling(body, type(offered)) | own
+    flags = given | _steering(body, offer)
+    decoding = offer.decoding.with_flags(flags) if flags else offer.decoding
+    method = decoding.method
+    for key in given:
+        _check_limit(method, key, limits)
+    if not method.needs() <= offered.needs():
+        raise ApiError(f"{', '.join(own)} would need a model that this name does not use")
+
+    roles = offer.settings.roles
     if body.proxy_strength is not None:
-        if not offer.has_proxy:
-            raise ApiError("this model has no proxy for proxy_strength to set", "proxy_strength")
-        _check_size("proxy_strength", body.proxy_strength)
-        roles = replace(roles, policy=catalog.session.policy(body.proxy_strength))
+        roles = replace(roles, policy=catalog.models.policy(decoding.generation.proxy_strength))
     if body.return_values:
         if catalog.critic is None:
             raise ApiError("this server has no critic to give values", "return_values")
         roles = replace(roles, critic=catalog.critic)
     if body.mix is not None and roles.critic is None:
         raise ApiError("this model asks no critic, so it would ignore mix", "mix")
-    if roles.critic and (body.mix is not None or not settings.roles.critic):
-        settings = _with_mix(settings, body.mix, offer, catalog)
+    mix = decoding.generation.mix if roles.critic else None  # It weighs the reported values too.
+    if roles.critic:
+        check_mix(mix, len(roles.critic.weights))
     return replace(
-        settings,
-        method=method,
+        offer.settings,
+        method=Greedy() if type(method) is Sample and _is_cold(body) else method,
         roles=roles,
+        mix=mix,
+        kl_coef=decoding.kl_coef,
         seed=token_hex(16) if body.seed is None else body.seed,
         kv_budget_gb=catalog.kv_budget_gb,
         # Plain sampling goes first, so that it does not wait behind the many steps of a search.
@@ -52,39 +63,21 @@ def job_settings(body: Body, offer: Offer, catalog: Catalog, limits: Limits) -> 
     )
 
 
-def _with_mix(
-    settings: JobSettings, weights: list[float] | None, offer: Offer, catalog: Catalog
-) -> JobSettings:
-    critic = catalog.session.critic()
-    generation = offer.generation
-    if weights is not None:
-        if not weights:
+def _steering(body: Body, offer: Offer) -> dict[str, Any]:
+    """The request's weights for the proxy and for the critic's parts."""
+    flags: dict[str, Any] = {}
+    if body.proxy_strength is not None:
+        if offer.generation.proxy_strength is None:
+            raise ApiError("this model has no proxy for proxy_strength to set", "proxy_strength")
+        _check_size("proxy_strength", body.proxy_strength)
+        flags["proxy_strength"] = body.proxy_strength
+    if body.mix is not None:
+        if not body.mix:
             raise ApiError("mix needs a weight for each part of the critic's reward", "mix")
-        for weight in weights:
+        for weight in body.mix:
             _check_size("mix", weight)
-        generation = generation.model_copy(update={"mix": tuple(weights)})
-    mix = defaults.mix_for(settings.method, generation, catalog.loader, critic)
-    if not settings.roles.critic:  # The mix is only for the values that are reported.
-        return replace(settings, mix=mix)
-    kl_coef, _ = defaults.kl_price_and_discount(settings.method, mix, catalog.loader)
-    return replace(settings, mix=mix, kl_coef=kl_coef)
-
-
-def _method(body: Body, offered: Method, limits: Limits) -> Method:
-    kind = type(offered)
-    own = body.method_settings()
-    for key, value in own.items():
-        _check_setting(kind, key, value)
-    given = _sampling(body, kind) | own
-    if not given:
-        return offered
-    method = kind.parse(offered.model_dump(exclude_unset=True) | given)
-    for key in given:
-        _check_limit(method, key, limits)
-    if not method.needs() <= offered.needs():
-        raise ApiError(f"{', '.join(own)} would need a model that this name does not use")
-    is_greedy = type(method) is Sample and _is_cold(body)
-    return Greedy() if is_greedy else method
+        flags["mix"] = body.mix
+    return flags
 
 
 def _is_cold(body: Body) -> bool:

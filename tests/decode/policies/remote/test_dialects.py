@@ -93,7 +93,7 @@ def test_a_borrowed_tokenizers_template_is_never_used(server, run):
     server.owner, server.tokenizer = "sglang", tiny.tokenizer()
     decoder = Decoder(server=server.url, critic=run)
     assert decoder.generate(["a"])
-    with pytest.raises(ValuetreeError, match="give --tokenizer"):
+    with pytest.raises(ValuetreeError, match="give tokenizer"):
         decoder.generate(["a"], chat=True)
 
 

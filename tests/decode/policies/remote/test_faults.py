@@ -68,7 +68,7 @@ def test_each_fault_is_retried(server, waits, decoding):
         ("cut", "cut a text at 2 of 4 tokens"),
         ("another model", "other weights"),
         ("an error", "overloaded"),
-        ("garbage", r"did not answer as expected: check --server \(<html>\[31mhello\)"),
+        ("garbage", r"did not answer as expected: check server \(<html>\[31mhello\)"),
     ],
 )
 def test_a_lasting_fault_is_named(server, waits, fault, cause):
@@ -83,7 +83,7 @@ def test_a_lasting_fault_is_named(server, waits, fault, cause):
 def test_the_timeout_is_for_the_whole_answer(server, fault):
     decoder = Decoder(server=server.url, server_timeout=0.5, server_retries=0)
     server.faults = [fault]
-    with pytest.raises(ValuetreeError, match="--server_timeout"):
+    with pytest.raises(ValuetreeError, match="server_timeout"):
         decoder.generate(["a"])
 
 

@@ -75,7 +75,7 @@ def test_a_chat_goes_as_messages_until_it_must_be_continued(server, assets, run)
     decoder = Decoder(server=server.url, reward=tiny.vowels)
     assert decoder.generate(["hi"], "vote", chat=True, candidates=3)[0] in texts(server)
     assert server.served[0][0]["messages"] == [{"role": "user", "content": "hi"}]
-    with pytest.raises(ValuetreeError, match="give --tokenizer"):
+    with pytest.raises(ValuetreeError, match="give tokenizer"):
         decoder.generate(["hi"], "block-search", chat=True, guide="reward")
     assert len(server.served) == 3
     decoder = Decoder(server=server.url, tokenizer=assets.gpt2, critic=run)

@@ -1,0 +1,395 @@
+"""The models of a decoding or a training, from runs, the hub, a server or memory."""
+
+import threading
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from valuetree.config.runs import open_runs
+from valuetree.config.settings import ModelSettings
+from valuetree.connection import Connection, connect
+from valuetree.decode.backends.choose import verified
+from valuetree.decode.backends.runner import Runner
+from valuetree.decode.critics.base import Critic
+from valuetree.decode.critics.local import LocalCritic
+from valuetree.decode.critics.retokenized import RetokenizedCritic, other_tokens
+from valuetree.decode.logits_processor import Steering
+from valuetree.decode.policies.base import Policy
+from valuetree.decode.policies.local import LocalPolicy
+from valuetree.decode.policies.proxy import Proxy, ProxyPolicy
+from valuetree.decode.shared_engine import SharedEngine
+from valuetree.errors import ValuetreeError
+from valuetree.models.adapters import load_lm
+from valuetree.models.critics import CriticModel, critic_from, load_critic
+from valuetree.models.loading import (
+    absolute,
+    adapter_config,
+    base_of,
+    four_bit,
+    load_model,
+    load_tokenizer,
+    refuse_unsupported,
+)
+from valuetree.models.shared_tokens import OtherTokenizerError, spare_tokens
+from valuetree.models.structure import digest, input_embeddings, text_config, window_of
+from valuetree.models.tokenization import Tokenization
+from valuetree.rewards.specs import load_reward
+from valuetree.rewards.weighted_sum import WeightedSum
+from valuetree.runtime.console import warn
+from valuetree.runtime.devices import resolved
+from valuetree.runtime.settings import MAX_TOKENS
+from valuetree.storage.checkpoints import copy_model
+
+PROXY_ROLES = ("proxy", "proxy reference")
+
+
+class _Network(NamedTuple):
+    """A model on its back end."""
+
+    runner: Runner
+    fingerprint: str
+
+
+class Models:
+    """Loads each model when it is first needed, and apart from the others. Threads may share it.
+
+    The names that end in `_model` are weights, as transformers holds them. The methods further
+    down put those on a back end, as the policies and critics that the engine asks.
+    """
+
+    def __init__(
+        self, settings: ModelSettings, bases: dict[Any, Any] | None = None, **given: Any
+    ) -> None:
+        """Those with one `bases` share frozen weights. `given` stand in for named models."""
+        self.settings = resolved(settings)
+        self._given = {name: value for name, value in given.items() if value is not None}
+        for role, model in self._given.items():
+            if hasattr(model, "active_peft_config"):
+                refuse_unsupported(model.active_peft_config, f"the {role}")
+        self.runs = open_runs(self.settings, in_memory=self._given.keys())
+        run = self.runs.policy
+        trained_so = bool(run and run.manifest.load_in_4bit)
+        self.in_4bit = trained_so if settings.load_in_4bit is None else settings.load_in_4bit
+        self.is_trained = bool(run and run.stored_policy) and not settings.untrained
+        """Whether the policy differs from the reference."""
+        self.lock = threading.RLock()
+        """To be held while anything may load."""
+        self.warned_limits: set[int | None] = set()
+        """The length limits that the user has been told cut off most answers."""
+        self.spare_tokens: dict[str, dict[int, str]] = {}
+        """By role, the policy's added tokens that its model does not know."""
+        self._bases = {} if bases is None else bases
+        self._policy_copy: TemporaryDirectory[str] | None = None
+        self.release()
+
+    def release(self) -> None:
+        """Free the back ends' merged and packed weights. They are made again when needed."""
+        self.engine = SharedEngine()
+        self._networks: dict[tuple[str, str | None], _Network] = {}
+        self._policies: dict[tuple[str, str | None, bool], LocalPolicy] = {}
+        self._critic: Critic | None = None
+
+    def hold_checkpoints(self) -> None:
+        """Take what will be needed from the runs now, since their training may prune them."""
+        _ = self.connection  # It may need their tokenizers.
+        with suppress(ValuetreeError):  # A method that needs a model will say what is wrong.
+            self._hold_policy()
+        if self.settings.proxy:
+            _ = self.proxy_models
+        with suppress(ValuetreeError):
+            if self.runs.critic:
+                _ = self.critic_model, self.critic_tokenizer
+
+    def _hold_policy(self) -> None:
+        run = self.runs.policy
+        if run is None:
+            return
+        _ = self.tokenizer
+        folder = run.stored_policy
+        if folder is None or run.manifest.exported or self.settings.untrained:
+            return
+        if not (folder / "adapter_config.json").exists():
+            _ = self.policy_model
+            return
+        self._policy_copy = TemporaryDirectory()  # An adapter is small, but its base need not be.
+        copy_model(folder, Path(self._policy_copy.name))
+
+    # Weights.
+
+    def _base(self, name: str) -> Any:
+        """Policy, critic and reference share one copy of the frozen weights."""
+        key = name, self.settings.device, self.settings.dtype, self.in_4bit
+        if key not in self._bases:
+            options = four_bit(self.settings) if self.in_4bit else {}
+            self._bases[key] = load_model(name, self.settings, **options)
+        return self._bases[key]
+
+    def _base_under(self, name: str, stored: str | None) -> Any | None:
+        """`stored` is a checkpoint's name for it, which holds after the run has moved."""
+        config = adapter_config(name)
+        return None if config is None else self._base(stored or base_of(config))
+
+    def _language_model(self, name: str, is_of_the_run: bool = False) -> Any:
+        base = self._base_under(name, self.base_name if is_of_the_run else None)
+        return self._base(name) if base is None else load_lm(name, self.settings, base)
+
+    @property
+    def reference_name(self) -> str:
+        """What training started from, or would start from."""
+        if run := self.runs.policy:
+            return run.resolve(run.manifest.reference_model)
+        revision = f"@{self.settings.revision}" if self.settings.revision else ""
+        return absolute(str(self.settings.model)) + revision
+
+    @property
+    def base_name(self) -> str:
+        """The whole model under the adapters."""
+        if self.connection:
+            return self.connection.name
+        if run := self.runs.policy:
+            return run.resolve(run.manifest.base_model)
+        config = adapter_config(self.reference_name)
+        return base_of(config) if config else self.reference_name
+
+    @cached_property
+    def reference_model(self) -> Any:
+        """The model that training started from. Without a checkpoint, that is the policy."""
+        in_memory = self._given.get("model")
+        return in_memory or self._language_model(self.reference_name, bool(self.runs.policy))
+
+    @cached_property
+    def policy_model(self) -> Any:
+        """The language model that decodes or trains."""
+        if not self.runs.policy or not self.is_trained:
+            return self.reference_model
+        name = self._policy_copy.name if self._policy_copy else self.runs.policy.policy
+        return self._language_model(name, is_of_the_run=True)
+
+    @cached_property
+    def critic_model(self) -> CriticModel:
+        """The critic's backbone and heads."""
+        if "critic" in self._given:
+            return critic_from(self._given["critic"])
+        run = self.runs.critic
+        name = str(run.path / "critic") if run else absolute(str(self.settings.critic))
+        base = self._base_under(name, run.critic_base if run else None)
+        return load_critic(name, self.settings, base)
+
+    @cached_property
+    def proxy_models(self) -> tuple[Any, Any]:
+        """The proxy's trained model, and the one that its training started from."""
+        run = self.runs.proxy
+        name = {"checkpoint": str(run.path)} if run else {"model": self.settings.proxy}
+        own = Models(self.settings.for_another_model(**name), self._bases)
+        if run is None and adapter_config(own.reference_name) is None:
+            raise ValuetreeError(
+                f"--proxy {self.settings.proxy} is neither a run nor a peft adapter, so what it "
+                "was trained from is not known"
+            )
+        self._share_tokens(run.tokenizer if run else own.reference_name, own.policy_model, "proxy")
+        return own.policy_model, own.reference_model if run else own._base(own.base_name)
+
+    def _amateur_model(self, name: str | None) -> Any:
+        model = self._language_model(absolute(name)) if name else self._given["amateur"]
+        self._share_tokens(absolute(name) if name else model.name_or_path, model, "amateur")
+        return model
+
+    def steered_model(self, name: str, device: str) -> Any:
+        """A larger model, for the policy to be trained as its proxy."""
+        own = Models(self.settings.for_another_model(model=name, device=device))
+        own._share_tokens(self.reference_name, self.policy_model, "policy")
+        return own.policy_model
+
+    @cached_property
+    def reward(self) -> WeightedSum:
+        """The one that was given or named, or else that of the run."""
+        return load_reward(self._given.get("reward") or self.runs.reward(), self.settings)
+
+    @cached_property
+    def connection(self) -> Connection | None:
+        """The policy, if it runs on a server."""
+        if not self.settings.server:
+            return None
+        proxy = self.runs.proxy.tokenizer if self.runs.proxy else self.settings.proxy
+        guesses = dict.fromkeys(filter(None, [proxy, self._critic_tokenizer_name]))
+        return connect(self.settings, self._given.get("tokenizer"), list(guesses))
+
+    # Tokenizers.
+
+    @property
+    def gives_only_text(self) -> bool:
+        """Whether the policy is on a server whose tokens are not known."""
+        return bool(self.connection and "options" not in self.connection.policy.abilities)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The policy's."""
+        if self.connection:
+            return self.tokenization.tokenizer
+        name = self.runs.policy.tokenizer if self.runs.policy else self.reference_name
+        return self._given.get("tokenizer") or load_tokenizer(name, self.settings)
+
+    @cached_property
+    def tokenization(self) -> Tokenization:
+        """The tokenizer, with the policy's end tokens and window."""
+        if "tokenization" in self._given:
+            return self._given["tokenization"]
+        if self.connection:
+            if self.connection.tokenization is None:
+                raise ValuetreeError("this needs the server's tokenizer: give --tokenizer ID")
+            return self.connection.tokenization
+        policy = self.policy_model  # Its error for a wrong name is the clearer one.
+        return Tokenization(self.tokenizer, policy)
+
+    @property
+    def _critic_tokenizer_name(self) -> str | None:
+        if self.runs.critic:
+            return self.runs.critic.tokenizer
+        return absolute(self.settings.critic) if self.settings.critic else None
+
+    @cached_property
+    def critic_tokenizer(self) -> Any | None:
+        """The critic's own, if it cannot read the policy's tokens."""
+        name = self._critic_tokenizer_name
+        if self.gives_only_text:
+            name = name or self.critic_model.model.name_or_path
+            if not name:
+                raise ValuetreeError(
+                    "the critic must read this server's text with its own tokenizer: save the "
+                    "two to a folder, and name that"
+                )
+            return load_tokenizer(name, self.settings)
+        if name is None:  # One in memory is taken to share the policy's.
+            return None
+        try:
+            self._share_tokens(name, self.critic_model.model, "critic")
+        except OtherTokenizerError:
+            return load_tokenizer(name, self.settings)
+        return None
+
+    def critic_tokenization(self) -> Tokenization:
+        """The tokenizer that the critic reads by, with the critic's own window."""
+        return Tokenization(self.critic_tokenizer or self.tokenizer, self.critic_model.model)
+
+    def _share_tokens(self, name: str, model: Any, role: str) -> None:
+        """It reads the policy's token ids, so those that texts use must mean the same to it."""
+        who = f"the {role} {name}"
+        ours = theirs = self.tokenizer
+        try:
+            theirs = load_tokenizer(name, self.settings) if name else ours
+        except ValuetreeError:
+            warn(f"{who} has no tokenizer, so it is taken to share the policy's")
+        rows = len(input_embeddings(model))
+        size = self.tokenization.size if rows < len(ours) else rows
+        spare = spare_tokens(ours, theirs, rows, size, who)
+        # A critic can read the text by its own tokenizer instead, so there any chat's tokens count.
+        in_chats = str(ours.chat_template) if role == "critic" and not self.settings.proxy else ""
+        for token in spare.values():
+            if token in (ours.bos_token, ours.eos_token) or token in in_chats:
+                raise OtherTokenizerError(
+                    f"{who} does not know the policy's token {token}: they must share a tokenizer"
+                )
+        self.spare_tokens[role] = spare
+
+    # What the engine asks.
+
+    def policy(self, proxy_strength: float | None) -> Policy:
+        """The model that decodes, under the proxy if there is one."""
+        base: Policy = self.connection.policy if self.connection else self.local_policy("policy")
+        if proxy_strength is None:
+            return base
+        return ProxyPolicy(base, Proxy(*map(self.local_policy, PROXY_ROLES)), proxy_strength)
+
+    def local_policy(
+        self, role: str, name: str | None = None, last_token_only: bool = False
+    ) -> LocalPolicy:
+        """The policy, reference, untrained model, proxy or amateur. Only an amateur has a name."""
+        if role == "reference" and not self.runs.policy:
+            role = "policy"
+        key = role, name, last_token_only
+        if key not in self._policies:
+            runner = self._network("reference" if role == "untrained" else role, name).runner
+            self._policies[key] = LocalPolicy(runner.variant(None, last_token_only), role)
+        return self._policies[key]
+
+    def critic(self) -> Critic:
+        """The engine's critic."""
+        self._critic = self._critic or self.own_critic()
+        return self._critic
+
+    def own_critic(self) -> Critic:
+        """The same weights with another cache, for work outside the engine."""
+        critic = self.critic_in_its_tokens()
+        if self.critic_tokenizer is None:
+            return critic
+        return RetokenizedCritic(critic, self.critic_tokenization())
+
+    def critic_in_its_tokens(self) -> Critic:
+        """Like `own_critic`, but it reads the ids of its own tokenizer, whatever the policy's."""
+        if not self.runs.has_critic:
+            raise ValuetreeError("this decoder has no critic: open a run, or pass critic=")
+        goal = self.runs.critic.critic_record.goal if self.runs.critic else None
+        return LocalCritic(self._network("critic").runner.variant(), goal)
+
+    def steering(self) -> Steering:
+        """The critic and the proxy with caches of their own, for another program's loop."""
+        roles = [*PROXY_ROLES] if self.settings.proxy else []
+        own = [LocalPolicy(self._network(role).runner.variant(), role) for role in roles]
+        critic = None
+        if self.runs.has_critic or not own:
+            critic = self.own_critic()
+            roles.append("critic")
+            self.require_token_head(critic)
+        vocabulary = min(map(self.vocabulary, roles))
+        window = min(map(self.window, roles))
+        return Steering(critic, Proxy(*own) if own else None, vocabulary, window)
+
+    def require_token_head(self, critic: Critic) -> None:
+        """Refuse a critic that cannot guide each token."""
+        if isinstance(critic, RetokenizedCritic):
+            raise other_tokens()
+        if "token head" not in critic.abilities:
+            raise self.runs.no_token_head()
+
+    def reads_ids(self, role: str) -> bool:
+        """Whether a role's model is here, and reads the policy's tokens."""
+        if role == "critic":
+            return self.critic_tokenizer is None
+        return not (role == "policy" and self.connection)
+
+    def vocabulary(self, role: str, name: str | None = None) -> int:
+        """How many token ids a role's model can read."""
+        return len(input_embeddings(self._network(role, name).runner.model))
+
+    def window(self, role: str, name: str | None = None) -> int:
+        """The longest text that a role's model can read."""
+        return window_of(self._network(role, name).runner.body.config) or MAX_TOKENS
+
+    def fingerprint(self, role: str, name: str | None = None) -> str:
+        """Of a role's weights."""
+        if role == "policy" and self.connection:
+            return self.connection.fingerprint
+        if role == "token head":
+            return digest(*filter(None, [self.critic_model.token_head]))
+        return self._network(role, name).fingerprint
+
+    def _network(self, role: str, name: str | None = None) -> _Network:
+        if (role, name) not in self._networks:
+            critic = self.critic_model if role == "critic" else None
+            model = critic.model if critic else self._model_of(role, name)
+            # An architecture's slower back end is mentioned once.
+            seen = {text_config(each.runner.model).model_type for each in self._networks.values()}
+            quiet = text_config(model).model_type in seen
+            runner = verified(model, critic, self.settings.backend, quiet)
+            fingerprint = digest(model, critic.head) if critic else digest(model)
+            self._networks[role, name] = _Network(runner, fingerprint)
+        return self._networks[role, name]
+
+    def _model_of(self, role: str, name: str | None) -> Any:
+        if role == "amateur":
+            return self._amateur_model(name)
+        if role in PROXY_ROLES:
+            return self.proxy_models[PROXY_ROLES.index(role)]
+        return self.policy_model if role == "policy" else self.reference_model
