@@ -72,6 +72,11 @@ def test_what_cannot_be_read_is_named(message, cause):
         ({"prompt": "q", "System": "s"}, {}, "system: s<end>user: q"),
         ({"prompt": "q", "system": "s"}, {"system": "t"}, "system: s<end>user: q"),
         ({"messages": [said("user", "q")], "system": "s"}, {}, "system: s<end>user: q"),
+        (
+            {"prompt": "q", "messages": [said("system", "s")]},
+            {"chat": True},
+            "system: s<end>user: q",
+        ),
         ({"prompt": "q", "history": '[["a", "b"]]'}, {}, "user: a<end>assistant: b<end>user: q"),
         ({"question": "q", "context": "c"}, {"chat": True}, "user: c\n\nq"),
         ({"prompt": "q", "context": ["c", "d"]}, {"chat": True}, "user: c\n\nd\n\nq"),

@@ -60,6 +60,7 @@ GPT = [{"from": "gpt", "value": text} for text in ("Yes", "No")]
         ({"prompt": "Why?", "history": [["Hi", "Hello"]]}, "Yes", "No", TURNS),
         ({"prompt": "Why?", "history": [["Hi", "Hello"]]}, [*ASKED, YES], [*ASKED, NO], TURNS),
         ({"prompt": "Why? ", "context": "Rain."}, "Yes", "No", "Rain.\n\nWhy? "),
+        ({}, [*TURNS, YES], "No", TURNS),
         ({"context": TURNS}, "Yes", "No", TURNS),
         ({"input": {"messages": ASKED}}, [YES], [NO], ASKED),
         ({}, json.dumps([*ASKED, YES]), json.dumps([*ASKED, NO]), ASKED),

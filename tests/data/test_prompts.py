@@ -113,7 +113,7 @@ def test_parquet_data_sets_and_the_shipped_prompts(tmp_path):
         ("a.csv", b"the cat\nthe dog\n", "no header"),
         ("a.txt", "one\nПривет\n".encode("cp1251"), "--encoding"),
         ("a.txt", "映画はとても長くて".encode("shift_jis"), "--encoding"),
-        ("a.txt", b"\n\n", "holds no prompts"),
+        ("a.txt", b"\n\n", "holds no rows"),
         ("a.txt", b"a" * 1_000_001, "line 1: .*past the limit"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
         ("a.parquet", b"PAR1", "not a readable Parquet"),

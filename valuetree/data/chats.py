@@ -58,7 +58,8 @@ def _message(given: dict[str, Any], where: str) -> Message:
         message["reasoning_content"] = _text(reasoning, where)
     if calls := _objects(calls, "tool_calls", where):
         message["tool_calls"] = [_tool_call(call, where) for call in calls]
-    return message
+    # The fields keep their order, since a resume compares a digest of the chat.
+    return {key: None for key in given if key in message} | message
 
 
 def _take(fields: dict[str, Any], *names: str) -> Any:
@@ -152,6 +153,8 @@ def whole_chat(content: str | Messages, fields: Mapping[str, Any], where: str) -
             system.append({"role": "system", "content": _text(fields[name], f"{where}, {name}")})
         else:
             history += _history(fields[name], name, where)
+    if isinstance(content, str) and is_chat(fields.get("messages")):  # The request, in full.
+        system += [m for m in read_messages(fields["messages"], where) if m["role"] == "system"]
     if messages[: len(history)] != history:
         opening = int(messages[0]["role"] == "system")
         messages[opening:opening] = history

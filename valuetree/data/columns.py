@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from valuetree.data.chats import is_chat
+from valuetree.errors import ValuetreeError
 
 Record = tuple[str, dict[str, Any]]
 """Where a row stands, for messages, and its fields."""
@@ -17,6 +18,15 @@ def plain_name(name: object) -> str:
 def by_plain_name(row: Mapping[Any, Any]) -> dict[str, Any]:
     """A row's fields, to be looked up however their names are spelt."""
     return {plain_name(key): value for key, value in row.items()}
+
+
+def cell(record: Record, name: str) -> Any:
+    """What a row holds under a plain name, or None if that is missing or blank."""
+    where, row = record
+    values = [value for key, value in row.items() if plain_name(key) == name] or [None]
+    if len(values) > 1:
+        raise ValuetreeError(f"{where}: two columns are named {name}; rename one")
+    return values[0] if values[0] == values[0] else None  # pandas writes a blank as NaN.
 
 
 def with_nested(row: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:

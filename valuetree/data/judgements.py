@@ -6,14 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 from os.path import commonprefix
 from typing import Any, NamedTuple, cast
 
 from valuetree.data.chats import Messages, as_text, chat_columns, read_messages, with_context
-from valuetree.data.columns import Record, by_plain_name, plain_name
+from valuetree.data.columns import Record, by_plain_name, cell, plain_name
 from valuetree.data.prompts import Prompt, as_chat, to_prompt
-from valuetree.data.records import read_records
+from valuetree.data.records import read_records, selected
 from valuetree.data.text import refuse_half_characters
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.console import warn
@@ -27,6 +26,7 @@ _PAIR_COLUMNS = (
     ("text_chosen", "text_rejected"),
     ("response", "rejected_response"),
     ("messages", "rejected_messages"),
+    ("messages", "rejected_response"),
     ("preferred_output", "non_preferred_output"),
 )
 _LABEL_COLUMNS = ("label", "labels")
@@ -91,24 +91,24 @@ class _Layout(NamedTuple):
 def read_judgements(source: str, selection: JudgementSelection) -> list[Judgement]:
     """The rows of a file or data set, less those that could teach nothing."""
     layouts = _layouts(selection)
-    end = None if selection.limit is None else selection.offset + selection.limit
     headers = dict.fromkeys(each.cells[0] if each.is_pair else each.cells[1] for each in layouts)
     everything = read_records(source, list(headers), selection.encoding)
-    records = list(islice(everything, selection.offset, end))
-    if not records:
-        raise ValuetreeError(f"{source} holds no rows{' past --offset' * bool(selection.offset)}")
+    records = selected(everything, selection, source)
     columns, is_pair = _layout_of(records[0], layouts, selection)
     prompt_columns = _prompt_columns(records, columns, selection)
     judgements = []
     problems: dict[str, list[str]] = defaultdict(list)
     for where, row in records:
-        cells = [_cell((where, row), name) for name in columns]
-        if any(cell in (None, []) or not str(cell).strip() for cell in cells):
+        fields = by_plain_name(row)
+        if absent := [name for name in columns if name not in fields]:
+            raise ValuetreeError(f"{where}: no {absent[0]} (the row has {', '.join(fields)})")
+        cells = [cell((where, row), name) for name in columns]
+        if any(each in (None, []) or not str(each).strip() for each in cells):
             problems[f"{' or '.join(columns)} is blank, so the row is skipped"].append(where)
             continue
         refuse_half_characters(cells, where)
-        fields = {key: cell for key, cell in by_plain_name(row).items() if key not in columns}
-        prompt = _prompt((where, fields), prompt_columns, selection.chat)
+        others = {name: fields[name] for name in fields if name not in columns}
+        prompt = _prompt((where, others), prompt_columns, selection.chat)
         if prompt_columns and not prompt.content:
             problems[f"{prompt_columns[0]} is blank, so the row is read without it"].append(where)
         if not is_pair:
@@ -116,7 +116,7 @@ def read_judgements(source: str, selection: JudgementSelection) -> list[Judgemen
         elif cells[0] == cells[1]:
             problems["chosen and rejected are the same, so the row is skipped"].append(where)
         else:
-            judgements.append(_pair(*(_text(prompt, cell) for cell in cells)))
+            judgements.append(_pair(prompt, *cells))
     for problem, places in problems.items():
         warn(f"{places[0]}: {problem} ({len(places)} in all)")
     return judgements
@@ -162,25 +162,13 @@ def _prompt_columns(
     return [name for name in ([plain_name(named)] if named else _PROMPT_COLUMNS) if name in present]
 
 
-def _cell(record: Record, name: str) -> Any:
-    where, row = record
-    values = [value for key, value in row.items() if plain_name(key) == name]
-    if len(values) > 1:
-        raise ValuetreeError(f"{where}: two columns are named {name}; rename one")
-    if not values:
-        raise ValuetreeError(f"{where}: no {name} (the row has {', '.join(map(str, row))})")
-    is_nan = values[0] != values[0]  # pandas writes a blank so.
-    return None if is_nan else values[0]
-
-
 def _prompt(record: Record, names: Sequence[str], chat: bool) -> Prompt:
     """The prompt in the first of the named columns that the row has. It may be empty."""
     where, fields = record
     name = next((name for name in names if name in fields), "")
     if isinstance(fields.get(name), dict) and "messages" in fields[name]:  # OpenAI's input.
         fields, name = fields | fields[name], "messages"
-    cell = fields.get(name)
-    if not cell or cell != cell:
+    if not cell((where, fields), name):
         prompt = Prompt("", where, columns=fields)
     else:  # With a second name to look for, an instruction is joined to its input.
         prompt = to_prompt((where, fields), [name, name])
@@ -191,22 +179,22 @@ def _prompt(record: Record, names: Sequence[str], chat: bool) -> Prompt:
     return replace(prompt, content=with_context(prompt.content, fields))
 
 
-def _text(prompt: Prompt, cell: Any) -> Text:
+def _text(prompt: Prompt, answer: Any) -> Text:
     """A cell may be an answer, messages that follow the prompt, or a whole conversation."""
-    if isinstance(cell, str) and _JSON_CHAT.match(cell):  # A table holds messages as JSON.
+    if isinstance(answer, str) and _JSON_CHAT.match(answer):  # A table holds messages as JSON.
         with suppress(ValueError):
-            cell = json.loads(cell)
-    if isinstance(cell, list | dict):
-        messages = read_messages(cell if isinstance(cell, list) else [cell], prompt.where)
-        return _answered(prompt, messages)
-    if not isinstance(prompt.content, str):
-        return Text(prompt, str(cell))
-    whole = prompt.content + str(cell)
-    if _SPEAKER.match(whole) and _LAST_ANSWER in whole:
-        dialogue, _, last = whole.rpartition(_LAST_ANSWER)
-        return Text(as_chat(replace(prompt, content=_dialogue(dialogue))), last.strip())
-    has_turns = chat_columns(by_plain_name(prompt.columns))
-    return Text(as_chat(prompt) if has_turns else prompt, str(cell))
+            answer = json.loads(answer)
+    if isinstance(answer, list | dict):
+        messages = answer if isinstance(answer, list) else [answer]
+        return _answered(prompt, read_messages(messages, prompt.where))
+    if isinstance(prompt.content, str):
+        whole = prompt.content + str(answer)
+        if _SPEAKER.match(whole) and _LAST_ANSWER in whole:
+            dialogue, _, last = whole.rpartition(_LAST_ANSWER)
+            return Text(as_chat(replace(prompt, content=_dialogue(dialogue))), last.strip())
+        if chat_columns(by_plain_name(prompt.columns)):
+            prompt = as_chat(prompt)
+    return Text(prompt, str(answer))
 
 
 def _answered(prompt: Prompt, messages: Messages) -> Text:
@@ -253,8 +241,13 @@ def _dialogue(text: str) -> Messages:
     return messages or [{"role": "user", "content": ""}]
 
 
-def _pair(chosen: Text, rejected: Text) -> Judgement:
+def _pair(prompt: Prompt, better: Any, worse: Any) -> Judgement:
     """The prompt of two whole texts is the sentences, or else the words, that both open with."""
+    chosen = _text(prompt, better)
+    is_bare_answer = isinstance(better, list) and isinstance(worse, str)
+    if is_bare_answer and not chosen.prompt.ends_with_assistant:  # It answers the chosen chat.
+        prompt = chosen.prompt
+    rejected = _text(prompt, worse)
     if chosen.prompt.content or rejected.prompt.content:
         return Judgement([chosen, rejected])
     shared = commonprefix([chosen.completion, rejected.completion])

@@ -3,15 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
-from itertools import islice
 from os import PathLike, fspath
 from typing import Any
 
 from valuetree.data import chats
 from valuetree.data.chats import Messages, as_text
-from valuetree.data.columns import Record, by_plain_name, plain_name, with_nested
+from valuetree.data.columns import Record, by_plain_name, cell, plain_name, with_nested
 from valuetree.data.containers import listed
-from valuetree.data.records import read_records
+from valuetree.data.records import read_records, selected
 from valuetree.data.text import refuse_half_characters
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.console import warn
@@ -60,11 +59,7 @@ def read_prompts(source: str, selection: PromptSelection) -> list[Prompt]:
         source = _shipped(source)
     wanted = _wanted(selection.column)
     records = _with_one_column(read_records(source, wanted, selection.encoding), wanted)
-    end = None if selection.limit is None else selection.offset + selection.limit
-    prompts = [to_prompt(record, wanted) for record in islice(records, selection.offset, end)]
-    if not prompts:
-        past = " past --offset" if selection.offset else ""
-        raise ValuetreeError(f"{source} holds no prompts{past}")
+    prompts = [to_prompt(record, wanted) for record in selected(records, selection, source)]
     empty = [prompt for prompt in prompts if not prompt.text.strip()]
     if empty:
         warn(
@@ -154,7 +149,8 @@ def _unread_columns(prompt: Prompt) -> list[str]:
         return []
     fields = by_plain_name(prompt.columns)
     has_context = chats.with_context(prompt.content, fields) != prompt.content
-    return chats.chat_columns(fields) + ["context"] * has_context + ["tools"] * ("tools" in fields)
+    others = {"context": has_context, "tools": fields.get("tools")}
+    return chats.chat_columns(fields) + [name for name in others if others[name]]
 
 
 def as_chat(prompt: Prompt) -> Prompt:
@@ -196,8 +192,8 @@ def to_prompt(record: Record, wanted: Sequence[str] = TEXT_COLUMNS) -> Prompt:
 def _with_its_text(request: str, name: str, fields: dict[str, Any]) -> str:
     """Alpaca's and Dolly's instructions go with a text, and so do SQuAD's questions."""
     if name == "instruction":
-        cells = [fields.get("input"), fields.get("context")]
-        texts = [str(cell) for cell in cells if cell and not isinstance(cell, list)]
+        given = [fields.get("input"), fields.get("context")]
+        texts = [str(each) for each in given if each and not isinstance(each, list)]
         request = "\n\n".join([request, *texts])
     return chats.with_context(request, fields) if name in ("instruction", "question") else request
 
@@ -208,14 +204,12 @@ def _prompt_column(row: dict[str, Any], wanted: Sequence[str], where: str) -> st
     if "messages" in names and len(names) > 1:
         # A data set that mixes chats and texts has a null for the other kind.
         names = [name for name in names[:2] if fields[name] is not None]
-    if not names or fields[names[0]] is None:
+    if not names or cell((where, row), names[0]) is None:
         present = ", ".join(str(key) for key in row if row[key] is not None) or "nothing"
         raise ValuetreeError(
             f"{where}: no {(names or wanted)[0]} (the row has {present}); "
             "--column names the one to use"
         )
-    if sum(plain_name(key) == names[0] for key in row) > 1:
-        raise ValuetreeError(f"{where}: two columns are named {names[0]}; rename one")
     return names[0]
 
 

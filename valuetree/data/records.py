@@ -13,6 +13,7 @@ from valuetree.data.tables import find_header, read_table
 from valuetree.data.text import content_suffix, open_unpacked, read_lines
 from valuetree.errors import ValuetreeError, brief
 from valuetree.runtime.console import warn
+from valuetree.runtime.settings import PromptSelection
 
 _ROWS_ABOVE_HEADER = 20
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|"}
@@ -52,6 +53,15 @@ def read_records(
             "add one, or name the column"
         )
     return _text(path, lines, wanted)
+
+
+def selected(records: Iterable[Record], selection: PromptSelection, source: str) -> list[Record]:
+    """The rows that --offset and --limit leave, of which there must be some."""
+    end = None if selection.limit is None else selection.offset + selection.limit
+    rows = list(islice(records, selection.offset, end))
+    if not rows:
+        raise ValuetreeError(f"{source} holds no rows{' past --offset' * bool(selection.offset)}")
+    return rows
 
 
 def _text(path: Path, lines: Iterable[str], wanted: Sequence[str]) -> Iterator[Record]:
