@@ -3,16 +3,19 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence, Sized
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from valuetree.decode.engine import Engine
+from valuetree.decode.engine import Engine, Watcher
 from valuetree.decode.jobs import Decided, Event, Failed, Finished, Job
 from valuetree.decode.streaming import TextStream
 
 _REPORT_SECONDS = 0.5
+
+Post = Callable[[Event], object]
+"""Called on the owner's thread, so it must only pass its argument on."""
 
 
 class SharedEngine:
@@ -20,20 +23,67 @@ class SharedEngine:
 
     The owner works on everybody's jobs, and posts each event to its caller. There is no thread in
     the background, so a program with one thread runs its rewards, and gets its signals, there.
+    Where the callers cannot take turns, as in a server, one thread calls `serve` for them.
     """
 
-    def __init__(self, models: AbstractContextManager[Any] | None = None) -> None:
+    def __init__(self, watcher: Watcher | None = None, models: Any = None) -> None:
         """`models` is the lock of another engine that runs the same models."""
-        self._models: Any = models or threading.RLock()
+        self._models = models or threading.RLock()
         self._in_reward = threading.Event()
-        self.engine = Engine(around_reward=partial(_lent, self._models, self._in_reward))
+        self.engine = Engine(watcher, partial(_lent, self._models, self._in_reward))
+        self.bytes_held = 0
+        """By the running samples' caches, before the last step. Any thread may read it."""
         self._nested: SharedEngine | None = None
         self._turn = threading.Condition()
         self._owner: int | None = None
-        self._arrivals: deque[tuple[Sequence[Job], deque[Event]]] = deque()
-        self._departures: deque[tuple[Sequence[Job], Sequence[Job]]] = deque()
-        """A call's jobs, and those of them that are unfinished."""
-        self._inboxes: dict[Job, deque[Event]] = {}
+        self._is_served = False
+        self._is_closed = False
+        self._changes: deque[tuple[Sequence[Job], Post | None]] = deque()
+        """Jobs to begin, with where their events go, or else to drop."""
+        self._posts: dict[Job, Post] = {}
+
+    def submit(self, jobs: Sequence[Job], post: Post) -> None:
+        """Begin jobs at the next step. They must be withdrawn in the end, finished or not."""
+        with self._turn:
+            self._changes.append((jobs, post))
+            self._turn.notify_all()
+
+    def withdraw(self, jobs: Sequence[Job]) -> None:
+        """Free what is left of jobs. It waits for no step, since the collector may be in one."""
+        with self._turn:
+            self._changes.append((jobs, None))
+            if self._is_served:
+                self._turn.notify_all()
+            elif self._owner is None and self._models.acquire(blocking=False):
+                self._owner = threading.get_ident()
+                try:
+                    self._apply_changes()
+                finally:
+                    self._owner = None
+                    self._models.release()
+
+    def serve(self) -> None:
+        """Take every turn until `close`."""
+        self._is_served = True
+        while True:
+            with self._turn:
+                self._turn.wait_for(lambda: self._changes or self.engine.busy or self._is_closed)
+            if self._is_closed:
+                return
+            try:
+                self._step_or_wait(inbox=())
+            except BaseException as error:  # No job is to blame, or a plug-in has called sys.exit.
+                failure = RuntimeError("a step of the engine failed")
+                failure.__cause__ = error
+                for job, post in self._posts.copy().items():
+                    post(Failed(job, failure))
+                    self.withdraw([job])
+
+    def close(self) -> None:
+        """End `serve` after its present step."""
+        with self._turn:
+            self._is_closed = True
+            self._turn.notify_all()
 
     def finished(
         self, jobs: Sequence[Job], advance: Callable[[float], None] | None = None
@@ -82,12 +132,12 @@ class SharedEngine:
         if self._in_reward.is_set() or self._owner == threading.get_ident():
             # A reward may be decoding, on any thread, and the step in hand is waiting for it.
             with self._turn:
-                self._nested = self._nested or SharedEngine(self._models)
+                self._nested = self._nested or SharedEngine(models=self._models)
             yield from self._nested.events(jobs)
             return
         inbox: deque[Event] = deque()
-        unfinished = {job: len(job.samples) for job in jobs if job.samples}
-        self._arrivals.append((list(unfinished), inbox))
+        unfinished = sum(len(job.samples) for job in jobs)
+        self.submit([job for job in jobs if job.samples], inbox.append)
         try:
             while unfinished:
                 while not inbox:
@@ -95,35 +145,25 @@ class SharedEngine:
                 event = inbox.popleft()
                 if isinstance(event, Failed):
                     raise event.error
-                if isinstance(event, Finished):
-                    unfinished[event.job] -= 1
-                    if not unfinished[event.job]:
-                        del unfinished[event.job]
+                unfinished -= isinstance(event, Finished)
                 yield event
         finally:
-            self._departures.append((jobs, list(unfinished)))
-            with self._turn:  # It must not wait for a step, since the collector may be running it.
-                if self._owner is None and self._models.acquire(blocking=False):
-                    self._owner = threading.get_ident()
-                    try:
-                        self._take_orders()
-                    finally:
-                        self._owner = None
-                        self._models.release()
+            self.withdraw(jobs)
 
-    def _take_orders(self) -> None:
-        departures = [self._departures.popleft() for _ in range(len(self._departures))]
-        while self._arrivals:
-            jobs, inbox = self._arrivals.popleft()
+    def _apply_changes(self) -> None:
+        while self._changes:
+            jobs, post = self._changes.popleft()
+            if post is None:
+                self.engine.abort(*jobs)
             for job in jobs:
-                self._inboxes[job] = inbox
-                self.engine.add(job)
-        for jobs, unfinished in departures:
-            self.engine.abort(*unfinished)
-            for job in jobs:
-                self._inboxes.pop(job, None)
+                if post is None:
+                    self._posts.pop(job, None)
+                else:
+                    self._posts[job] = post
+                    self.engine.add(job)
+        self.bytes_held = self.engine.bytes_held()
 
-    def _step_or_wait(self, inbox: deque[Event], before_step: Callable[[], None]) -> None:
+    def _step_or_wait(self, inbox: Sized, before_step: Callable[[], None] = lambda: None) -> None:
         try:
             with self._turn:
                 self._turn.wait_for(lambda: inbox or self._owner is None)
@@ -131,11 +171,11 @@ class SharedEngine:
                     return
                 self._owner = threading.get_ident()
             with self._models:
-                self._take_orders()
+                self._apply_changes()
                 before_step()
                 events = self.engine.step()
             for event in events:
-                self._inboxes[event.job].append(event)
+                self._posts[event.job](event)
         finally:
             with self._turn:
                 if self._owner == threading.get_ident():

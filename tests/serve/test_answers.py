@@ -182,7 +182,7 @@ def test_a_critic_with_another_tokenizer_ranks_and_values_but_does_not_guide(run
     folder = tiny.save(model, tmp_path, tokenizer)
     expected = Decoder(folder, critic=run).generate(["a"], "best-of-n")
     with serving(model=folder, critic=str(run)) as served:
-        assert "guided" not in served.catalog.offers
+        assert "guided" not in served.models.by_name
         assert served.client.models.retrieve("best-of-n").max_model_len == 256
         answer = served.ask(model="best-of-n", prompt="a", seed=0, return_values=True)
     [choice] = answer["choices"]

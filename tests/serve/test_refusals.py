@@ -1,13 +1,16 @@
 """A bad request gets a 4xx, and costs no other request anything."""
 
+import json
 import socket
 
 import openai
 import pytest
+from pydantic import ValidationError
 
 from tests.support import tiny
 from tests.support.serving import serving, wait_until
 from valuetree.decode.methods.sample import Greedy
+from valuetree.serve.schemas import ChatBody, CompletionBody
 
 CHAT = [{"role": "user", "content": "a"}]
 EVERY_TOKEN = {str(token): -100 for token in range(tiny.VOCABULARY)}
@@ -19,9 +22,9 @@ BAD = [
     ({"prompt": [-1]}, "token ids"),
     ({"prompt": [tiny.VOCABULARY]}, "token ids"),
     ({"prompt": [10**30]}, "token ids"),
-    ({"prompt": "a" * 128}, "limit of 128"),
+    ({"prompt": "a" * 128}, "This model's maximum context length is 128"),
     ({"prompt": "a" * 2**20}, "1024 kB"),
-    ({"max_tokens": 128}, "limit of 128"),
+    ({"max_tokens": 128}, "context length is 128"),
     ({"max_tokens": -1}, "max_tokens"),
     ({"n": 0}, "n:"),
     ({"n": 10**30}, "limit of 64"),
@@ -41,6 +44,7 @@ BAD = [
     ({"mix": [1e300]}, "mix"),
     ({"simulations": 3}, "has no simulations"),
     ({"presence_penalty": 1}, "does not support"),
+    ({"stop_token_ids": [3]}, "stop_token_ids"),
     ({"logit_bias": {"3": 5}}, "only ban"),
     ({"logit_bias": EVERY_TOKEN}, "no token"),
     ({"model": "unsteered", "proxy_strength": 1}, "no proxy"),
@@ -89,6 +93,7 @@ def test_a_body_that_is_no_request_is_a_400(served, content):
 
 def test_neutral_values_and_extreme_ones_that_mean_something_are_taken(served):
     neutral = {"repetition_penalty": 1.0, "frequency_penalty": 0, "logit_bias": {}, "user": "me"}
+    neutral |= {"stop_token_ids": [], "reasoning_effort": "none", "use_beam_search": False}
     edges = {"top_k": -1, "top_p": 0, "stop": "", "seed": -1, "suffix": None, "strength": None}
     assert len(set(served.texts(model="sample", prompt="", n=3, **neutral, **edges))) == 1
 
@@ -96,7 +101,20 @@ def test_neutral_values_and_extreme_ones_that_mean_something_are_taken(served):
 def test_a_model_name_is_never_a_file(served):
     with pytest.raises(openai.NotFoundError, match="choose from"):
         served.client.chat.completions.create(model="mine.py:Mine", messages=CHAT)
-    assert served.http.get("/v1/nothing").json()["error"]["message"] == "Not Found"
+
+
+def test_a_missing_route_points_to_the_chats(served):
+    with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
+        served.client.responses.create(model="default", input="a")
+
+
+@pytest.mark.parametrize("field", ["prompt", "stop", "mix", "logit_bias", "messages", "tools"])
+def test_a_long_bad_field_makes_a_few_errors_and_not_one_for_each_item(field):
+    bad = dict.fromkeys(map("x{}".format, range(5000))) if field == "logit_bias" else [None] * 5000
+    kind, body = (CompletionBody, {}) if field == "prompt" else (ChatBody, {"messages": CHAT})
+    with pytest.raises(ValidationError) as raised:
+        kind.model_validate_json(json.dumps(body | {field: bad}))
+    assert raised.value.error_count() < 5
 
 
 def test_a_search_past_the_memory_budget_is_a_400_even_as_a_stream(assets):

@@ -1,9 +1,17 @@
-"""Responses against OpenAI's published schema."""
+"""Responses against the openai package's own types, and against the published schema."""
 
 import json
 
 import jsonschema
 import pytest
+from openai import pagination, types
+
+TYPES = {
+    "CreateCompletionResponse": types.Completion,
+    "CreateChatCompletionResponse": types.chat.ChatCompletion,
+    "CreateChatCompletionStreamResponse": types.chat.ChatCompletionChunk,
+    "ListModelsResponse": pagination.SyncPage[types.Model],
+}
 
 
 def with_nulls(schema):
@@ -16,8 +24,18 @@ def with_nulls(schema):
     return {"anyOf": [rewritten, {"type": "null"}]} if schema.get("nullable") is True else rewritten
 
 
-@pytest.fixture
-def check(public_data):
+def check_type(name, response):
+    if name == "ErrorResponse":
+        types.ErrorObject.model_validate(response["error"], strict=True)
+    else:
+        TYPES[name].model_validate(response, strict=True)
+
+
+@pytest.fixture(params=["types", "schema"])
+def check(request):
+    if request.param == "types":
+        return check_type
+    public_data = request.getfixturevalue("public_data")
     published = json.loads((public_data / "openai" / "openapi.json").read_text())
     components = with_nulls({"schemas": published["components"]["schemas"]})
 

@@ -10,17 +10,17 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from valuetree.commands import serve
-from valuetree.serve.app import build_server
-from valuetree.serve.catalog import Catalog
+from valuetree.serve.models import ServedModels
+from valuetree.serve.server import Server
 
 
 class Served:
     """A running server, and ways to ask it."""
 
-    def __init__(self, root, catalog, key):
+    def __init__(self, root, models, key):
         self.root = root
         self.url = f"{root}/v1"
-        self.catalog = catalog
+        self.models = models
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.http = httpx.Client(base_url=root, headers=headers, timeout=60, trust_env=False)
         self.client = openai.OpenAI(base_url=self.url, api_key=key or "none", max_retries=0)
@@ -60,18 +60,19 @@ def wait_until(condition):
 def serving(config=None, **flags):
     """`flags` are those of the command. Yields a `Served`."""
     settings, decoding = serve.check(config or {}, flags)
-    catalog = Catalog(settings, decoding)
-    server = build_server(settings, catalog)
+    models = ServedModels(settings, decoding)
+    server = Server(settings, models)
     with serve.bound_socket("127.0.0.1", 0) as bound:
         bound.listen()
-        thread = threading.Thread(target=server.run, args=([bound],), daemon=True)
+        thread = threading.Thread(target=server.run, args=[bound], daemon=True)
         thread.start()
         key = settings.api_key and settings.api_key.get_secret_value()
-        served = Served(f"http://127.0.0.1:{bound.getsockname()[1]}", catalog, key)
+        served = Served(f"http://127.0.0.1:{bound.getsockname()[1]}", models, key)
+        served.server, served.listening, served.thread = server, bound, thread
         try:
             yield served
         finally:
             served.http.close()
             served.client.close()
-            server.should_exit = True
+            server.http.should_exit = True
             thread.join()

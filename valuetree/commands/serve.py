@@ -2,10 +2,10 @@
 
 import gc
 import os
+import signal
 import socket
-from contextlib import suppress
+import threading
 from importlib.util import find_spec
-from ipaddress import ip_address
 from typing import NamedTuple
 
 from valuetree.commands import Values
@@ -20,6 +20,8 @@ _EXTRA = ("fastapi", "uvicorn", "prometheus_client")
 # On a CPU, torch compiles a kernel for each size of batch, and keeps 1,024 of over 0.5 MB each.
 # A server meets new sizes for hours. Compiling one again takes a millisecond.
 _KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_LAST_SECONDS = 10
 
 
 class Checked(NamedTuple):
@@ -78,20 +80,27 @@ def run(checked: Checked) -> None:
     show_settings(settings, but=settings.models.options())
     with bound_socket(settings.host, settings.port) as bound:  # First, since loading takes long.
         address, port = bound.getsockname()[:2]
-        if not ip_address(address).is_loopback and settings.api_key is None:
+        if not settings.is_loopback and settings.api_key is None:
             warn(f"anyone who can reach {address} can use this server: set VALUETREE_API_KEY")
         for name, capacity in _KERNEL_CACHES.items():
             os.environ.setdefault(name, capacity)
 
-        from valuetree.serve.app import build_server
-        from valuetree.serve.catalog import Catalog
+        from valuetree.serve.models import ServedModels
+        from valuetree.serve.server import Server
 
-        catalog = Catalog(settings, decoding)
-        server = build_server(settings, catalog)
+        models = ServedModels(settings, decoding)
+        server = Server(settings, models)
         gc.freeze()  # Or each full collection would pause every stream to visit the libraries.
         host = f"[{address}]" if ":" in address else address
         bound.listen()
-        say(f"models: {', '.join(catalog.offers)}")
-        say(f"serving at http://{host}:{port}/v1")
-        with suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has finished.
-            server.run([bound])
+        # This ends the process even if a user's method or reward never returns.
+        last_resort = threading.Timer(_LAST_SECONDS, os._exit, [0])
+        before = {number: signal.signal(number, server.http.handle_exit) for number in _SIGNALS}
+        try:
+            say(f"models: {', '.join(models.by_name)}")
+            say(f"serving at http://{host}:{port}/v1")
+            server.run(bound, when_closed=last_resort.start)
+        finally:
+            last_resort.cancel()
+            for number, handler in before.items():
+                signal.signal(number, handler)

@@ -1,5 +1,6 @@
 """The settings of `valuetree serve`."""
 
+from ipaddress import ip_address
 from typing import Annotated, Self
 
 from pydantic import Field, SecretStr, model_validator
@@ -27,7 +28,11 @@ class Limits(Settings):
     max_logprobs: Width = 256
     """The most alternatives to each token that a request may ask for."""
     max_requests: Count = 256
-    """How many requests may be running or waiting. Any more get the status 429."""
+    """How many requests may be uploading, running or waiting. Any more get the status 429."""
+    client_timeout: Annotated[float, Field(ge=0.1, le=86_400)] = 30.0
+    """How many seconds a client may keep a request waiting, to send it or to read its answer."""
+    shutdown_timeout: Count = 60
+    """For how many seconds a server that is stopping goes on with the requests that it has."""
 
 
 class ServeSettings(Composed):
@@ -45,8 +50,19 @@ class ServeSettings(Composed):
     """The key that requests must bear; by default VALUETREE_API_KEY, if that is set."""
     prompt_cache_gb: NonNegative = 0.5
     """Memory for recent prompts, so that a start that they share is read once."""
+    share_prompts: bool | None = None
+    """Let requests without a cache_salt share that memory, though one client could then tell what
+    another has sent. By default, only clients on this machine do."""
     log_prompts: bool = False
     """Log each request's prompts."""
+
+    @property
+    def is_loopback(self) -> bool:
+        """Whether only this machine can reach it."""
+        try:
+            return ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
 
     @model_validator(mode="after")
     def _one_model(self) -> Self:

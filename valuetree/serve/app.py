@@ -1,47 +1,20 @@
-"""The routes, and the HTTP server around them."""
+"""The routes."""
 
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from functools import cache
 from secrets import compare_digest
 
-import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from valuetree.config.serve import ServeSettings
-from valuetree.serve.catalog import Catalog
-from valuetree.serve.exchange import Exchange, Service, error_response
-from valuetree.serve.metrics import Metrics
-from valuetree.serve.replies import Json
-from valuetree.serve.schemas import ApiError, ChatBody, CompletionBody
-from valuetree.serve.worker import Worker
+from valuetree.serve.handlers import Handler, Service, error_response
+from valuetree.serve.responses import Json
+from valuetree.serve.schemas import ApiError, ChatBody, CompletionBody, TokenizeBody
 
 
-def build_server(settings: ServeSettings, catalog: Catalog) -> uvicorn.Server:
-    """A server that is yet to `run`. It logs no requests."""
-    app = build_app(settings, catalog)
-    return uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="on"))
-
-
-def build_app(settings: ServeSettings, catalog: Catalog) -> FastAPI:
-    """The application. The engine's thread runs for as long as it does."""
-    worker = Worker(catalog.model)
-    metrics = Metrics(catalog, worker)
-    service = Service(settings, catalog, worker, metrics, cache(catalog.tokenization.spell))
-    metrics.in_hand.set_function(lambda: service.in_hand)
-
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        worker.start()
-        try:
-            yield
-        finally:
-            worker.stop()
-
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
+def build_app(service: Service) -> FastAPI:
+    """The application. Its requests wait until a thread runs the service's engine."""
+    app = FastAPI(openapi_url=None)
     app.include_router(_guarded_routes(service))
 
     @app.get("/health")
@@ -54,7 +27,8 @@ def build_app(settings: ServeSettings, catalog: Catalog) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
-        return error_response(ApiError(error.detail, status=error.status_code))
+        message = f"{error.detail}: this server has POST /v1/chat/completions and /v1/completions"
+        return error_response(ApiError(message, status=error.status_code))
 
     return app
 
@@ -74,21 +48,26 @@ def _guarded_routes(service: Service) -> APIRouter:
 
     @router.post("/v1/completions")
     async def completions() -> Response:
-        return Exchange(service, CompletionBody)
+        return Handler(service, CompletionBody)
 
     @router.post("/v1/chat/completions")
     async def chat_completions() -> Response:
-        return Exchange(service, ChatBody)
+        return Handler(service, ChatBody)
+
+    @router.post("/tokenize")
+    async def tokenize() -> Response:
+        return Handler(service, TokenizeBody)
 
     @router.get("/v1/models")
-    async def models() -> Json:
-        return {"object": "list", "data": [await model(name) for name in service.catalog.offers]}
+    async def cards() -> Json:
+        return {"object": "list", "data": [await card(name) for name in service.models.by_name]}
 
     @router.get("/v1/models/{name:path}")
-    async def model(name: str) -> Json:
-        roles = service.catalog.find(name).settings.roles
-        card = {"id": name, "object": "model", "created": started, "owned_by": "valuetree"}
-        return card | {"max_model_len": service.catalog.window(roles)}
+    async def card(name: str) -> Json:
+        model = service.models.find(name)
+        window = service.models.window(model.settings.roles)
+        about = {"id": name, "object": "model", "created": started, "owned_by": "valuetree"}
+        return about | {"max_model_len": window, "system_fingerprint": model.fingerprint}
 
     @router.get("/metrics")
     async def metrics() -> Response:

@@ -1,13 +1,14 @@
 """What /metrics reports. Labels are model names and statuses, never a client's own text."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from valuetree.serve.catalog import Catalog
-from valuetree.serve.worker import Worker
+from valuetree.decode.shared_engine import SharedEngine
+from valuetree.serve.models import ServedModels
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
@@ -15,11 +16,13 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 class Metrics(Collector):
     """One server's figures, in a registry of their own."""
 
-    def __init__(self, catalog: Catalog, worker: Worker) -> None:
+    def __init__(
+        self, models: ServedModels, engine: SharedEngine, in_hand: Callable[[], int]
+    ) -> None:
         self._caches = {
             name: cache
-            for offer in catalog.offers.values()
-            for name, cache in offer.settings.roles.caches.items()
+            for model in models.by_name.values()
+            for name, cache in model.settings.roles.caches.items()
         }
         self.registry = CollectorRegistry()
         self.registry.register(self)
@@ -38,11 +41,10 @@ class Metrics(Collector):
         )
         self.first_token_seconds = self._histogram("first_token", "Until a stream's first chunk.")
         self.request_seconds = self._histogram("request", "Until a request's last token.")
-        self.in_hand = Gauge(
-            "valuetree_requests_in_hand", "Requests running or waiting.", registry=self.registry
-        )
-        held = Gauge("valuetree_kv_bytes", "Held by running searches.", registry=self.registry)
-        held.set_function(lambda: worker.bytes_held)
+        gauge = partial(Gauge, registry=self.registry)
+        gauge("valuetree_requests_in_hand", "Requests running or waiting.").set_function(in_hand)
+        held = gauge("valuetree_kv_bytes", "Held by running searches.")
+        held.set_function(lambda: engine.bytes_held)
 
     def collect(self) -> Iterator[CounterMetricFamily]:
         """What the models have counted for themselves."""

@@ -1,40 +1,42 @@
 """The bodies of requests, and the errors that answer bad ones."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from inspect import signature
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator
+from transformers import PreTrainedTokenizerBase
 
 from valuetree.errors import ValuetreeError, is_out_of_memory
 
 # Clients send these whether or not they use them. Any other value would change the answer.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "best_of": (1,),
-    "min_tokens": (0,),
-    "suffix": ("",),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
+    **dict.fromkeys(["frequency_penalty", "presence_penalty", "min_tokens", "top_logprobs"], (0,)),
+    **dict.fromkeys(["mirostat", "top_a", "n_probs", "priority"], (0,)),
+    **dict.fromkeys(["repetition_penalty", "repeat_penalty", "length_penalty"], (1,)),
+    **dict.fromkeys(["best_of", "tfs_z"], (1,)),
+    **dict.fromkeys(["echo", "use_beam_search", "include_stop_str_in_output"], (False,)),
+    **dict.fromkeys(["early_stopping", "return_prompt_text", "return_text"], (False,)),
+    **dict.fromkeys(["do_sample", "include_reasoning", "spaces_between_special_tokens"], (True,)),
+    **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
+    **dict.fromkeys(["suffix", "grammar"], ("",)),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
+    "verbosity": ("medium",),
 }
-_IGNORED = {
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "parallel_tool_calls",
-    "cache_prompt",
-}
+_IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
+_IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "cache_prompt", "keep_alive"}
+_IGNORED |= {"parallel_tool_calls", "prediction"}
+# As an option for the template, any of these would go to the call that applies it.
+_NOT_OPTIONS = {"messages", *signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
 _MOST_BANS = 1024
 _MOST_STOPS = 16
 _LONGEST_STOP = 256
 _LONGEST_MESSAGE = 500
 
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
+"""An error for each bad item of a long list would take seconds, and much memory."""
 Whole = Annotated[StrictInt, Field(ge=0)]
 StopText = Annotated[str, Field(max_length=_LONGEST_STOP)]
 
@@ -85,17 +87,22 @@ class Body(BaseModel):
     max_completion_tokens: Whole | None = None
     n: Annotated[StrictInt, Field(ge=1)] | None = None
     seed: Annotated[StrictInt, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[list[StopText], Field(max_length=_MOST_STOPS)] | None = None
+    stop: Annotated[Items[StopText], Field(max_length=_MOST_STOPS)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[StrictInt, Field(ge=-1)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    logit_bias: Annotated[dict[int, float], Field(max_length=_MOST_BANS)] | None = None
+    typical_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    logit_bias: dict[int, float] | None = None
     ignore_eos: bool | None = None
-    mix: list[Annotated[float, Field(ge=0)]] | None = None
+    mix: Items[Annotated[float, Field(ge=0)]] | None = None
     proxy_strength: Annotated[float, Field(ge=0)] | None = None
+    skip_special_tokens: bool | None = None
+    reasoning_effort: Annotated[str, Field(pattern="^[a-z]{1,16}$")] | None = None
+    cache_salt: str | None = None
+    server_defaults: bool | None = None
     return_values: bool | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
@@ -110,8 +117,15 @@ class Body(BaseModel):
     def _as_the_flag_is_written(cls, value: Any) -> Any:
         return value.split(",") if isinstance(value, str) else value
 
+    @field_validator("logit_bias", "chat_template_kwargs", mode="before", check_fields=False)
     @classmethod
-    def read(cls, content: bytes) -> Self:
+    def _not_too_many(cls, value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > _MOST_BANS:
+            raise ValueError(f"give at most {_MOST_BANS} entries")
+        return value
+
+    @classmethod
+    def read(cls, content: bytes | bytearray) -> Self:
         """Validate JSON, turning the first problem into a one-line error."""
         try:
             return cls.model_validate_json(content)
@@ -125,8 +139,9 @@ class Body(BaseModel):
         raise ApiError(f"{place or 'the body'}: {reason}", param)
 
     def method_settings(self) -> dict[str, Any]:
-        """The fields that are not the API's own. As everywhere, null is the same as absent."""
-        extra = {key: value for key, value in (self.model_extra or {}).items() if value is not None}
+        """The fields that are not the API's own. One that is null or empty is as good as absent."""
+        given = self.model_extra or {}
+        extra = {key: value for key, value in given.items() if value not in (None, [], {})}
         for key in extra.keys() & _NEUTRAL.keys():
             if extra[key] not in _NEUTRAL[key]:
                 raise ApiError(f"this server does not support {key}: leave it out", key)
@@ -136,7 +151,7 @@ class Body(BaseModel):
 class CompletionBody(Body):
     """Of /v1/completions."""
 
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     echo: bool | None = None
     logprobs: Whole | None = None
 
@@ -152,36 +167,24 @@ class CompletionBody(Body):
         return self.logprobs
 
 
-class TextPart(BaseModel):
-    """A piece of a message. Only text is understood."""
-
-    type: Literal["text"]
-    text: str
-
-
-class Message(BaseModel):
-    """One turn of a chat."""
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[TextPart] | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _as_parts(cls, value: Any) -> Any:
-        return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-    def plain(self) -> dict[str, Any]:
-        """As a chat template takes it."""
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": "\n".join(part.text for part in self.content or ())}
-
-
 class ChatBody(Body):
     """Of /v1/chat/completions."""
 
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[Items[dict[str, Any]], Field(min_length=1)]
+    tools: Items[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     logprobs: bool | None = None
     top_logprobs: Whole | None = None
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _only_plain_options(cls, options: dict[str, Any] | None) -> dict[str, Any] | None:
+        for key, value in (options or {}).items():
+            if key in _NOT_OPTIONS or isinstance(value, list | dict):
+                raise ValueError(f"a request cannot set {key[:100]}")
+        return options
 
     @property
     def prompts(self) -> list[Any]:
@@ -192,3 +195,7 @@ class ChatBody(Body):
     def alternatives(self) -> int | None:
         """How many of the likeliest tokens to list beside each, if log-probabilities are wanted."""
         return (self.top_logprobs or 0) if self.logprobs or self.top_logprobs else None
+
+
+class TokenizeBody(ChatBody):
+    """Of /tokenize."""

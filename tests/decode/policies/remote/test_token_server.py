@@ -1,5 +1,7 @@
 """`--server` against `valuetree serve`, which gives tokens as vLLM does."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.support import tiny
@@ -52,13 +54,30 @@ def test_the_kl_of_a_temperature_comes_with_the_block(url, assets):
 
 
 def test_what_it_cannot_give_is_refused(url, assets, run, tmp_path):
-    with pytest.raises(ValuetreeError, match="--prior_temperature 1"):
+    with pytest.raises(ValuetreeError, match="prior_temperature 1"):
         Decoder(server=url, critic=run).generate(["a"], "mcts")
     tiny.tokenizer(tiny.LETTERS[::-1]).save_pretrained(tmp_path)
-    with pytest.raises(ValuetreeError, match="--tokenizer is not that of the server"):
+    with pytest.raises(ValuetreeError, match="tokenizer is not that of the server"):
         Decoder(server=url, tokenizer=tmp_path)
     with serving(model=assets.llama, method="sample", max_logprobs=4) as server:
         decoder = Decoder(server=server.url, critic=run)
         with pytest.raises(ValuetreeError, match="start it with --max_logprobs 30"):
             decoder.generate(["a"], "guided")
         assert "kl" not in decoder.decode(["a"], temperature=0.5, kl=True)[0]
+
+
+def test_the_servers_own_defaults_change_nothing(assets):
+    settings = {"top_k": 1, "max_new_tokens": 30}
+    expected = Decoder(assets.llama).decode(tiny.PROMPTS, **settings)
+    assert any(row["token_ids"][-1] == tiny.EOS for row in expected)
+    with serving(model=assets.llama, stop=list(tiny.LETTERS[:16]), ban_eos=True) as server:
+        assert Decoder(server=server.url).decode(tiny.PROMPTS, **settings) == expected
+
+
+def test_weights_that_change_under_a_decoder_are_refused(assets, waits):
+    with serving(model=assets.llama) as server:
+        decoder = Decoder(server=server.url)
+        by_name = server.models.by_name
+        by_name[assets.llama] = replace(by_name[assets.llama], fingerprint="later")
+        with pytest.raises(ValuetreeError, match="other weights"):
+            decoder.generate(["a"])

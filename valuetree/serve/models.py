@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from hashlib import sha256
 from typing import Any
 
 from valuetree.config.resolve import Decoding, resolve
@@ -25,11 +26,13 @@ UNSTEERED = "unsteered"
 
 
 @dataclass(frozen=True)
-class Offer:
+class ServedModel:
     """What a model name stands for, before a request's own settings."""
 
     settings: JobSettings
     decoding: Decoding
+    fingerprint: str
+    """Of the weights and the method, so that a client can tell when they have changed."""
 
     @property
     def generation(self) -> GenerationSettings:
@@ -37,13 +40,13 @@ class Offer:
         return self.decoding.generation
 
 
-class Catalog:
+class ServedModels:
     """The unsteered model, the configured method, and every other method that the models allow."""
 
     def __init__(self, settings: ServeSettings, decoding: Decoding) -> None:
-        self.models = Models(settings.models)
-        self.tokenization = self.models.tokenization
-        self.model = self.models.local_policy("policy")
+        self.loaded = Models(settings.models)
+        self.tokenization = self.loaded.tokenization
+        self.policy = self.loaded.local_policy("policy")
         self._most_tokens = settings.limits.max_request_tokens
         self.critic = self._critic(is_named=bool(settings.models.critic))
 
@@ -51,46 +54,46 @@ class Catalog:
         general = {
             key: value for key, value in decoding.asked.items() if key not in method.options()
         }
-        configured = self._offer(decoding.on(self.models.runs))
+        configured = self._steered(decoding.on(self.loaded.runs))
         show_settings(configured.decoding)
         plain = self._unsteered(general)
         own_name = str(settings.models.model or settings.models.checkpoint)
-        self.offers = {own_name: plain} | {UNSTEERED: plain, DEFAULT: configured}
+        self.by_name = {own_name: plain} | {UNSTEERED: plain, DEFAULT: configured}
         for name in METHODS:
             try:
                 if name == settings.method:
-                    self.offers[name] = configured
+                    self.by_name[name] = configured
                 else:
-                    self.offers[name] = self._offer(
-                        resolve({"method": name}, general, self.models.runs)
+                    self.by_name[name] = self._steered(
+                        resolve({"method": name}, general, self.loaded.runs)
                     )
             except ValuetreeError as error:
                 say(f"{name} is not offered: {error}", logging.DEBUG)
-        self.offers.setdefault(settings.method.rpartition(":")[2], configured)
+        self.by_name.setdefault(settings.method.rpartition(":")[2], configured)
 
         # On a GPU the default follows the free memory, so it is fixed now that all has loaded.
         self.kv_budget_gb = replace(plain.settings).budget / GB
         self._amateur = getattr(method, "amateur", None)
         self._share_prompts(settings.prompt_cache_gb * GB)
 
-    def find(self, name: str) -> Offer:
-        """The offer of this name."""
-        if name not in self.offers:
-            hint = suggest(name[:100], self.offers)
-            message = f"no model is named {name[:100]}{hint}: choose from {', '.join(self.offers)}"
+    def find(self, name: str) -> ServedModel:
+        """The one of this name."""
+        if name not in self.by_name:
+            hint = suggest(name[:100], self.by_name)
+            message = f"no model is named {name[:100]}{hint}: choose from {', '.join(self.by_name)}"
             raise ApiError(message, "model", 404, "model_not_found")
-        return self.offers[name]
+        return self.by_name[name]
 
     def window(self, roles: Roles) -> int:
         """The longest text that all of these models can read, and that the server allows."""
-        readers = filter(self.models.reads_ids, roles.caches)
-        windows = [self.models.window(role, name=self._name_of(role)) for role in readers]
+        readers = filter(self.loaded.reads_ids, roles.caches)
+        windows = [self.loaded.window(role, name=self._name_of(role)) for role in readers]
         return min(*windows, self._most_tokens)
 
     def vocabulary(self, roles: Roles) -> int:
         """All of these models can read the token ids below this."""
         policies = roles.caches.keys() - {"critic"}
-        sizes = [self.models.vocabulary(role, self._name_of(role)) for role in policies]
+        sizes = [self.loaded.vocabulary(role, self._name_of(role)) for role in policies]
         if roles.critic and roles.critic.vocabulary:
             sizes.append(roles.critic.vocabulary)
         return min(sizes)
@@ -101,13 +104,13 @@ class Catalog:
     def _critic(self, is_named: bool) -> Critic | None:
         """A run or an export may come without one."""
         try:
-            return self.models.critic()
+            return self.loaded.critic()
         except ValuetreeError:
             if is_named:
                 raise
             return None
 
-    def _offer(self, decoding: Decoding) -> Offer:
+    def _steered(self, decoding: Decoding) -> ServedModel:
         """Planning one token loads what the method needs. Each request brings its own tasks."""
         least = {"chat": False, "max_new_tokens": 1, "ban_eos": False, "kl": False}
         trial = replace(
@@ -115,25 +118,29 @@ class Catalog:
             generation=decoding.generation.model_copy(update=least),
             has_usual_length=False,
         )
-        return Offer(
-            plan_decoding(self.models, trial, [Prompt(".")], show=False).settings, decoding
-        )
+        plan = plan_decoding(self.loaded, trial, [Prompt(".")], show=False)
+        steering = decoding.method.model_dump(), decoding.generation.proxy_strength, decoding.mix
+        return ServedModel(plan.settings, decoding, _digest(plan.fingerprints, steering))
 
-    def _unsteered(self, general: Mapping[str, Any]) -> Offer:
+    def _unsteered(self, general: Mapping[str, Any]) -> ServedModel:
         """It takes nothing from a proxy, a critic or their runs."""
         no_runs = Runs(ModelSettings())
         decoding = resolve({"method": "sample", "proxy_strength": None}, general, no_runs)
         settings = JobSettings(
             decoding.method,
-            Roles(self.model),
+            Roles(self.policy),
             batch_size=decoding.generation.batch_size,
             kv_budget_gb=decoding.generation.kv_budget_gb,
         )
-        return Offer(settings, decoding)
+        return ServedModel(settings, decoding, _digest(self.loaded.fingerprint("policy")))
 
     def _share_prompts(self, most_bytes: float) -> None:
-        roles = [offer.settings.roles for offer in self.offers.values()]
+        roles = [model.settings.roles for model in self.by_name.values()]
         caches = {cache for each in roles for cache in each.caches.values()}
         positions = int(most_bytes / sum(cache.position_bytes for cache in caches))
         for cache in caches if positions else ():
             cache.remember_prompts(positions)
+
+
+def _digest(*parts: object) -> str:
+    return sha256(repr(parts).encode()).hexdigest()[:16]

@@ -11,7 +11,7 @@ from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.registry import method_keys
 from valuetree.decode.methods.sample import Greedy, Sample
 from valuetree.errors import suggest
-from valuetree.serve.catalog import Catalog, Offer
+from valuetree.serve.models import ServedModel, ServedModels
 from valuetree.serve.schemas import ApiError, Body
 
 # Outside these sizes, a temperature or a strength overflows the logits.
@@ -23,51 +23,53 @@ _NOT_WIDTHS = {"top_k", "block_tokens"}
 _WITHOUT_CHANCE = {"top_k": 1, "min_p": 1.0, "visit_temperature": 0.0, "temperature": _SMALLEST}
 
 
-def job_settings(body: Body, offer: Offer, catalog: Catalog, limits: Limits) -> JobSettings:
+def job_settings(
+    body: Body, model: ServedModel, models: ServedModels, limits: Limits
+) -> JobSettings:
     """What the engine runs for this request. Nothing is loaded."""
-    offered = offer.decoding.method
+    offered = model.decoding.method
     own = body.method_settings()
     for key, value in own.items():
         _check_setting(type(offered), key, value)
     given = _sampling(body, type(offered)) | own
-    flags = given | _steering(body, offer)
-    decoding = offer.decoding.with_flags(flags) if flags else offer.decoding
+    flags = given | _steering(body, model)
+    decoding = model.decoding.with_flags(flags) if flags else model.decoding
     method = decoding.method
     for key in given:
         _check_limit(method, key, limits)
     if not method.needs() <= offered.needs():
         raise ApiError(f"{', '.join(own)} would need a model that this name does not use")
 
-    roles = offer.settings.roles
+    roles = model.settings.roles
     if body.proxy_strength is not None:
-        roles = replace(roles, policy=catalog.models.policy(decoding.generation.proxy_strength))
+        roles = replace(roles, policy=models.loaded.policy(decoding.generation.proxy_strength))
     if body.return_values:
-        if catalog.critic is None:
+        if models.critic is None:
             raise ApiError("this server has no critic to give values", "return_values")
-        roles = replace(roles, critic=catalog.critic)
+        roles = replace(roles, critic=models.critic)
     if body.mix is not None and roles.critic is None:
         raise ApiError("this model asks no critic, so it would ignore mix", "mix")
     mix = decoding.generation.mix if roles.critic else None  # It weighs the reported values too.
     if roles.critic:
         check_mix(mix, len(roles.critic.weights))
     return replace(
-        offer.settings,
+        model.settings,
         method=Greedy() if type(method) is Sample and _is_cold(body) else method,
         roles=roles,
         mix=mix,
         kl_coef=decoding.kl_coef,
         seed=token_hex(16) if body.seed is None else body.seed,
-        kv_budget_gb=catalog.kv_budget_gb,
+        kv_budget_gb=models.kv_budget_gb,
         # Plain sampling goes first, so that it does not wait behind the many steps of a search.
         patience=1 if method.needs() else 0,
     )
 
 
-def _steering(body: Body, offer: Offer) -> dict[str, Any]:
+def _steering(body: Body, model: ServedModel) -> dict[str, Any]:
     """The request's weights for the proxy and for the critic's parts."""
     flags: dict[str, Any] = {}
     if body.proxy_strength is not None:
-        if offer.generation.proxy_strength is None:
+        if model.generation.proxy_strength is None:
             raise ApiError("this model has no proxy for proxy_strength to set", "proxy_strength")
         _check_size("proxy_strength", body.proxy_strength)
         flags["proxy_strength"] = body.proxy_strength
@@ -91,6 +93,7 @@ def _sampling(body: Body, kind: type[Method]) -> dict[str, Any]:
         "top_p": None if body.top_p is None else max(body.top_p, _SMALLEST),
         "top_k": None if body.top_k is None else max(body.top_k, 0),
         "min_p": body.min_p,
+        "typical_p": body.typical_p,
     }
     fields = kind.model_fields
     taken = {key: value for key, value in asked.items() if value is not None and key in fields}
