@@ -9,7 +9,6 @@ from typing import Any
 
 from valuetree.errors import ValuetreeError
 from valuetree.rewards.function import FunctionReward
-from valuetree.rewards.modified import Modified
 from valuetree.rewards.parsing import FORMS, parse_spec
 from valuetree.rewards.reward import Reward, without_folders
 from valuetree.rewards.terms import StoredTerms, Term, from_stored, name_of, to_stored
@@ -69,16 +68,17 @@ def load_reward(spec: Spec, runtime: Runtime) -> WeightedSum:
         spec = parse_spec(spec)
     if isinstance(spec, Term):
         term = spec.located()
-        return WeightedSum([Part(_load(term, runtime), term.weight, term)])
+        return WeightedSum([Part(_load(term, runtime), term)])
     if callable(spec):
-        return WeightedSum([Part(FunctionReward(spec), 1.0)])
+        function = FunctionReward(spec)
+        return WeightedSum([Part(function, Term("python", "", "", function.name))])
     if not isinstance(spec, Mapping | Sequence):
         raise ValuetreeError(f"a reward is a text, a function, or a list or dict of them: {spec!r}")
     weighted = list(spec.items() if isinstance(spec, Mapping) else ((each, 1.0) for each in spec))
     if not weighted or not all(_is_weight(weight) for _, weight in weighted):
         raise ValuetreeError("a sum of rewards needs at least one part, and weights other than 0")
     parts = [
-        replace(part, weight=float(weight) * part.weight)
+        Part(part.reward, replace(part.term, weight=float(weight) * part.weight))
         for each, weight in weighted
         for part in load_reward(each, runtime).parts
     ]
@@ -90,13 +90,6 @@ def _is_weight(value: object) -> bool:
 
 
 def _load(term: Term, runtime: Runtime) -> Reward:
-    reward = _load_plain(term, runtime)
-    if term.prefixes or term.completion_only:
-        return Modified(reward, term)
-    return reward
-
-
-def _load_plain(term: Term, runtime: Runtime) -> Reward:
     if term.kind == "file":
         return FunctionReward.from_file(Path(term.target), term.detail)
     if term.kind == "module":

@@ -2,11 +2,11 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import copysign, inf, isclose, sqrt
 
 from valuetree.rewards.function import FunctionReward
-from valuetree.rewards.modified import Modified
+from valuetree.rewards.modified import modified, without_prompt
 from valuetree.rewards.reward import Reward, RewardInput, Score, without_folders
 from valuetree.rewards.terms import Term, name_of, to_stored
 from valuetree.runtime.console import warn
@@ -21,15 +21,18 @@ class Part:
     """A reward in a sum."""
 
     reward: Reward
-    weight: float
-    source: Term | None = None
-    """What it was loaded from. A function in memory has none."""
+    term: Term
 
     @property
-    def term(self) -> Term:
-        """The part as it is stored."""
-        source = self.source or Term("python", "", "", self.reward.name)
-        return replace(source, weight=self.weight)
+    def weight(self) -> float:
+        """Negative for a part that is subtracted."""
+        return self.term.weight
+
+    def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
+        """Score each text, with the term's modifiers but not its weight."""
+        if self.term.completion_only:
+            samples = list(map(without_prompt, samples))
+        return [modified(score, self.term) for score in self.reward(samples)]
 
 
 class WeightedSum:
@@ -80,13 +83,11 @@ class WeightedSum:
 
     def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
         """Score each text by every part."""
-        by_part = [part.reward(samples) for part in self.parts]
+        by_part = [part(samples) for part in self.parts]
         return [self._combine(scores) for scores in zip(*by_part, strict=True)]
 
     def _functions(self) -> list[FunctionReward]:
-        rewards = [part.reward for part in self.parts]
-        plain = [each.inner if isinstance(each, Modified) else each for each in rewards]
-        return [each for each in plain if isinstance(each, FunctionReward)]
+        return [part.reward for part in self.parts if isinstance(part.reward, FunctionReward)]
 
     def _combine(self, scores: Sequence[Score]) -> Score:
         goal = scores[0].goal

@@ -105,6 +105,7 @@ def test_parquet_data_sets_and_the_shipped_prompts(tmp_path):
         ("a.jsonl", b'{"prompt": "a"}\n{"query": "b"}', "line 2: no prompt .*query.*--column"),
         ("a.jsonl", b'{"prompt": null, "text": "b"}', "line 1: no prompt"),
         ("a.jsonl", b'{"prompt": "a", "text": "b"}\n{"text": "c"}', "line 2: no prompt"),
+        ("a.json", b'[\n{"prompt": "a"},\n]\n', "line [23]: not valid JSON"),
         ("a.jsonl", b'{"prompt": 5}', "line 1: a prompt is text"),
         ("a.jsonl", b'{"prompt": "\\ud83d"}', "line 1: .*half of a Unicode"),
         ("a.csv", b"prompt\nyes, and no\n", "line 2: 2 cells under a header of 1"),

@@ -108,7 +108,7 @@ def test_an_adapter_that_needs_pefts_own_forward_pass_is_refused(config, kind, t
     with pytest.raises(valuetree.ValuetreeError, match=kind):
         load_lm(tiny.save(model, tmp_path), Runtime())
     with pytest.raises(valuetree.ValuetreeError, match=kind):
-        merged(model)
+        valuetree.Decoder(model=model, tokenizer=tiny.tokenizer()).decode(["a"], method="greedy")
 
 
 def test_no_weight_of_an_adapter_goes_unread(tmp_path):

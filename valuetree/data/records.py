@@ -97,8 +97,10 @@ def _json_values(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
             except (ValueError, RecursionError) as error:
                 rest = "".join(lines)
                 if not rest:
+                    number += text.rstrip().count("\n", start, getattr(error, "pos", start))
+                    reason = getattr(error, "msg", error)
                     raise ValuetreeError(
-                        f"{path}, line {number}: not valid JSON ({error})"
+                        f"{path}, line {number}: not valid JSON ({reason})"
                     ) from None
                 text += rest
                 end = start

@@ -22,7 +22,6 @@ from valuetree.models.loading import (
     load_tokenizer,
     loading,
     located,
-    refuse_unsupported,
 )
 from valuetree.models.structure import twin, unwrapped
 from valuetree.runtime.console import warn
@@ -143,7 +142,6 @@ def merged(model: Any) -> Any:
     whole = twin(model)
     if not isinstance(whole, PeftModel):
         return whole
-    refuse_unsupported(whole.active_peft_config, "the model")
     # Merging writes to the weights. Tied ones get a copy each, since an adapter on the output
     # layer must not reach the input embeddings, nor the reverse.
     for module in whole.modules():

@@ -23,7 +23,7 @@ _STATEFUL_ADAPTERS = ("XLORA", "POLY", "SHADOW", "ADAPTION_PROMPT")
 # images, sound and drafts, and the constants that older releases of transformers saved.
 _IDLE_WEIGHTS = re.compile(
     r"(^|\.)(lm_head|embed_out|cls|pooler|vocab_\w+|\w+_predictions|visual|\w*vision\w*|\w*audio\w*"
-    r"|multi_modal_projector|mtp)\.|(masked_bias|attn\.bias|attention\.bias|position_ids|inv_freq)$"
+    r"|multi_modal_projector|mtp)\.|(masked_bias|attn\.bias|attention\.bias|position_ids|inv_freq|\.version)$"
 )
 
 
@@ -161,7 +161,8 @@ def load_model(
     """A whole model, frozen. `kind` is its class, if it is not to be a language model.
 
     A weight that its files lack is an error, unless it is `supplied`. One that the class has no
-    place for is named, by an error if `strict`, unless it matches the pattern `spare`.
+    place for draws a warning, unless it matches the pattern `spare`. If `strict`, such a weight
+    outside the backbone is an error, since the model's own outputs would go through it.
     """
     runtime = resolved(runtime)
     avoid_cudnn_attention()
@@ -178,7 +179,17 @@ def load_model(
             use_kernels=False,
             **options,
         )
-    _check_weights(name, report, supplied, spare, strict)
+    _refuse_missing(name, report, supplied)
+    others = [key for key in report["unexpected_keys"] if not _IDLE_WEIGHTS.search(key)]
+    unread = sorted(key for key in others if not spare or not re.match(spare, key))
+    heads = [key for key in unread if not key.startswith(f"{model.base_model_prefix}.")]
+    if strict and heads:
+        raise ValuetreeError(
+            f"{name} has the weights {', '.join(heads[:4])}, which would go unread: "
+            "it is not the kind of model needed"
+        )
+    if unread:
+        warn(f"{name} has the weights {', '.join(unread[:4])}, which go unread in such a model")
     for layer in model.modules():
         # bitsandbytes would repack a weight for inference, under those who train on it.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
@@ -187,9 +198,7 @@ def load_model(
     return model.eval().requires_grad_(False)
 
 
-def _check_weights(
-    name: str, report: dict[str, Any], supplied: Collection[str], spare: str | None, strict: bool
-) -> None:
+def _refuse_missing(name: str, report: dict[str, Any], supplied: Collection[str]) -> None:
     absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     # Sentence encoders are often saved without the pooler that they do not use.
     missing = sorted(key for key in absent.difference(supplied) if not key.startswith("pooler."))
@@ -197,13 +206,6 @@ def _check_weights(
         raise ValuetreeError(
             f"{name} lacks the weights {', '.join(missing[:4])}: it is not the kind of model needed"
         )
-    others = [key for key in report["unexpected_keys"] if not _IDLE_WEIGHTS.search(key)]
-    unread = sorted(key for key in others if not spare or not re.match(spare, key))
-    if unread:
-        problem = f"{name} has the weights {', '.join(unread[:4])}, which"
-        if strict:
-            raise ValuetreeError(f"{problem} would go unread: it is not the kind of model needed")
-        warn(f"{problem} go unread: is it the kind of model that you meant?")
 
 
 def _language_model_class(config: transformers.PreTrainedConfig) -> Any:
