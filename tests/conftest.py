@@ -16,6 +16,7 @@ import hypothesis
 import pytest
 
 from tests.support import tiny
+from tests.support.flags import overriding
 from valuetree import train_ppo
 from valuetree.cli import main
 from valuetree.decode.methods import registry
@@ -82,7 +83,7 @@ def cli(capsys):
 
     def call(*arguments, expected=0):
         capsys.readouterr()
-        code = main([str(argument) for argument in arguments])
+        code = main(overriding(arguments))
         captured = capsys.readouterr()
         assert code == expected, captured.err
         return captured

@@ -79,3 +79,28 @@ def test_texts_are_ranked_by_normalised_parts_and_no_score_comes_last(assets):
 
     assert tiny.vowels(best({tiny.vowels: 1, large: 0.01})) == tiny.vowels(best(tiny.vowels))
     assert set(tiny.vowels(best(vowels_or_none))) == {1}
+
+
+def with_tokenizer(folder, change):
+    """A tiny model whose tokenizer.json has been edited."""
+    tiny.save(tiny.language_model("llama", vocab_size=tiny.VOCABULARY + 1), folder)
+    (folder / "tokenizer.json").write_text(change((folder / "tokenizer.json").read_text()))
+    return folder
+
+
+def test_a_proxy_may_lack_a_token_until_a_prompt_holds_it(run, tmp_path):
+    folder = with_tokenizer(tmp_path, str)
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<|pad|>"})
+    tokenizer.save_pretrained(folder)
+    decoder = valuetree.Decoder(folder, proxy=run)
+    rows = decoder.decode(tiny.PROMPTS, "guided", samples=4)
+    assert max(token for row in rows for token in row["token_ids"]) < tiny.VOCABULARY
+    with pytest.raises(valuetree.ValuetreeError, match=r"prompt 1 holds the token <\|pad\|>"):
+        decoder.generate(["a", "a<|pad|>"])
+
+
+def test_a_proxy_that_reads_ordinary_text_otherwise_is_refused_by_the_token(run, tmp_path):
+    folder = with_tokenizer(tmp_path, lambda text: text.replace('"q"', '"Q"'))
+    with pytest.raises(valuetree.ValuetreeError, match=r"different tokenizer.* is Q"):
+        valuetree.Decoder(folder, proxy=run)

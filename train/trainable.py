@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from trl import ModelConfig, get_peft_config
 
 from valuetree.errors import ValuetreeError, brief
+from valuetree.models.loading import quietly
 from valuetree.models.structure import backbone, twin
 from valuetree.train.settings import FitSettings
 
@@ -69,7 +70,8 @@ def _with_a_new_adapter(start: Any, settings: FitSettings) -> Any:
         lora_target_modules=settings.lora_target_modules or _default_targets(start),
     )
     try:
-        with warnings.catch_warnings(action="ignore"):  # peft remarks on GPT-2's transposes.
+        # peft remarks on GPT-2's transposes.
+        with quietly(), warnings.catch_warnings(action="ignore"):
             return get_peft_model(twin(start), get_peft_config(options))
     except ValueError as error:
         raise ValuetreeError(

@@ -12,6 +12,8 @@ from valuetree.errors import ValuetreeError
         (["--stop", "---"], {"stop": ["---"]}),
         (["--stop", "###", "---", "-->", "--top-k", "3"], {"stop": ["###", "---", "-->"]}),
         (["--stop", "--", "--seed", "1"], {"stop": ["--"], "seed": "1"}),
+        (["--block_end", "--"], {"block_end": "--"}),
+        (["--reward", "-helpful.py:f"], {"reward": "-helpful.py:f"}),
         (["--stop=--", "--stop=--end"], {"stop": ["--", "--end"]}),
         (["--stop", "--THE-END--"], {"stop": ["--THE-END--"]}),
         (["--stop", r"---\n"], {"stop": ["---\n"]}),
@@ -38,3 +40,14 @@ def test_a_missing_value_does_not_take_the_next_flag():
 def test_two_dashes_still_end_the_flags():
     flags, _ = build_parser().read(["evaluate", "--metrics", "length", "--", "--my-file"])
     assert (flags["metrics"], flags["files"]) == (["length"], ["--my-file"])
+
+
+@pytest.mark.parametrize("flag", ["--proxy", "--config", "--top_k", "--method"])
+def test_a_flag_that_takes_one_value_is_refused_twice(flag):
+    with pytest.raises(ValuetreeError, match=f"{flag} is given twice"):
+        build_parser().read(["decode", flag, "1", flag.replace("_", "-"), "2"])
+
+
+def test_a_flag_that_takes_a_list_keeps_all_of_its_values():
+    flags, _ = build_parser().read(["train", "--prompts", "a", "b", "--prompts", "c"])
+    assert flags["prompts"] == ["a", "b", "c"]

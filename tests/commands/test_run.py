@@ -1,10 +1,12 @@
 """`valuetree run`."""
 
+import gc
 import json
 import shutil
 
 import pytest
 import yaml
+from peft import PeftModel
 from safetensors.torch import load_file
 
 from tests.support import training
@@ -193,3 +195,22 @@ def test_a_continued_training_gets_its_own_copy_of_the_starting_model(run, asset
     long = open_checkpoint(tmp_path / "long")
     assert long.manifest.reference_model == "../../base"
     cli("decode", "--checkpoint", long.run, "--untrained", "--prompt", "a", "--method", "greedy")
+
+
+def test_the_trainings_models_are_freed_before_the_comparison(assets, cli, tmp_path, monkeypatch):
+    def adapted_models(*_):
+        counts.append(sum(issubclass(type(each), PeftModel) for each in gc.get_objects()))
+
+    sizes = {"steps": 1, "episodes_per_step": 4, "calibration_episodes": 4, "max_new_tokens": 2}
+    config = {"prompts": assets.prompts, "reward": "degenerate", "methods": [{"method": "sample"}]}
+    (tmp_path / "my.yaml").write_text(yaml.safe_dump(config | {"model": assets.gpt2} | sizes))
+    monkeypatch.setattr("valuetree.commands.compare.run", adapted_models)
+    counts = []
+    gc.collect()
+    adapted_models()
+    gc.disable()
+    try:
+        cli("run", "--config", tmp_path / "my.yaml", "--output_dir", tmp_path / "out")
+    finally:
+        gc.enable()
+    assert counts[1] == counts[0]

@@ -7,6 +7,8 @@ import yaml
 
 import valuetree
 from tests.support import tiny
+from valuetree.commands.fit_critic import critic_settings
+from valuetree.commands.tune_search import Trial
 
 REWARD = "def f(completions):\n    return [sum(c in 'aeiou' for c in t) for t in completions]\n"
 
@@ -60,3 +62,22 @@ def test_nothing_is_written_if_no_strength_will_do(tune, cli, tmp_path):
     assert "more than --kl_budget" in cli.fails(*tune, *aim)
     assert not list(tmp_path.iterdir())
     assert "--target_rate PERCENT" in cli.fails(*tune, *aim[-2:])
+
+
+def test_a_file_that_appears_meanwhile_is_kept_beside_the_config(tune, cli, tmp_path, monkeypatch):
+    output = tmp_path / "tuned.yaml"
+
+    def search(aim, attempt):
+        output.write_text("mine")
+        return [Trial(1.0, 50.0, 1.0)]
+
+    monkeypatch.setattr("valuetree.commands.tune.search", search)
+    assert "tuned-2.yaml" in cli(*tune, "--target_rate", 40, "--output", output).err
+    assert output.read_text() == "mine"
+    assert yaml.safe_load((tmp_path / "tuned-2.yaml").read_text())["decode"]["method"] == "guided"
+
+
+def test_a_refit_with_a_top_p_of_1_keeps_the_runs_goal_critic(tune):
+    values = {"checkpoint": str(tune[4]), "prompts": "unread", "reward": tune[-3]}
+    targets = [critic_settings(values | {"top_p": top_p}).critic_target for top_p in ("1", "0.9")]
+    assert targets == ["goal", "reward"]

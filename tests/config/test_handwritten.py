@@ -8,14 +8,12 @@ from valuetree.train.settings import PpoSettings
 
 
 def test_yaml_as_people_write_it(tmp_path):
-    (tmp_path / "my.yaml").write_bytes(
-        "extends: demo\r\nlearning_rate: 1e-4\r\nsteps: 3\r\ntrain:\r\n  lora: no\r\n".encode(
-            "utf-16"
-        )
-    )
+    text = "extends: demo\r\nlearning_rate: 1e-4\r\nsteps: 3\r\nseed: 010\r\n"
+    text += "train:\r\n  lora: no\r\n"
+    (tmp_path / "my.yaml").write_bytes(text.encode("utf-16"))
     values = layered(
         values_for("train", load_config(str(tmp_path / "my.yaml"))),
-        {"output_dir": "x", "seed": "7"},
+        {"output_dir": "x"},
     )
     settings = PpoSettings.parse(values)
     assert (
@@ -28,7 +26,7 @@ def test_yaml_as_people_write_it(tmp_path):
         1e-4,
         3,
         False,
-        7,
+        10,
         True,
     )
 
@@ -51,9 +49,7 @@ def test_a_bad_config_is_named(tmp_path, text, message):
         load_config(str(tmp_path / "my.yaml"))
 
 
-@pytest.mark.parametrize(
-    "text", ["seed: 2026-13-45", "seed: " + "[" * 5000, "seed: *missing", "? [a]\n: b"]
-)
+@pytest.mark.parametrize("text", ["seed: " + "[" * 5000, "seed: *missing", "? [a]\n: b"])
 def test_yaml_that_breaks_the_parser_gets_one_line(tmp_path, text):
     (tmp_path / "my.yaml").write_text(text)
     with pytest.raises(ValuetreeError, match=r"my\.yaml"):

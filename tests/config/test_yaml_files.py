@@ -24,7 +24,8 @@ def test_windows_editors_change_nothing(read, encoding):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("seed: 010", {"seed": 10}),
+        ("seed: 010", {"seed": "010"}),
+        ("prompt: 2024-02-31", {"prompt": "2024-02-31"}),
         ("prompt: 12:30", {"prompt": "12:30"}),
         ("{method: sample, name: off}", {"method": "sample", "name": "off"}),
         ("{methods: [], baseline: 1.10}", {"methods": [], "baseline": "1.10"}),
@@ -42,11 +43,8 @@ def test_a_value_is_read_as_it_looks(read, capsys, text, expected):
 @pytest.mark.parametrize(
     ("text", "warning"),
     [
-        ("seed: 1\nstop: ###", "line 2: stop ends at the #"),
-        ("stop:\n  - ### Human:", "line 2: stop ends at the #"),
-        ("system: You are the #1 fan", "system ends at the #"),
         ("stop: “Q”", "curly"),
-        (r"block_end: '\n'", "not a line break"),
+        (r"block_end: '\n'", "a backslash and an n"),
     ],
 )
 def test_text_that_yaml_reads_otherwise_gets_a_warning(read, capsys, text, warning):
@@ -59,10 +57,13 @@ def test_text_that_yaml_reads_otherwise_gets_a_warning(read, capsys, text, warni
     [
         ("seed: 1\nseed: 2", "line 2: seed is set twice"),
         ("seed: 1\n---\nlimit: 2", "line 2: expected a single document"),
-        ("prompt: 2024-02-31", "quote this value"),
         ("train:\n\tsteps: 2", "line 2: indent with spaces"),
         ("seed:\xa01\nlimit: 2", "line 1: replace the no-break space"),
         ("```yaml\nseed: 1\n```", "line 1: remove the Markdown fence"),
+        ("seed: 1\nstop: ###", "line 2: stop would end at the #"),
+        ("stop:\n  - ### Human:", "line 2: stop would end at the #"),
+        ("system: You are the #1 fan", "system would end at the #"),
+        ("seed: !!int x", "my.yaml: invalid literal"),
         ("- seed", "key: value"),
     ],
 )

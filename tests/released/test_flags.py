@@ -14,7 +14,7 @@ ARGUMENTS = {
     "report": ["folder"],
     "check-method": ["mcts"],
     "ab-sheet": ["a.jsonl", "b.jsonl"],
-    "ab-results": ["a.csv", "--key", "key.json"],
+    "ab-results": ["a.csv", "--key", "1"],
 }
 
 

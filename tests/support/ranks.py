@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from tests.support import tiny, training
+from tests.support.flags import overriding
 from valuetree import ValuetreeError
 from valuetree.cli import main
 from valuetree.runtime.processes import World
@@ -73,4 +74,4 @@ if __name__ == "__main__":
 
     torch.save(found | with_uneven_ranks(world), folder / f"rank-{world.rank}.pt")
     commands = json.loads((folder / "commands.json").read_text())
-    sys.exit(max(main(command) for command in commands.values()))
+    sys.exit(max(main(overriding(command)) for command in commands.values()))

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from tests.support import tiny, training
+from tests.support.flags import overriding
 from valuetree.cli import main
 from valuetree.runtime.processes import World
 from valuetree.train.sharding import is_sharded
@@ -29,5 +30,7 @@ if __name__ == "__main__":
     moments = [stage.trainer.optimizer.adam.state[weight]["exp_avg"] for weight in weights]
     held = [share_held(each) for each in (weights, moments, layers(stage.policy.reference))]
     (folder / f"held-{world.rank}.json").write_text(json.dumps(held))
-    statuses = [main(command) for command in json.loads((folder / "commands.json").read_text())]
+    statuses = [
+        main(overriding(command)) for command in json.loads((folder / "commands.json").read_text())
+    ]
     (folder / f"statuses-{world.rank}.json").write_text(json.dumps(statuses))

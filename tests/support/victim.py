@@ -2,8 +2,9 @@
 
 import sys
 
+from tests.support.flags import overriding
 from valuetree.cli import main
 
 
 def run(arguments):
-    sys.exit(main(arguments))
+    sys.exit(main(overriding(arguments)))

@@ -40,8 +40,6 @@ class Flag(NamedTuple):
             options["metavar"] = "|".join(map(str, get_args(annotation)))
         if self.name in ENDING_TEXTS:
             options["type"] = _unescaped
-        if self.name == "stop":
-            options["action"] = "extend"
         options["help"] = argparse.SUPPRESS if self.text is None else self.text.replace("%", "%%")
         group.add_argument(f"--{self.name}", dest=self.name, default=argparse.SUPPRESS, **options)
 

@@ -1,5 +1,8 @@
 """`valuetree run`: a config's trainings, and then its comparison."""
 
+import ctypes
+import gc
+import platform
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -43,6 +46,7 @@ def run(pipeline: Pipeline) -> None:
     for number, training in enumerate(pipeline.trainings, 1):
         say(f"training {number}/{len(pipeline.trainings)}: {training.settings.output_dir}")
         _train(training)
+        _give_back_memory()
     compare.run(compare.check_comparison(pipeline.comparison))
 
 
@@ -57,6 +61,16 @@ def _train(training: Training) -> None:
     run_training(settings)
     if training.refit is not None:
         run_training(critic_settings(training.refit))
+
+
+def _give_back_memory() -> None:
+    """A training's models are in reference cycles, and allocators keep what has been freed."""
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _branch(source: Path, settings: FitSettings) -> None:

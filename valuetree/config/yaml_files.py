@@ -1,4 +1,4 @@
-"""Reading a config file as its writer meant it, where YAML would read it otherwise in silence."""
+"""Reading a config file, and refusing by its cause what YAML would misread in silence."""
 
 import re
 from pathlib import Path
@@ -10,11 +10,8 @@ from valuetree.data.text import read_lines
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.console import warn
 
-_TAG = "tag:yaml.org,2002:"
+_TEXT = yaml.SafeLoader.DEFAULT_SCALAR_TAG
 _FREE_TEXT = ("stop", "block_end", "answer", "system", "prompt", "exclude")
-_MAY_HOLD_LINE_BREAKS = ("stop", "block_end")
-_ROW_NAMES = ("name", "baseline")
-
 _CAUSES = {
     r"^ *\t": "indent with spaces, not tabs",
     r"^ *\xa0|:\xa0|\xa0:": "replace the no-break space with a plain one",
@@ -23,59 +20,40 @@ _CAUSES = {
 
 
 class _Loader(yaml.SafeLoader):
-    def __init__(self, text: str, path: Path) -> None:
-        super().__init__(text)
-        self._text = text
-        self._path = path
+    """What YAML would change stays text, which the settings read as they read a flag."""
 
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        if isinstance(node, yaml.ScalarNode) and node.tag in (f"{_TAG}int", f"{_TAG}float"):
-            if ":" in node.value:  # YAML would read 1:30 as 90.
-                return node.value
-            if re.fullmatch(r"[-+]?0\d+", node.value):  # And 010 as 8.
-                return int(node.value)
-        try:
-            return super().construct_object(node, deep)
-        except (ValueError, LookupError, AttributeError) as error:  # Such as an impossible date.
-            raise _problem(f"quote this value ({error})", node) from None
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        """YAML reads 010 as 8, 1:30 as 90 and 2024-01-31 as a date."""
+        is_misread = value and re.match(r"[-+]?(0\d|\d[\d_]*:)|\d{4}-", value)
+        return _TEXT if is_misread else super().resolve(kind, value, implicit)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        entries: dict[str, yaml.Node] = {}
+        names = set()
         for key, value in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in entries:  # YAML would let the last one win.
-                    raise _problem(f"{key.value} is set twice", key)
-                entries[key.value] = value
-        mapping = super().construct_mapping(node, deep)
-        is_row_or_table = "method" in mapping or "methods" in mapping
-        for name, value in entries.items():
-            is_scalar = isinstance(value, yaml.ScalarNode)
-            if name in _ROW_NAMES and is_row_or_table and is_scalar and mapping[name] is not None:
-                mapping[name] = value.value  # A row may be named `off` or `1.10`.
-            if name in _FREE_TEXT:
-                self._warn_of_misread_text(name, value)
-        return mapping
+            if not isinstance(key, yaml.ScalarNode) or key.value == "<<":
+                continue
+            if key.value in names:  # YAML would let the last one win.
+                raise _problem(f"{key.value} is set twice", key)
+            names.add(key.value)
+            if key.value in ("name", "baseline") and value.tag.endswith(("bool", "int", "float")):
+                value.tag = _TEXT  # A row may be named `off` or `1.10`.
+            for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                if key.value in _FREE_TEXT and isinstance(item, yaml.ScalarNode):
+                    _check_text(key.value, item)
+        return super().construct_mapping(node, deep)
 
-    def _warn_of_misread_text(self, name: str, node: yaml.Node) -> None:
-        """These are valid YAML, and may be meant, so they keep their meaning."""
-        for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
-            doubt = self._doubt(name, item) if isinstance(item, yaml.ScalarNode) else None
-            if doubt:
-                where = f"{self._path}, line {item.start_mark.line + 1}"
-                warn(f'{where}: {name} {doubt}; to avoid that, put the text in "straight quotes"')
 
-    def _doubt(self, name: str, node: yaml.ScalarNode) -> str | None:
-        is_unquoted = node.style is None
-        rest_of_line = self._text[node.end_mark.index :].partition("\n")[0].strip()
-        # People put a space after the # of a comment, but not in "#1" or "###".
-        comment = r"#\S" if node.value else "#"
-        if is_unquoted and re.match(comment, rest_of_line):
-            return "ends at the #, which starts a comment"
-        if is_unquoted and re.fullmatch("[“„‘].*[”“’]", node.value):
-            return "includes its curly quotation marks"
-        if name in _MAY_HOLD_LINE_BREAKS and node.style != '"' and r"\n" in node.value:
-            return "holds a backslash and an n, not a line break"
-        return None
+def _check_text(name: str, node: Any) -> None:
+    remedy = 'put the text in "straight quotes"'
+    # People put a space after the # of a comment, but not in "#1" or "###".
+    comment = re.compile(r"[ \t]*#\S" if node.value else r"[ \t]*#")
+    if node.style is None and comment.match(node.end_mark.buffer, node.end_mark.pointer):
+        raise _problem(f"{name} would end at the #, which starts a comment: {remedy}", node)
+    where = f"line {node.start_mark.line + 1} of the config"
+    if node.style is None and re.fullmatch("[“„‘].*[”“’]", node.value):
+        warn(f"{where}: {name} includes its curly quotation marks; to avoid that, {remedy}")
+    if name in ("stop", "block_end") and node.style != '"' and r"\n" in node.value:
+        warn(f"{where}: {name} holds a backslash and an n; for a line break, {remedy}")
 
 
 def _problem(text: str, node: yaml.Node) -> yaml.MarkedYAMLError:
@@ -100,10 +78,10 @@ def read_yaml(path: Path) -> dict[str, Any]:
     """A file's `key: value` lines. Whatever is wrong with them becomes a one-line error."""
     text = "".join(read_lines(path))
     try:
-        config = _Loader(text, path).get_single_data() or {}
+        config = yaml.load(text, _Loader) or {}
     except yaml.MarkedYAMLError as error:
         raise ValuetreeError(_explained(error, path, text)) from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # Or a wrong !!tag.
         raise ValuetreeError(f"{path}: {' '.join(str(error).split())}") from None
     except RecursionError:
         raise ValuetreeError(f"{path} is nested too deeply to be a config") from None

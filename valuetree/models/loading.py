@@ -1,6 +1,7 @@
 """Loading Hugging Face models and tokenizers."""
 
 import re
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -27,20 +28,28 @@ _IDLE_WEIGHTS = re.compile(
 )
 
 
+_one_load_at_a_time = threading.RLock()
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Silences transformers' reports and progress bars."""
+    """Silences transformers' reports and progress bars.
+
+    Threads take turns, since each would restore the process's logging and warnings as the other
+    had left them.
+    """
     logging = transformers.utils.logging
-    verbosity = logging.get_verbosity()
-    bars = logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
+    with _one_load_at_a_time:
+        verbosity = logging.get_verbosity()
+        bars = logging.is_progress_bar_enabled()
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        try:
+            yield
+        finally:
+            logging.set_verbosity(verbosity)
+            if bars:
+                logging.enable_progress_bar()
 
 
 @contextmanager
