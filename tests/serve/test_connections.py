@@ -72,14 +72,14 @@ def test_an_upload_counts_against_the_limit_and_holds_up_no_shutdown(assets):
 )
 def test_who_shares_the_prompt_cache(assets, monkeypatch, flags, headers, unsalted):
     def note(self, node, search):
-        salts.append(node.prefix.task.cache_salt)
+        salts[node.prefix.task.prompt.text] = node.prefix.task.cache_salt
         return decode(self, node, search)
 
     decode = Greedy.decode
-    salts = []
+    salts = {}
     with serving(model=assets.gpt2, **flags) as served:
         monkeypatch.setattr(Greedy, "decode", note)
         served.http.headers.update(headers)
-        for salt in (None, "", "mine"):
-            served.ask(model="greedy", prompt="a", max_tokens=1, cache_salt=salt)
-    assert salts == [unsalted, unsalted, "mine"]
+        for prompt, salt in {"a": None, "b": "", "c": "mine"}.items():
+            served.ask(model="greedy", prompt=prompt, max_tokens=1, cache_salt=salt)
+    assert salts == {"a": unsalted, "b": unsalted, "c": "mine"}
