@@ -13,13 +13,13 @@ from valuetree.config.settings import ModelSettings
 from valuetree.data.prompts import Prompt
 from valuetree.decode.policies.remote import dialects
 from valuetree.decode.policies.remote.dialects import Dialect, Server
-from valuetree.decode.policies.remote.endpoint import Endpoint, ForbiddenError, RefusedError
 from valuetree.decode.policies.remote.policy import RemotePolicy, TokenPolicy
 from valuetree.decode.policies.remote.replies import Card, cards_in, fields
 from valuetree.decode.policies.remote.text_only import OllamaPolicy, TextPolicy, chat_fields
 from valuetree.errors import ValuetreeError
 from valuetree.models.loading import load_generation_config, load_tokenizer
 from valuetree.models.tokenization import Tokenization
+from valuetree.runtime.endpoint import Endpoint, ForbiddenError, RefusedError
 
 _PROBE = "the quick brown fox jumps over a sleeping lighthouse keeper, unbelievably."
 _ONLY_TEXT = (
@@ -59,7 +59,7 @@ def connect(settings: ModelSettings, tokenizer: Any, guesses: Sequence[str]) -> 
     name = settings.model or card.id
     server = _server(endpoint, name, card)
     fingerprint = " ".join(str(each) for each in (name, card.root, card.meta.size) if each)
-    weights = card.system_fingerprint
+    weights: str | list[float] | None = card.system_fingerprint
     if card.owned_by == "ollama":
         weights = f"changed at {card.created}"
 

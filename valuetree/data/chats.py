@@ -187,7 +187,7 @@ def as_text(content: str | Messages) -> str:
     """A chat as plain paragraphs, for judges and pages that know no template."""
     if isinstance(content, str):
         return content
-    paragraphs = []
+    paragraphs: list[str] = []
     for message in content:
         calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
         paragraphs += filter(None, [message.get("reasoning_content")])

@@ -5,7 +5,6 @@ import json
 import time
 import traceback
 from collections.abc import AsyncIterator, Sequence
-from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
@@ -97,6 +96,7 @@ class Handler(Response):
             self._status = 200
             await JSONResponse({"tokens": ids, "count": len(ids)})(http.scope, http.receive, send)
             return
+        assert isinstance(body, CompletionBody | ChatBody)
         is_local = settings.is_loopback and not any(name in http.headers for name in _OF_A_PROXY)
         shares = is_local if settings.share_prompts is None else settings.share_prompts
         salt = body.cache_salt or ("" if shares else None)
@@ -109,7 +109,10 @@ class Handler(Response):
     async def _run(self, request: CheckedRequest, http: Request, send: Send) -> None:
         service = self._service
         builder = ResponseBuilder(request, service.spelling)
-        post = partial(asyncio.get_running_loop().call_soon_threadsafe, self._updates.put_nowait)
+        loop = asyncio.get_running_loop()
+
+        def post(update: Update | Failed) -> None:
+            loop.call_soon_threadsafe(self._updates.put_nowait, update)
 
         def post_failure(event: Event) -> None:
             if isinstance(event, Failed) and event.job in service.watchers:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from valuetree.decode.policies.remote import replies
-from valuetree.decode.policies.remote.endpoint import BrokenError, Endpoint, Json, RefusedError
 from valuetree.decode.policies.remote.replies import Choice, Completions, LlamaCompletion, Tokens
 from valuetree.decode.queries import BlockQuery, SamplingParams
 from valuetree.errors import ValuetreeError
+from valuetree.runtime.endpoint import BrokenError, Endpoint, Json, RefusedError
 
 Likeliest = dict[int, float]
 """The log-probabilities of some tokens, at temperature 1 and before any is banned."""

@@ -12,7 +12,6 @@ import torch
 from valuetree.decode.caches import Cache
 from valuetree.decode.policies.base import Distribution, PolicyAbility
 from valuetree.decode.policies.remote.dialects import Dialect, Likeliest, Server
-from valuetree.decode.policies.remote.endpoint import RefusedError
 from valuetree.decode.prefix import Prefix, Task
 from valuetree.decode.queries import (
     KL_CANDIDATES,
@@ -25,6 +24,7 @@ from valuetree.decode.queries import (
     SampleQuery,
 )
 from valuetree.errors import ValuetreeError
+from valuetree.runtime.endpoint import RefusedError
 
 _SEEDS = 2**31
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, TypeAdapter
 
-from valuetree.decode.policies.remote.endpoint import BrokenError, RefusedError
+from valuetree.runtime.endpoint import BrokenError, RefusedError
 
 Token = Annotated[int, Field(ge=0, lt=2**31)]
 Logprob = Annotated[float, Field(le=0.01)]  # Rounding may take a certainty just past 0.

@@ -10,13 +10,13 @@ from valuetree.data.prompts import Prompt
 from valuetree.decode.policies.base import PolicyAbility
 from valuetree.decode.policies.remote import pieces
 from valuetree.decode.policies.remote.dialects import Server
-from valuetree.decode.policies.remote.endpoint import Json, RefusedError
 from valuetree.decode.policies.remote.policy import RemotePolicy
 from valuetree.decode.policies.remote.replies import OllamaCompletion, has_ended
 from valuetree.decode.prefix import Prefix, Task
 from valuetree.decode.queries import Block, BlockQuery, Options, OptionsQuery, Query
 from valuetree.errors import ValuetreeError
 from valuetree.models.tokenization import Tokenization, render_chat
+from valuetree.runtime.endpoint import Json, RefusedError
 
 _MOST_STOP_TEXTS = 4  # OpenAI's limit.
 

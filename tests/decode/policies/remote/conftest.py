@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.mock_server import mock_server
-from valuetree.decode.policies.remote import endpoint
+from valuetree.runtime import endpoint
 
 
 @pytest.fixture
