@@ -10,6 +10,7 @@ from valuetree.rewards.reward import without_folders
 from valuetree.runtime.console import warn
 from valuetree.storage.checkpoints import TRAINER_STATE, Checkpoint
 from valuetree.storage.manifest import Manifest
+from valuetree.storage.upgrade import differences
 from valuetree.train.settings import FREE_ON_RESUME, FitSettings
 from valuetree.train.trainer import Trainer
 
@@ -37,14 +38,13 @@ def refuse_changes(stored: Mapping[str, Any], manifest: Manifest, trainer: Train
     """Compare a run's stored identity with the training that is to resume it."""
     current = identity(trainer)
     options = trainer.settings.options()
-    # A setting that an earlier release lacked was at its default.
-    stored = {key: options[key].default for key in current if key in options} | dict(stored)
+    defaults = {key: options[key].default for key in current if key in options}
+    was = {**defaults, **stored}
     changed = [
-        key if key in _DIGESTS else f"{key} (was {value})"
-        for key, value in stored.items()
-        if key != "reward" and current.get(key) != value
+        key if key in _DIGESTS else f"{key} (was {was.get(key)})"
+        for key in differences(stored, current, defaults)
+        if key != "reward"  # Its name has rounded weights, so its parts are compared.
     ]
-    # A reward's name has rounded weights, and formats 1 and 2 may have cut parts out of it.
     if not trainer.inputs.reward.has_parts(manifest.reward_parts):
         changed.append(f"reward (was {without_folders(manifest.reward)})")
     if changed:

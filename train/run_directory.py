@@ -1,7 +1,7 @@
 """A training's folder: its settings, the log of its steps, and its checkpoints."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +49,6 @@ class RunDirectory:
         self._id = stored["wandb_id"]
         manifest = latest.manifest
         resuming.refuse_changes(stored["identity"], manifest, self.trainer)
-        if manifest.schedule is None:  # Format 1 has its schedule in the config.
-            with suppress(OSError, yaml.YAMLError, KeyError):
-                config = yaml.safe_load((self.path / "config.yaml").read_bytes())
-                manifest.schedule = (1, config["steps"], 1.0)
         rows = files.appended_lines(self._log)
         return latest, [row for row in rows if row["step"] <= manifest.step]
 
@@ -65,8 +61,8 @@ class RunDirectory:
             self._locks.enter_context(runs.refits_locked(self.path))
         else:
             self._write_files(history)
-        project = self.settings.output.wandb_project
-        self._tracker = Tracker(self.path, project, "train", self.settings.flat(), self._id)
+        settings = self.settings
+        self._tracker = Tracker(self.path, settings.output, "train", settings.flat(), self._id)
 
     def record(self, history: Sequence[Row]) -> None:
         """Log the last of these steps."""
@@ -85,7 +81,7 @@ class RunDirectory:
     def would_be_best(self, rating: Rating) -> bool:
         """Whether a rating beats that of every checkpoint that was measured in the same way."""
         stored = [] if self._replacing else ratings_in(self.path).values()
-        rivals = [each for each in stored if each.measure == rating.measure]
+        rivals = [each for each in stored if each.identity == rating.identity]
         own, *others = merits([rating, *rivals])
         return all(own > other for other in others)
 
@@ -123,10 +119,8 @@ class RunDirectory:
         files.write_atomically(self._log, map(files.json_line, history))
 
     def _track(self, row: Row) -> None:
-        tables = {key: value for key, value in row.items() if key.endswith("samples")}
-        figures = {key: value for key, value in row.items() if key not in tables}
         if self._tracker:
-            self._tracker.log(figures, **tables)
+            self._tracker.log(row)
 
 
 def _warn_of_collapse(history: Sequence[Row]) -> None:

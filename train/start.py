@@ -19,7 +19,7 @@ from valuetree.rewards.weighted_sum import Scale, WeightedSum
 from valuetree.runtime.console import warn
 from valuetree.runtime.processes import World
 from valuetree.storage.checkpoints import COPY_MARK, TRAINER_STATE, Checkpoint, copy_model
-from valuetree.storage.manifest import PartScale
+from valuetree.storage.manifest import MODEL_KEYS, PartScale
 from valuetree.storage.runs import is_borrowed, lasting_name, located, new_copy, point_at_base
 from valuetree.train.trainer import TrainingInputs
 
@@ -43,7 +43,8 @@ def inherit(earlier: Checkpoint, reward: WeightedSum, is_named: bool) -> Inherit
         new.name in (old.name, without_folders(old.name)) and (old.weight > 0) == (new.weight > 0)
         for old, new in zip(stored, parts, strict=True)
     )
-    if same_parts and manifest.reward_signature in (None, reward.signature):
+    same_code = manifest.reward_signature in (None, reward.signature)
+    if same_parts and same_code:
         reweighted = [
             new.model_copy(update={"mean": old.mean, "std": old.std})
             for old, new in zip(stored, parts, strict=True)
@@ -51,7 +52,7 @@ def inherit(earlier: Checkpoint, reward: WeightedSum, is_named: bool) -> Inherit
         return Inheritance(True, Scale(reweighted))
     # `soft:` in place of `logit:` changes the scale, but not the chance of the goal.
     is_goal = earlier.critic_record.target == "goal"
-    if is_goal and manifest.reward_signature == reward.signature and _aims(stored) == _aims(parts):
+    if is_goal and same_code and _aims(stored) == _aims(parts):
         return Inheritance(True)
     if is_named:
         raise ValuetreeError(
@@ -109,9 +110,8 @@ def manifest_names(
     """The manifest's `base_model`, `reference_model` and `critic_base_model`, from those loaded."""
     names: dict[str, str] = {}
     if latest:  # A resumed run keeps the copies that it has.
-        manifest = latest.manifest
-        stored = (manifest.base_model, manifest.reference_model, manifest.critic_base_model)
-        for model, name in zip(models, stored, strict=True):
+        for model, key in zip(models, MODEL_KEYS, strict=True):
+            name = getattr(latest.manifest, key)
             if model and name and is_borrowed(model, run):
                 names[model] = name if name.startswith(".") else model
     for model in models:

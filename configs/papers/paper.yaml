@@ -14,6 +14,7 @@ run:
     negative-4x: {continues: negative, steps: 500}
 
 compare:
+  reward: null  # Each half of the table has its own prompts, and is scored by its own reward.
   methods:
     - &positive
       name: "positive: PPO"

@@ -10,7 +10,9 @@ import sys
 import threading
 from http.server import ThreadingHTTPServer
 from pathlib import Path
+from unittest.mock import create_autospec
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -21,7 +23,7 @@ from tests.support import decoding, plain, tiny
 from tests.support.hub import Hub
 from tests.support.paths import FIXTURES
 from valuetree.storage.checkpoints import open_checkpoint
-from valuetree.storage.exports import files_in
+from valuetree.storage.exports import sizes_in
 
 END_OF_TURN = 1
 BRIEF = {**tiny.QUICK, "steps": 1, "episodes_per_step": 4, "calibration_episodes": 4}
@@ -39,7 +41,7 @@ def lengths(completions):
 
 
 def contents(folder):
-    return {name: (folder / name).read_bytes() for name in files_in(folder)}
+    return {name: (folder / name).read_bytes() for name in sizes_in(folder)}
 
 
 def run_the_card(folder):
@@ -199,7 +201,29 @@ def test_an_export_that_a_run_was_trained_from_keeps_its_weights(
     for checkpoint in ("runs/second", FIXTURES / "format-2/run"):
         assert "was trained from" in cli.fails(*export(checkpoint))
         assert contents(Path("mine")) == before
-    cli(*export(run))
+
+
+def test_an_export_of_format_2_is_never_replaced_since_its_runs_may_be_anywhere(run, cli, tmp_path):
+    old = shutil.copytree(FIXTURES / "releases/dfa07ee/export", tmp_path / "old")
+    before = contents(old)
+    flags = ["--checkpoint", run, "--output_dir", old, "--overwrite"]
+    assert "kept no copy" in cli.fails("export", *flags)
+    assert contents(old) == before
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_a_public_repository_gets_an_export_only_with_public(
+    run, cli, tmp_path, monkeypatch, public
+):
+    hub = create_autospec(huggingface_hub.HfApi, instance=True)
+    hub.create_repo.return_value.repo_id = "team/model"
+    hub.repo_info.return_value.private = False
+    hub.list_repo_files.return_value = [".gitattributes"]
+    monkeypatch.setattr(huggingface_hub, "HfApi", lambda: hub)
+    flags = ["--output_dir", tmp_path / "out", "--push_to_hub", "team/model", "--public", public]
+    said = cli("export", "--checkpoint", run, *flags, expected=0 if public else 1).err
+    assert hub.create_commit.called == public
+    assert public or ("pass --public" in said and f"whole in {tmp_path / 'out'}" in said)
 
 
 def test_an_export_replaces_only_an_export_and_only_its_files(run, cli, tmp_path):
@@ -275,4 +299,4 @@ def test_an_export_is_pushed_and_opens_by_its_id(run, tmp_path):
     assert json.loads(done.stdout.splitlines()[-1]) == row["token_ids"]
     assert server.commits == 2
     assert server.created.get("private") or server.created["visibility"] == "private"
-    assert server.files.keys() == set(files_in(tmp_path / "b")) - {".env"}
+    assert server.files.keys() == set(sizes_in(tmp_path / "b")) - {".env"}

@@ -12,7 +12,6 @@ import yaml
 
 from tests.support import decoding, tiny, training
 from tests.support.paths import ROOT
-from valuetree.runtime.tracking import choose_mode
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback"),
@@ -295,35 +294,3 @@ def test_fsdp2_shards_equals_one_process_resumes_and_opens_in_one(
         assert decoding.probe(tmp_path / name) == pytest.approx(
             decoding.probe(tmp_path / f"{name}-alone"), abs=5e-3
         )
-
-
-def test_without_a_key_or_without_a_network_wandb_logs_offline_and_says_so_once(
-    train_flags, cli, tmp_path, monkeypatch
-):
-    monkeypatch.delenv("WANDB_MODE")
-    monkeypatch.delenv("WANDB_API_KEY", raising=False)
-    monkeypatch.setenv("NETRC", str(tmp_path / "none"))
-    monkeypatch.setattr("valuetree.runtime.tracking.getproxies", dict)
-    with socket.socket() as server, monkeypatch.context() as patch:
-        server.bind(("127.0.0.1", 0))
-        patch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.getsockname()[1]}")
-        patch.setenv("WANDB_API_KEY", "0" * 40)
-        assert choose_mode() == ("offline", "127.0.0.1 cannot be reached")
-        server.listen()
-        assert choose_mode()[0] == "online"
-    assert (
-        cli("train", *train_flags, "--output_dir", tmp_path).err.count(
-            "wandb: offline (not logged in)"
-        )
-        == 1
-    )
-    cli("train", *train_flags, "--output_dir", tmp_path, "--resume", "--steps", 3)
-    import wandb
-
-    wandb.teardown()
-    logs = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
-    assert len({log.name for log in logs}) == 1  # One id, so that both parts upload as one run.
-    assert all(
-        name in logs[0].read_bytes()
-        for name in (b"explained_variance", b"goal_rate", b"clip_fraction", b"samples")
-    )

@@ -11,6 +11,7 @@ import valuetree
 from tests.support import tiny
 from valuetree.metrics.evaluator import Evaluator
 from valuetree.metrics.settings import Scoring
+from valuetree.rewards.parsing import parse_spec
 from valuetree.rewards.reward import Score
 from valuetree.rewards.specs import terms_to_store
 from valuetree.rewards.weighted_sum import Part, WeightedSum
@@ -108,17 +109,19 @@ def test_a_judge_can_be_kept_to_each_prompts_first_samples_and_reads_no_text_twi
             seen.extend(sample.completion for sample in samples)
             return [Score(0.0, "yes" in sample.completion) for sample in samples]
 
+    [term] = parse_spec("classifier:a:b")
     seen, texts = [], {"a": ["yes", "no", "no!"], "b": ["yes!", "yes?", "no?"]}
     rows = [
         {"prompt": prompt, "completion": own[n]} for n in range(3) for prompt, own in texts.items()
     ]
     monkeypatch.setattr(
-        "valuetree.metrics.reward_metrics.load_reward", lambda *_: WeightedSum([Part(Judge(), 1)])
+        "valuetree.metrics.reward_metrics.load_reward",
+        lambda *_: WeightedSum([Part(Judge(), term)]),
     )
     evaluator = Evaluator(Scoring(metrics=["goal_rate"], judge_samples=2))
     for path in (tmp_path / "one.jsonl", tmp_path / "other.jsonl"):
         path.write_text("\n".join(map(json.dumps, rows)))
-        summary = evaluator.evaluate(read_generations(path), judge="judge").summary
+        summary = evaluator.evaluate(read_generations(path), judge="classifier:a:b").summary
         assert summary["goal_rate"] == 75
         assert "first 2 sample" in str(summary["notes"])
     assert seen == ["yes", "yes!", "no", "yes?"]
@@ -151,26 +154,23 @@ def test_a_prefill_and_its_completion_are_scored_as_one_reply(assets):
     assert cut == flat
 
 
-def test_stored_scores_are_reused_until_a_helper_or_a_local_model_changes(tmp_path):
-    source = "from its_helper import K\ndef f(completions): return [K] * len(completions)"
-    (tmp_path / "r.py").write_text(source)
+def test_stored_scores_are_reused_until_a_local_model_changes(tmp_path):
     generations = as_generations(ROWS, GenerationColumns())
     stored = {}
 
-    def scored():
+    def measured():
         saves = []
         evaluator = Evaluator(Scoring(metrics=["reward", "perplexity"], fluency_model=model))
-        spec = f"{tmp_path}/r.py:f"
-        result = evaluator.evaluate(generations, spec, None, stored, lambda: saves.append(1))
-        return result.summary["reward"], len(saves)
+        evaluator.evaluate(generations, reward, None, stored, lambda: saves.append(1))
+        return len(saves)
 
-    (tmp_path / "its_helper.py").write_text("K = 1")
     model = tiny.save(tiny.language_model("gpt2"), tmp_path / "model")
-    assert [scored(), scored()] == [(1, 2), (1, 0)]
-    (tmp_path / "its_helper.py").write_text("K = -100")
-    assert scored() == (-100, 1)
+    reward = f"classifier:{tiny.save_bert(tmp_path / 'scorer', ['a', 'b'])}:a"
+    assert [measured(), measured()] == [2, 0]
     tiny.save(tiny.language_model("gpt2", 1), tmp_path / "model")
-    assert scored() == (-100, 1)
+    assert measured() == 1
+    tiny.save_bert(tmp_path / "scorer", ["b", "a"])
+    assert measured() == 1
 
 
 def test_a_files_reward_is_read_from_its_stored_parts():

@@ -7,6 +7,8 @@ between releases, so only values, greedy tokens and rows that are kept are compa
 
 import json
 import shutil
+import sys
+from math import log
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +17,7 @@ import pytest
 import valuetree
 from tests.support import decoding, tiny
 from tests.support.paths import ROOT
+from valuetree.storage.generations import read_results
 
 FIXTURES = ROOT / "tests/fixtures"
 RELEASES = {
@@ -24,7 +27,7 @@ RELEASES = {
 }
 REWARD = "--reward reward.py:vowels"
 with_exports = pytest.mark.parametrize("release", ["dfa07ee", "20b9986"], indirect=True)
-with_tune = pytest.mark.parametrize("release", ["20b9986"], indirect=True)
+latest_only = pytest.mark.parametrize("release", ["20b9986"], indirect=True)
 
 
 @pytest.fixture
@@ -71,7 +74,7 @@ def test_a_run_gives_the_log_probability_and_the_value_that_it_gave(fixture, unp
     assert decoding.probe("run") == pytest.approx(read("probe.json"), abs=1e-4)
 
 
-@with_tune
+@latest_only
 def test_so_do_a_run_and_an_export_of_format_3(release):
     for name, stored in read("probes.json").items():
         assert decoding.probe(name) == pytest.approx(stored, abs=1e-4)
@@ -84,7 +87,7 @@ def test_a_run_decodes_the_greedy_tokens_that_it_did(release):
     assert tokens("m") == tokens("searched.jsonl")
 
 
-@with_tune
+@latest_only
 def test_the_all_token_head_favours_the_tokens_that_it_did(release):
     release.decode("--method guided --strength 20 --min_p 1 --output again.jsonl")
     assert tokens("again.jsonl") == tokens("guided-greedy.jsonl")
@@ -106,6 +109,55 @@ def test_a_run_with_a_python_reward_resumes_on_its_stored_scale(release, cli):
     resumed = cli("train", "--config", f"{release.run}/config.yaml", "--resume", "--steps", 3)
     assert "has changed" not in resumed.err
     assert (steps_of(release.run), scale()) == ([1, 2, 3], before)
+
+
+@latest_only
+def test_a_reward_that_was_known_by_its_bytecode_keeps_its_scale_and_resumes(release, capsys):
+    def vowels(completions):
+        return tiny.vowels(completions)
+
+    decoder = valuetree.Decoder("in-memory", reward=vowels)
+    decoder.generate(["a"], "mcts", simulations=2, guide="reward")
+    settings = {"episodes_per_step": 8, "calibration_episodes": 8, "max_new_tokens": 4}
+    settings |= {"lora_r": 1, "learning_rate": 1e-2, "steps": 3, "resume": True}
+    valuetree.train_ppo("run/base", "prompts.txt", vowels, "in-memory", **settings)
+    said = capsys.readouterr().err
+    assert "calibrating" not in said
+    assert "has changed" not in said
+    assert steps_of("in-memory") == [1, 2, 3]
+
+
+@latest_only
+def test_a_file_ranked_by_a_module_is_finished_until_the_module_changes(release, cli, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setitem(sys.modules, "reward", None)  # So that it is forgotten afterwards.
+    del sys.modules["reward"]
+    flags = "--samples 2 --method best-of-n --candidates 3 --guide reward --reward reward:vowels"
+    flags += " --untrained --output by-module.jsonl"
+    assert "already finished" in release.decode(flags).err
+    Path("reward.py").write_text("def vowels(completions):\n    return [0] * len(completions)\n")
+    assert "different reward dependencies" in release.decode(flags, call=cli.fails)
+
+
+@pytest.mark.parametrize("release", ["dfa07ee"], indirect=True)
+def test_a_file_that_was_ranked_by_a_raw_sum_is_refused(release, cli):
+    flags = "--checkpoint vowels --prompts prompts.txt --output by-sum.jsonl --method best-of-n"
+    flags += " --candidates 3 --guide reward --reward"
+    error = cli.fails("decode", *flags.split(), "reward.py:vowels - degenerate")
+    assert "different rule for ranking" in error
+
+
+@latest_only
+def test_an_old_kl_is_shown_as_a_bound_only_where_it_is_one(release, cli):
+    release.decode("--samples 2 --method best-of-n --candidates 3 --output unfinished-best.jsonl")
+    names = ["best.jsonl", "unfinished-best.jsonl", "by-module.jsonl", "finished.jsonl"]
+    trained, resumed, untrained, guided = cli.json("evaluate", *names, "--metrics", "kl")
+    assert "kl" not in trained
+    assert "kl" not in resumed
+    assert (untrained["kl"], untrained["kl_is_bound"]) == (pytest.approx(log(3) - 2 / 3), True)
+    assert guided["kl"] > 0
+    plain, best = read_results(Path("results/results.json"))
+    assert (plain["kl"] > 0, best["kl"]) == (True, None)
 
 
 def test_search_by_a_python_reward_uses_the_stored_scale(release):
@@ -145,11 +197,12 @@ def test_a_finished_file_is_known_as_finished(release, cli):
     assert "different seed" in release.decode(f"{flags} --seed 1", call=cli.fails)
 
 
-@pytest.mark.parametrize("name", ["unfinished", "unfinished-best"])
+@pytest.mark.parametrize("name", ["unfinished", "unfinished-best", "unfinished-steer"])
 def test_an_unfinished_file_keeps_its_rows_and_gets_the_rest(release, name):
     method = {
         "unfinished": release.steered,
         "unfinished-best": "best-of-n --candidates 3",
+        "unfinished-steer": f"{ROOT}/examples/steer.py:Steer {REWARD}",
     }[name]
     [part] = Path(f"{name}.jsonl.partial").glob("*.jsonl")
     kept = [entry["row"] for entry in tiny.rows(part)]
@@ -178,7 +231,7 @@ def test_a_comparison_is_run_again_on_its_stored_files(release, cli):
     assert [result["reward"] for result in read("results/results.json")["results"]] == before
 
 
-@with_tune
+@latest_only
 def test_a_tuned_config_decodes_with_its_settings(release, cli):
     decode = ["decode", "--config", "tuned.yaml", "--prompts", "prompts.txt", "--output"]
     assert "already finished" in cli(*decode, "tuned.jsonl").err

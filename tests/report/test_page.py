@@ -11,8 +11,8 @@ from playwright.sync_api import expect
 from tests.report.conftest import HOSTILE, drawn
 from tests.support import tiny
 from tests.support.paths import FIXTURES
-from valuetree.report.columns import for_sharing
 from valuetree.report.table import written_forms
+from valuetree.runtime.files import without_local_folders
 
 pytestmark = pytest.mark.xdist_group("browser")
 OVERHANG = """cell => cell.getBoundingClientRect().right
@@ -107,7 +107,7 @@ def test_the_first_screen_says_what_was_run_and_the_table_sorts_and_copies(resul
     assert table.splitlines()[2].startswith(f"| {ranked[0]['name'][:3]}".replace("<", r"\<"))
     assert listed.replace("\\", "").splitlines() == [f"- {note}" for note in notes]
     page.click("[data-copy=latex]")
-    by_reward = written_forms([for_sharing(each) for each in ranked])["latex"]
+    by_reward = written_forms([without_local_folders(each) for each in ranked])["latex"]
     copied = page.evaluate("window.text").splitlines()
     pairs = zip(copied, by_reward, strict=True)
     assert all(text == line.text for text, line in pairs if line.row is not None)

@@ -5,8 +5,8 @@ import csv
 import pytest
 
 from valuetree.report import charts
-from valuetree.report.columns import for_sharing
 from valuetree.report.table import print_table, spreadsheet, table_rows
+from valuetree.runtime.files import without_local_folders
 
 SIZE = {"prompts": 9, "seconds": 1.0}
 RESULTS = [
@@ -71,4 +71,4 @@ def test_the_first_chart_is_goal_rate_against_kl():
     ],
 )
 def test_what_is_shared_names_no_local_folder(text, shared):
-    assert for_sharing({"notes": [text], text: 1}) == {"notes": [shared], shared: 1}
+    assert without_local_folders({"notes": [text], text: 1}) == {"notes": [shared], shared: 1}

@@ -80,3 +80,8 @@ def test_a_row_with_no_prompt_draws_a_warning(tmp_path, capsys):
     (tmp_path / "a.csv").write_text("prompt,completion,time\n,,seconds\np,a,3\n")
     read_generations(tmp_path / "a.csv")
     assert "line 2: the prompt is blank" in capsys.readouterr().err
+
+
+def test_half_a_character_in_a_completion_is_refused_by_its_line(tmp_path, cli):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "p", "completion": "a\\ud83d"}')
+    assert "line 1: the text holds half" in cli.fails("evaluate", tmp_path / "a.jsonl")

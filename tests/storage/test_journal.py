@@ -44,11 +44,10 @@ def test_kl_goes_beside_the_file_and_is_always_reported(tmp_path):
     assert not {"kl", "kl_is_bound"} & valuetree.evaluate(path, metrics=["kl"]).keys()
 
 
-def test_a_rewards_helpers_count_only_where_they_were_recorded(tmp_path):
+def test_a_key_that_was_not_stored_was_at_its_default(tmp_path):
     path = tmp_path / "a.jsonl"
-    now = {"seed": 0, "reward dependencies": "new"}
     write(path, rows_with([None]))
-    assert Journal(path).open(now, 1, overwrite=False) is None
-    write(path, rows_with([None]), now | {"reward dependencies": "old"})
-    with pytest.raises(valuetree.ValuetreeError, match="different reward dependencies"):
-        Journal(path).open(now, 1, overwrite=False)
+    assert Journal(path).open({"seed": 0, "top_p": 1, "stop": None}, 1, False, {"top_p": 1}) is None
+    for change in ({"top_p": 0.5}, {"top_p": 1, "stop": ["a"]}):
+        with pytest.raises(valuetree.ValuetreeError, match=f"different {list(change)[-1]}"):
+            Journal(path).open({"seed": 0} | change, 1, False, {"top_p": 1})

@@ -8,10 +8,11 @@ import sys
 import pytest
 import torch
 
-from tests.support import tiny
+from tests.support import decoding, tiny
 from valuetree.plan import stored_scale
 from valuetree.rewards.specs import load_reward
 from valuetree.runtime.settings import Runtime
+from valuetree.storage import runs
 from valuetree.storage.checkpoints import checkpoints_in, open_checkpoint
 from valuetree.train.optimization import Optimizer
 
@@ -77,6 +78,46 @@ def test_a_reward_that_fails_or_hangs_leaves_the_finished_steps_saved(
     ]
     assert "saved at step 3" in cli("train", *flags, expected=status).err
     assert open_checkpoint(tmp_path / "run").manifest.step == 3
+
+
+@pytest.mark.parametrize("command", ["train", "fit-critic"])
+@pytest.mark.parametrize("fault", ["full disk", "place taken"])
+def test_a_save_that_fails_keeps_the_weights_and_says_where(
+    train_flags, run, assets, cli, tmp_path, monkeypatch, command, fault
+):
+    folder = tmp_path / "run"
+    place = folder / "checkpoints/step-000001"
+    write_json = runs.write_json
+
+    def failing(path, *arguments):
+        if fault == "place taken":
+            (place / "theirs").mkdir(parents=True, exist_ok=True)
+        elif path.is_relative_to(folder):
+            raise OSError("No space left on device")
+        write_json(path, *arguments)
+
+    monkeypatch.setattr(runs, "write_json", failing)
+    monkeypatch.setattr(runs, "gettempdir", lambda: tmp_path)
+    refit = ["--checkpoint", run, "--prompts", assets.prompts, "--episodes_per_step", 4]
+    flags = train_flags if command == "train" else refit
+    error = cli.fails(command, *flags, "--steps", 1, "--output_dir", folder)
+    [rescued] = tmp_path.rglob("rescued-*")
+    assert f"whole in {rescued}: move it to {place}" in error
+    shutil.rmtree(place, ignore_errors=True)
+    rescued.rename(place)
+    assert decoding.probe(folder)
+
+
+def test_a_checkpoint_that_cannot_be_pruned_stops_no_training(
+    train_flags, cli, tmp_path, monkeypatch
+):
+    def refuse(path):
+        raise PermissionError(path)
+
+    monkeypatch.setattr(runs, "discard", refuse)
+    flags = ["--save_steps", 1, "--keep_checkpoints", 1, "--steps", 3, "--output_dir", tmp_path]
+    assert "were not pruned" in cli("train", *train_flags, *flags).err
+    assert open_checkpoint(tmp_path).manifest.step == 3
 
 
 def test_a_closed_log_is_no_success(train_flags, tmp_path):

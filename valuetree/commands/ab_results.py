@@ -10,8 +10,8 @@ from valuetree.data.records import plain_name, read_records
 from valuetree.errors import ValuetreeError
 from valuetree.metrics.intervals import mean_with_interval
 from valuetree.runtime.console import printable
-from valuetree.runtime.files import check_format, read_json
-from valuetree.storage.generations import FORMAT_VERSION
+from valuetree.runtime.files import read_json
+from valuetree.storage import upgrade
 
 _CHOICES = {"a": "a", "b": "b", "tie": "tie", "t": "tie", "equal": "tie", "same": "tie"}
 _OUTCOMES = ("win", "tie", "loss")
@@ -38,7 +38,7 @@ def check(config: Values, flags: Values) -> Judging:
     """Read the sheets against their key."""
     key_path = Path(flags["key"])
     key = read_json(key_path)
-    check_format(key, FORMAT_VERSION, key_path)
+    upgrade.format_of(key, upgrade.RESULTS_FORMAT, key_path)
     if "pairs" not in key:
         raise ValuetreeError(f"{key_path} is not a key that ab-sheet wrote")
     verdicts: list[Verdict] = []

@@ -14,14 +14,14 @@ from valuetree.runtime.console import printable, say
 from valuetree.runtime.files import refuse_existing, write_together
 from valuetree.runtime.settings import Count, Settings, show_settings
 from valuetree.storage.generations import (
-    FORMAT_VERSION,
+    KINDS_BESIDE,
     GenerationFile,
     Row,
     beside,
     read_generations,
 )
+from valuetree.storage.upgrade import RESULTS_FORMAT
 
-_STORED_BESIDE = ("meta", "trees", "values", "scores")
 _EXCEL_UTF8_MARK = "\ufeff"
 _CONSONANTS = "bcdfghjklmnpqrstvwxz"  # No spreadsheet reads them as a number or a month.
 
@@ -59,7 +59,7 @@ def check(config: Values, flags: Values) -> Pairing:
         raise ValuetreeError(
             "the two generation files, --output and --key must be four different files"
         )
-    stored = {beside(path, kind).resolve(): path for path in inputs for kind in _STORED_BESIDE}
+    stored = {beside(path, kind).resolve(): path for path in inputs for kind in KINDS_BESIDE}
     for path in outputs:
         if path.resolve() in stored:
             raise ValuetreeError(f"{path} belongs to {stored[path.resolve()]}: choose another file")
@@ -106,7 +106,7 @@ def run(pairing: Pairing) -> None:
         writer.writerow([name, *map(_cell, shown), ""])
         answers[name] = {"first_is": side, "prompt": first.group}
     key = {
-        "format_version": FORMAT_VERSION,
+        "format_version": RESULTS_FORMAT,
         "first": pairing.first,
         "second": pairing.second,
         "pairs": answers,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -95,7 +94,7 @@ def run(checked: Checked) -> None:
         _decode_all(entries, prompts, world)
         evaluator = Evaluator(world.place(comparison.scoring))
         own = world.shard(entries)
-        shards = world.each(lambda: {entry.name: _score(entry, evaluator) for entry in own})
+        shards = world.each(lambda: {row.name: _score(row, comparison, evaluator) for row in own})
         scored = {name: evaluation for shard in shards for name, evaluation in shard.items()}
         results = [_summary(entry, scored, comparison) for entry in entries]
         world.on_main(lambda: _publish(comparison, results))
@@ -178,16 +177,13 @@ def _note_values(path: Path, plan: Plan, world: World) -> None:
     world.on_main(lambda: write_beside(path, "values", content))
 
 
-def _score(entry: Entry, evaluator: Evaluator) -> Evaluation:
-    """Each model's scores are saved as soon as they exist, so that a second run keeps them."""
+def _score(entry: Entry, comparison: Comparison, evaluator: Evaluator) -> Evaluation:
+    """Rows on the same prompts have one grader. A row's own reward only guides it."""
     say(f"scoring {entry.name}")
-    stored = read_beside(entry.path, "scores").get("measures", {})
-    save = partial(write_beside, entry.path, "scores", {"measures": stored})
-    generations = read_generations(entry.path)
-    result = evaluator.evaluate(generations, entry.decode.models.reward, entry.judge, stored, save)
-    goals = result.samples.get("goal_rate")
-    write_beside(entry.path, "scores", {"measures": stored, "goals": goals})
-    return result
+    alike = [each for each in comparison.entries if each.decode.prompts == entry.decode.prompts]
+    plainest = next((each for each in alike if not each.decode.models.reward), alike[0])
+    reward = comparison.scoring.reward or plainest.decode.models.reward
+    return evaluator.evaluate_stored(entry.path, reward, entry.judge, graded_like=plainest.path)
 
 
 def _summary(entry: Entry, scored: dict[str, Evaluation], comparison: Comparison) -> dict[str, Any]:
@@ -218,8 +214,7 @@ def _publish(comparison: Comparison, results: list[dict[str, Any]]) -> None:
         for entry in comparison.entries
         for row in read_generations(entry.path, limit=16).rows
     ]
-    project = comparison.settings.wandb_project
-    tracker = Tracker(folder, project, "compare", comparison.scoring.flat())
+    tracker = Tracker(folder, comparison.settings, "compare", comparison.scoring.flat())
     tracker.log({}, results=table_rows(results), samples=samples)
     tracker.log_page("report", report)
     tracker.close()

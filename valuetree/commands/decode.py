@@ -72,7 +72,7 @@ def check_inputs(
         prompts = read[key] = read.get(key) or read_prompts(settings.prompts, settings.selection)
     if settings.output and decoding.has_usual_length and not settings.overwrite:
         # Chats used to get a text's length, which a file that was begun so keeps.
-        stored = Journal(Path(settings.output))._stored_identity().get("max_new_tokens")
+        stored = Journal(Path(settings.output)).stored_identity().get("max_new_tokens")
         if stored == TEXT_LENGTH:
             decoding = decoding.with_flags({"max_new_tokens": stored})
     return Checked(settings, decoding.for_prompts(prompts), prompts)

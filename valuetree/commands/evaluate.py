@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from valuetree.commands import Values
 from valuetree.config.evaluate import EvaluateSettings
 from valuetree.config.layers import layered, values_for
+from valuetree.metrics.settings import check_judge
 from valuetree.report.table import print_table
 from valuetree.rewards.parsing import parse_spec
 from valuetree.runtime.settings import show_settings
@@ -24,8 +25,10 @@ def check(config: Values, flags: Values) -> Checked:
     """Read all the files first, so that a fault in the last is not found after scoring the rest."""
     given = {name: value for name, value in flags.items() if name != "files"}
     settings = EvaluateSettings.parse(layered(values_for("evaluate", config), given))
-    for spec in filter(None, [settings.scoring.reward, settings.scoring.judge]):
-        parse_spec(spec)
+    if settings.scoring.reward:
+        parse_spec(settings.scoring.reward)
+    if settings.scoring.judge:
+        check_judge(settings.scoring.judge)
     paths = map(Path, flags["files"])
     files = [read_generations(path, settings.limit, settings.columns) for path in paths]
     return Checked(settings, files)
@@ -39,8 +42,17 @@ def run(checked: Checked) -> None:
     show_settings(settings)
     scoring = settings.scoring
     evaluator = Evaluator(scoring)
-    results = [evaluator.evaluate(each, scoring.reward, scoring.judge).summary for each in files]
+    results = [
+        evaluator.evaluate(each, scoring.reward, scoring.judge, grader=_grader(each, files)).summary
+        for each in files
+    ]
     if settings.as_json:
         print(json.dumps(results, indent=1))
     else:
         print_table(results, settings.table.format)
+
+
+def _grader(file: GenerationFile, files: list[GenerationFile]) -> dict[str, Any]:
+    """Files that start with the same prompt share the reward of the first that stores one."""
+    alike = (each.meta for each in files if each.rows[0].prompt.text == file.rows[0].prompt.text)
+    return next((meta for meta in alike if meta.get("reward")), {})

@@ -4,6 +4,7 @@ import posixpath
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +17,12 @@ from valuetree.rewards.specs import shareable
 from valuetree.runtime import files
 from valuetree.runtime.console import say, warn
 from valuetree.runtime.settings import Runtime, show_settings
-from valuetree.storage import exports, hub
-from valuetree.storage.checkpoints import Checkpoint, open_checkpoint
-from valuetree.storage.manifest import FORMAT_VERSION, Manifest
+from valuetree.storage import exports, hub, upgrade
+from valuetree.storage.checkpoints import Checkpoint, copy_model, open_checkpoint
+from valuetree.storage.manifest import MODEL_KEYS, Manifest
 
-_MODEL_KEYS = ("base_model", "reference_model", "critic_base_model")
 # The first two hold text for the model, which may look like a path.
-_KEPT_AS_THEY_ARE = ("turn", "chat", *_MODEL_KEYS)
+_KEPT_AS_THEY_ARE = ("turn", "chat", *MODEL_KEYS)
 _RUNS_NEARBY = ("checkpoints/step-*", "*/checkpoints/step-*", "*/*/checkpoints/step-*")
 
 
@@ -38,7 +38,7 @@ class ExportSettings(Runtime):
     push_to_hub: str | None = None
     """Also upload the export to this repository, such as YOU/NAME."""
     public: bool = False
-    """Make the repository public, if it is new. By default it is private."""
+    """Let everyone see it. A new repository is otherwise private, and a public one refused."""
     overwrite: bool = False
     """Replace an earlier export instead of refusing."""
 
@@ -66,11 +66,12 @@ def check(config: Values, flags: Values) -> Export:
     if checkpoint.path.resolve().is_relative_to(folder):
         raise ValuetreeError(f"{given} holds the checkpoint itself: choose another --output_dir")
     if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
-        if not exports.is_local_export(folder):
+        if not exports.is_export(folder):
             raise ValuetreeError(
                 f"{given} exists and is not an export: choose another --output_dir"
             )
         files.refuse_existing([given], settings.overwrite)
+        _refuse_to_change_a_run(checkpoint, folder)
     return Export(settings, checkpoint, folder)
 
 
@@ -83,7 +84,6 @@ def run(export: Export) -> None:
         shutil.rmtree(staging, ignore_errors=True)
         try:
             _write(export, staging)
-            _refuse_to_change_a_run(export, staging)
             exports.install(staging, folder)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
@@ -100,28 +100,24 @@ def _local_models(checkpoint: Checkpoint) -> list[Path]:
     return [path for path in paths if path.is_absolute()]
 
 
-def _runs_nearby(export: Export) -> Iterator[Checkpoint]:
-    """A model's folder does not know what was trained from it, so look where runs usually are."""
-    for place in {Path.cwd(), export.folder.parent, export.checkpoint.run.parent}:
-        for pattern in _RUNS_NEARBY:
-            for path in place.glob(pattern):
-                with suppress(ValuetreeError, OSError):
-                    yield open_checkpoint(path)
-
-
-def _refuse_to_change_a_run(export: Export, staging: Path) -> None:
-    """A run of format 1 or 2 holds no copy of an export that it was trained from."""
-    if not exports.is_local_export(export.folder):
-        return
-    for checkpoint in [export.checkpoint, *_runs_nearby(export)]:
-        for model in map(Path.resolve, _local_models(checkpoint)):
-            if not model.is_relative_to(export.folder):
-                continue
-            if not exports.has_same_weights(model, staging / model.relative_to(export.folder)):
-                raise ValuetreeError(
-                    f"the run {checkpoint.run} was trained from {model}, and needs the weights "
-                    "that this export would replace: choose another --output_dir"
-                )
+def _refuse_to_change_a_run(exported: Checkpoint, folder: Path) -> None:
+    """A run may name an export as its base. The export does not know, so look where runs lie."""
+    checkpoints = [exported]
+    for place, pattern in product({Path.cwd(), folder.parent, exported.run.parent}, _RUNS_NEARBY):
+        for path in place.glob(pattern):
+            with suppress(ValuetreeError, OSError):
+                checkpoints.append(open_checkpoint(path))
+    for checkpoint in checkpoints:
+        if any(model.resolve().is_relative_to(folder) for model in _local_models(checkpoint)):
+            raise ValuetreeError(
+                f"the run {checkpoint.run} was trained from {folder}, and needs the weights "
+                "that this export would replace: choose another --output_dir"
+            )
+    if upgrade.may_be_a_runs_only_base(folder):
+        raise ValuetreeError(
+            f"{folder} is from a release whose runs kept no copy of the export that they were "
+            "trained from: choose another --output_dir, or delete it if no run needs it"
+        )
 
 
 def _write(export: Export, staging: Path) -> None:
@@ -133,14 +129,14 @@ def _write(export: Export, staging: Path) -> None:
         _write_merged(export, staging)
         manifest.load_in_4bit = False
     else:
-        _copy_model(checkpoint.path / "critic", staging / "critic")
+        copy_model(checkpoint.path / "critic", staging / "critic")
         if checkpoint.stored_policy:
-            _copy_model(checkpoint.stored_policy, staging)
+            copy_model(checkpoint.stored_policy, staging)
     _copy_processor(checkpoint, staging)
     example = _prepare_for_transformers(export, Checkpoint(staging, manifest))
     exports.forget_local_paths(staging)
     _point_adapters_at_their_bases(manifest, staging)
-    manifest.files = {name: (staging / name).stat().st_size for name in exports.files_in(staging)}
+    manifest.files = exports.sizes_in(staging)
     files.write_json(staging / exports.MANIFEST, manifest.model_dump())
     files.write_atomically(staging / exports.CARD, [model_card(checkpoint, example)])
 
@@ -157,16 +153,12 @@ def _shareable_manifest(checkpoint: Checkpoint) -> Manifest:
             return [shared(key, each) for each in value]
         if key == "name":  # A part of the reward must keep the name that the reward has for it.
             return without_folders(value)
-        return files.without_local_folders(value) if isinstance(value, str) else value
+        return files.without_local_folders(value)
 
     manifest = checkpoint.manifest
     reward, terms = shareable(manifest.reward, manifest.reward_terms)
     stored = shared("", manifest.model_dump()) | {"reward": reward, "reward_terms": terms}
-    return Manifest.model_validate(stored | {"exported": True, "format_version": FORMAT_VERSION})
-
-
-def _copy_model(source: Path, target: Path) -> None:
-    exports.copy_files(source, exports.model_files(source), target)
+    return Manifest.model_validate(stored | {"exported": True})
 
 
 def _copy_tokenizer(checkpoint: Checkpoint, staging: Path) -> None:
@@ -180,12 +172,12 @@ def _copy_tokenizer(checkpoint: Checkpoint, staging: Path) -> None:
 def _copy_local_models(checkpoint: Checkpoint, manifest: Manifest, staging: Path) -> None:
     """Even a merged export needs them: --kl_term, --untrained and --proxy read the reference."""
     copies: dict[Path, str] = {}
-    for key in _MODEL_KEYS:
+    for key in MODEL_KEYS:
         source = Path(checkpoint.resolve(getattr(manifest, key) or ""))
         if source.is_absolute():
             if source not in copies:
                 copies[source] = f"./{key.removesuffix('_model')}"
-                _copy_model(source, staging / copies[source])
+                copy_model(source, staging / copies[source])
             setattr(manifest, key, copies[source])
 
 

@@ -19,8 +19,7 @@ from valuetree.config.settings import (
 )
 from valuetree.decode.methods.registry import method_class
 from valuetree.errors import ValuetreeError, suggest
-from valuetree.metrics.settings import Scoring
-from valuetree.rewards.specs import parse_spec
+from valuetree.metrics.settings import Scoring, check_judge
 from valuetree.runtime.settings import Settings
 
 MAX_ROWS = 2000
@@ -63,10 +62,10 @@ def plan_comparison(config: Mapping[str, Any], flags: Mapping[str, Any]) -> Comp
             "compare needs a --config that lists `methods` under `compare`, such as --config demo"
         )
     settings = CompareSettings.pick(values)
-    # A row's reward and judge go with the row. A list is a sweep, which decoding checks.
+    # The judge goes with each row. A list is a sweep, which decoding checks.
     swept = {key for key, value in values.items() if isinstance(value, list)} - {"metrics"}
     fixed = {key: value for key, value in values.items() if key not in swept}
-    scoring = Scoring.pick(fixed | {"reward": None, "judge": None})
+    scoring = Scoring.pick(fixed | {"judge": None})
     rows = [each for row in settings.methods for each in _one_for_each_method(row)]
     methods = [method_class(str(row["method"])) for row in rows]
     for key in method_only_keys() & flags.keys():
@@ -80,6 +79,7 @@ def plan_comparison(config: Mapping[str, Any], flags: Mapping[str, Any]) -> Comp
         )
     entries = [entry for sweep in sweeps for entry in _expand(sweep, settings)]
     _check_names(entries)
+    _check_judges(entries)
     return Comparison(settings, scoring, entries)
 
 
@@ -95,6 +95,18 @@ def _check_names(entries: list[Entry]) -> None:
             raise ValuetreeError(f"the baseline {baseline} is not a row{hint}")
         if baseline and _prompts_of(entry) != _prompts_of(by_name[baseline]):
             raise ValuetreeError(f"{entry.name} and its baseline {baseline} have different prompts")
+
+
+def _check_judges(entries: list[Entry]) -> None:
+    """The judge's column must mean the same in all rows that answer the same prompts."""
+    firsts: dict[str | None, Entry] = {}
+    for entry in (each for each in entries if each.judge):
+        first = firsts.setdefault(entry.decode.prompts, entry)
+        if first.judge != entry.judge:
+            raise ValuetreeError(
+                f"{first.name} and {entry.name} have the same prompts and different judges: "
+                "use one, and score the files with the other by valuetree evaluate"
+            )
 
 
 def _prompts_of(entry: Entry) -> tuple[Any, ...]:
@@ -160,7 +172,7 @@ def _expand(values: dict[str, Any], settings: CompareSettings) -> list[Entry]:
         chosen |= {"output": output, "overwrite": settings.overwrite}
         judge = chosen.pop("judge", None)
         if judge:
-            parse_spec(judge)
+            check_judge(judge)
         decode, decoding = resolve_command(DecodeSettings, {}, chosen, Runs)
         entries.append(Entry(name, series, swept, decode, decoding, judge, baseline))
     return entries

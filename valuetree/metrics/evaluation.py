@@ -9,7 +9,7 @@ from valuetree.errors import out_of_memory
 from valuetree.metrics.intervals import mean_with_interval
 from valuetree.storage.generations import GenerationFile
 
-_REVISION = 2
+_REVISION = 3
 """Raise it when the code that makes a stored score changes, so that old scores are made again."""
 
 Measure = dict[str, Any]
@@ -72,10 +72,13 @@ class Evaluation:
         """Add a line to go under the table."""
         self.summary["notes"].append(text)
 
-    def measured(self, name: str, by: str, measure: Callable[[], Measure]) -> Measure:
-        """The stored measure, or a new one. `by` names all that it depends on besides the texts."""
-        key = f"{by} {self._texts} {_REVISION}"
-        if self._measures.get(name, {}).get("by") != key:
+    def measured(self, name: str, by: str | None, measure: Callable[[], Measure]) -> Measure:
+        """The stored measure, or a new one.
+
+        `by` names all that it depends on besides the texts. If that cannot be known, it is None.
+        """
+        key = by and f"{by} {self._texts} {_REVISION}"
+        if not key or self._measures.get(name, {}).get("by") != key:
             with out_of_memory(f"lower --batch_size, or use a smaller {name} model"):
                 self._measures[name] = {"by": key, **measure()}
             self._save()

@@ -1,13 +1,15 @@
 """From generations to a summary keyed by metric names."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
 from statistics import median
+from typing import Any
 
 from valuetree.metrics.evaluation import Evaluation, Measure
 from valuetree.metrics.mauve_score import mauve_of
 from valuetree.metrics.plain import add_kl, add_text_metrics
-from valuetree.metrics.readers import LanguageReader, folder_stamp
+from valuetree.metrics.readers import LanguageReader, model_stamp
 from valuetree.metrics.reward_metrics import RewardMetrics
 from valuetree.metrics.settings import Scoring
 from valuetree.models.encoders import SentenceEncoder
@@ -15,7 +17,14 @@ from valuetree.models.loading import load_tokenizer
 from valuetree.rewards.specs import Spec
 from valuetree.runtime.console import warn
 from valuetree.runtime.devices import resolved
-from valuetree.storage.generations import GenerationFile, Row, costs
+from valuetree.storage.generations import (
+    GenerationFile,
+    Row,
+    costs,
+    read_beside,
+    read_generations,
+    write_beside,
+)
 
 _PERPLEXITY_CUTOFF = 1e4
 
@@ -29,6 +38,19 @@ class Evaluator:
         self._language = cache(lambda name: LanguageReader(name, settings, settings.batch_size))
         self._encoder = cache(lambda name: SentenceEncoder(name, settings, settings.batch_size))
 
+    def evaluate_stored(
+        self, path: Path, reward: Spec | None, judge: str | None, graded_like: Path
+    ) -> Evaluation:
+        """Score a file of ours. The scores are kept beside it as they come, for another time."""
+        stored = {"measures": read_beside(path, "scores").get("measures", {})}
+        save = partial(write_beside, path, "scores", stored)
+        grader = read_beside(graded_like, "meta")
+        result = self.evaluate(
+            read_generations(path), reward, judge, stored["measures"], save, grader
+        )
+        write_beside(path, "scores", stored | {"goals": result.samples.get("goal_rate")})
+        return result
+
     def evaluate(
         self,
         generations: GenerationFile,
@@ -36,12 +58,17 @@ class Evaluator:
         judge: str | None = None,
         stored: dict[str, Measure] | None = None,
         save: Callable[[], None] = lambda: None,
+        grader: Mapping[str, Any] | None = None,
     ) -> Evaluation:
-        """Score one file. `stored` and `save` keep the models' scores from one run to the next."""
+        """Score one file. `stored` and `save` keep the models' scores from one run to the next.
+
+        `grader` is the meta whose reward and goal threshold are the defaults, if not the file's.
+        """
         rows = generations.rows
         measures = {} if stored is None else stored
         result = Evaluation(generations, self.settings.seed, measures, save)
-        self._rewards.add_reward(result, generations, reward, has_judge=bool(judge))
+        grader = grader or generations.meta
+        self._rewards.add_reward(result, generations, reward, grader, has_judge=bool(judge))
         if judge:
             self._rewards.add_judge(result, rows, judge)
         add_kl(result, generations)
@@ -61,7 +88,7 @@ class Evaluator:
 
     def _version_of(self, model: str) -> str:
         """What a stored score depends on, as far as is known without loading its model."""
-        return f"{model} {folder_stamp(model)} {self.settings.dtype}"
+        return f"{model} {model_stamp(model)} {self.settings.dtype}"
 
     def _add_length(self, result: Evaluation, rows: Sequence[Row]) -> None:
         if all(row.token_ids is not None for row in rows):

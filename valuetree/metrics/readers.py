@@ -1,7 +1,6 @@
 """The language model that reads finished texts, for perplexity and MAUVE's features."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,17 +12,18 @@ from torch import Tensor
 from valuetree.metrics.evaluation import Measure
 from valuetree.models.adapters import load_lm
 from valuetree.models.encoders import Reader
+from valuetree.models.loading import find_file
 from valuetree.models.structure import project
 from valuetree.runtime.batching import logit_slices
 from valuetree.runtime.settings import Runtime
 from valuetree.storage.generations import Row
 
 
-def folder_stamp(model: str) -> str:
-    """Changes when a file in a model's local folder does. It is empty for a name on the hub."""
-    if not os.path.isdir(model):
-        return ""
-    stats = {path.name: path.stat() for path in Path(model).iterdir() if path.is_file()}
+def model_stamp(model: str) -> str:
+    """Changes when one of a model's files does, in its folder or on the hub."""
+    config = find_file(model, "config.json") or find_file(model, "adapter_config.json")
+    files = Path(config).parent.iterdir() if config else ()
+    stats = {str(path): path.stat() for path in files if path.is_file()}
     listing = sorted((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items())
     return hashlib.sha256(repr(listing).encode()).hexdigest()[:16]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from valuetree.errors import ValuetreeError
 from valuetree.metrics.evaluation import Evaluation, Measure
-from valuetree.metrics.readers import folder_stamp
-from valuetree.metrics.settings import Scoring
+from valuetree.metrics.readers import model_stamp
+from valuetree.metrics.settings import Scoring, check_judge
 from valuetree.rewards.modified import unmodified
 from valuetree.rewards.reward import RewardInput, Score, score_all
 from valuetree.rewards.specs import Spec, load_reward, runs_code, shareable, stored_terms
@@ -29,16 +29,21 @@ class RewardMetrics:
         self._verdicts: dict[WeightedSum, dict[str, Score]] = {}
 
     def add_reward(
-        self, result: Evaluation, generations: GenerationFile, given: Spec | None, has_judge: bool
+        self,
+        result: Evaluation,
+        generations: GenerationFile,
+        given: Spec | None,
+        grader: Mapping[str, Any],
+        has_judge: bool,
     ) -> None:
-        """The reward and the goal rate, by the given reward or else the file's own."""
+        """The reward and the goal rate, by the given reward or else the one in `grader`, a meta."""
         meta = generations.meta
         needs_goals = bool(self._asked & _OF_GOALS) and not has_judge
-        reward = self._reward(result, meta, given, needs_goals)
+        reward = self._reward(result, grader, given, needs_goals)
         if reward is None:
             return
         found = _measured(result, generations.rows, "reward", reward, score_all)
-        goals = self._goals(result, meta, reward, found)
+        goals = self._goals(result, grader, reward, found)
         if needs_goals and not goals:
             metric = "goal_rate" if "goal_rate" in self._asked else min(self._asked & _OF_GOALS)
             raise ValuetreeError(
@@ -65,17 +70,15 @@ class RewardMetrics:
 
     def add_judge(self, result: Evaluation, rows: Sequence[Row], spec: str) -> None:
         """The judge's rate. It stands in for the goal rate where the reward gave none."""
+        check_judge(spec)
         judge = self._named(spec, self.settings.judge_dtype or self.settings.dtype)
         first = self.settings.judge_samples
-        goals = _measured(result, rows, "judge", judge, self._judged, first)["goals"]
-        if not goals:
-            raise ValuetreeError(
-                f"--judge {spec} has no classes: use a classifier or a zero-shot judge"
-            )
+        found = _measured(result, rows, "judge", judge, self._judged, first)
+        goals = found["goals"] or _verdicts_of_code(found["values"], spec)
         stands_in = "goal_rate" in self.settings.wanted and "goal_rate" not in result.samples
         metric = "goal_rate" if stands_in else "judge_rate"
         result.add(metric, goals)
-        which = f", on each prompt's first {first} sample(s)" if None in goals else ""
+        which = f", on each prompt's first {first} sample(s)" if first and None in goals else ""
         result.note(f"{metric} is by {spec}{which}")
 
     def add_by_prompt(self, result: Evaluation) -> None:
@@ -140,6 +143,16 @@ class RewardMetrics:
         return [known[key] for key in keys]
 
 
+def _verdicts_of_code(values: Sequence[float | None], spec: str) -> list[float | None]:
+    """A Python judge returns whether each text passes, or the chance that it does."""
+    for value in values:
+        if value is not None and not 0 <= value <= 1:
+            raise ValuetreeError(
+                f"--judge {spec} returned {value:g}: it must return True or False, or a chance"
+            )
+    return [None if value is None else 100.0 * (value >= 0.5) for value in values]
+
+
 def _short_name(reward: WeightedSum) -> str:
     return shareable(reward.name, reward.terms)[0]
 
@@ -185,7 +198,9 @@ def _measured(
             "goals": None if scores[0].goal is None else goals,
         }
 
+    terms = [part.term for part in reward.parts]
+    if any(term.runs_code for term in terms):  # It may ask a library or a server that has changed.
+        return result.measured(role, None, measure)
     # A model's labels and tokenizer are not in its fingerprint, nor is a weight's seventh digit.
-    parts = [(part.weight, folder_stamp(part.term.target)) for part in reward.parts]
-    by = f"{reward.name} {reward.fingerprint} {reward.dependencies} {parts} {first}"
-    return result.measured(role, by, measure)
+    parts = [(term.weight, term.target and model_stamp(term.target)) for term in terms]
+    return result.measured(role, f"{reward.name} {reward.fingerprint} {parts} {first}", measure)

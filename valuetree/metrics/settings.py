@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from valuetree.errors import ValuetreeError
+from valuetree.rewards.parsing import parse_spec
 from valuetree.runtime.settings import Count, Runtime
 
 Metric = Literal[
@@ -39,7 +41,7 @@ class Scoring(Runtime):
     goal_threshold: float | None = None
     """For a reward with no classes: the goal is that it, or a sum's first part, reaches this."""
     judge: str | None = None
-    """A second opinion, reported as judge_rate: nli:positive, or any reward with classes."""
+    """A second opinion, reported as judge_rate: a reward with classes, or a Python function."""
     judge_dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """The judge's precision, if not --dtype."""
     judge_samples: Count | None = None
@@ -59,3 +61,11 @@ class Scoring(Runtime):
     def wanted(self) -> set[str]:
         """The metrics that were asked for, or else the default ones."""
         return set(self.metrics or _DEFAULT)
+
+
+def check_judge(spec: str) -> None:
+    """Refuse a judge that can neither pass nor fail a text, without loading it."""
+    if parse_spec(spec)[0].kind in ("model", "coherence", "degenerate"):
+        raise ValuetreeError(
+            f"--judge {spec} has no classes: use a classifier, a zero-shot judge or Python"
+        )

@@ -9,11 +9,10 @@ import yaml
 
 from valuetree.errors import ValuetreeError
 from valuetree.report.card_examples import Example
-from valuetree.report.columns import for_sharing
 from valuetree.report.table import markdown_table, table_notes, table_rows
-from valuetree.runtime.files import appended_lines, read_json
+from valuetree.runtime.files import appended_lines, without_local_folders
 from valuetree.storage.checkpoints import Checkpoint, Manifest
-from valuetree.storage.generations import read_beside
+from valuetree.storage.generations import read_beside, read_results
 
 _SETTINGS = (
     *("steps", "critic_steps", "episodes_per_step", "samples_per_prompt", "max_new_tokens"),
@@ -115,9 +114,9 @@ def _results(checkpoint: Checkpoint) -> Iterator[str]:
             yield markdown_table([figures])
     for folder in (checkpoint.run / "results", checkpoint.run.parent / "results"):
         with suppress(ValuetreeError, KeyError):
-            results = read_json(folder / "results.json")["results"]
+            results = read_results(folder / "results.json")
             metas = [read_beside(folder / result["file"], "meta") for result in results]
             if str(checkpoint.path.resolve()) in [meta.get("checkpoint") for meta in metas]:
-                results = [for_sharing(result) for result in results]
+                results = without_local_folders(results)
                 yield markdown_table(table_rows(results))
                 yield markdown_table([{"notes": note} for note in table_notes(results)])

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from valuetree.runtime.files import without_local_folders
-
 Result = Mapping[str, Any]
 """One row's summary, as `evaluate --json` prints it."""
 ABSENT = "–"
@@ -73,19 +71,6 @@ def interval_of(result: Result, metric: str) -> Sequence[float] | None:
 def has(results: Sequence[Result], metric: str) -> bool:
     """Whether any row has a figure for the metric."""
     return any(result.get(metric) is not None for result in results)
-
-
-def for_sharing(result: Result) -> Result:
-    """A summary or a logged step, with no local folder in its keys, names or notes."""
-
-    def shared(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {without_local_folders(key): shared(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return [shared(each) for each in value]
-        return without_local_folders(value) if isinstance(value, str) else value
-
-    return shared(dict(result))
 
 
 def _cell(value: float | None, interval: Sequence[float] | None, column: Column) -> Cell:

@@ -34,12 +34,11 @@ def _listed(values: Iterable[object]) -> str:
 def facts(results: Sequence[Result], metas: Sequence[Meta]) -> dict[str, str]:
     """Where rows differ, each value is named once. What a file does not store is left out."""
     settings = [meta.get("settings", {}) for meta in metas]
-    models = [meta.get("model") or meta.get("settings", {}).get("model") for meta in metas]
     counts = " or ".join(dict.fromkeys(str(result["prompts"]) for result in results))
     sources = _listed(_short(each.get("prompts")) for each in settings) or "the command line"
     shown = {key: _listed(each.get(key) for each in settings) for key in _SHOWN}
     found = {
-        "Model": _listed(map(_short, models)),
+        "Model": _listed(_short(meta.get("model")) for meta in metas),
         "Run": _listed(_short(meta.get("run")) for meta in metas),
         "Trained on": _listed(without_folders(meta.get("trained_reward") or "") for meta in metas),
         "Scored by": _listed(without_folders(meta.get("reward") or "") for meta in metas),

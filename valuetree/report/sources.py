@@ -2,28 +2,25 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from valuetree.report.calibration import Predictions
-from valuetree.report.columns import Result, for_sharing
+from valuetree.report.columns import Result
 from valuetree.report.explain import chosen_child, with_chances
 from valuetree.report.stages import LoggedStage, stages_of
 from valuetree.rewards.reward import without_folders
 from valuetree.rewards.weighted_sum import Scale
-from valuetree.runtime.files import appended_lines, check_format, read_json
+from valuetree.runtime.files import appended_lines, stored_config, without_local_folders
 from valuetree.storage.checkpoints import PartScale
 from valuetree.storage.generations import (
-    FORMAT_VERSION,
     GenerationFile,
     costs,
     read_beside,
     read_generations,
+    read_results,
 )
 
 _DEPTH = 4
@@ -54,8 +51,7 @@ class ReportRow:
     def scores(self) -> dict[str, Any]:
         """What the reward said of its texts, if they were scored."""
         stored = read_beside(self.path, "scores")
-        scores = stored.get("measures", {}).get("reward") or {}
-        return scores | {"goals": stored["goals"]} if stored.get("goals") else scores
+        return stored.get("measures", {}).get("reward", {}) | {"goals": stored.get("goals")}
 
 
 def _visible(folder: Path, pattern: str) -> list[Path]:
@@ -73,12 +69,10 @@ def rows_under(folder: Path) -> list[ReportRow]:
     summaries = {}
     tables = _visible(folder, "results.json")
     for table in tables:
-        stored = read_json(table)
-        check_format(stored, FORMAT_VERSION, table)
         prefix = f"{table.parent.name}: " if len(tables) > 1 else ""
-        for result in stored["results"]:
+        for result in read_results(table):
             names = {key: prefix + result[key] for key in ("name", "series")}
-            summaries[table.parent / result["file"]] = for_sharing(result | names)
+            summaries[table.parent / result["file"]] = without_local_folders(result | names)
     for meta in _visible(folder, "*.meta.json"):
         path = meta.with_name(meta.name.removesuffix(".meta.json"))
         if path.exists() and path.parent.parent / "results.json" not in tables:
@@ -98,19 +92,11 @@ def training_logs(folder: Path, rows: Iterable[ReportRow]) -> dict[str, list[Log
     above = os.path.commonpath([path.parent.parent for path in paths])
     logs = {}
     for path in dict.fromkeys(paths):
-        log = [for_sharing(step) for step in appended_lines(path)]
+        log = [without_local_folders(step) for step in appended_lines(path)]
         if log and all("step" in step for step in log):
             name = path.parent.relative_to(above).as_posix()
-            logs[name] = stages_of(log, _settings(path.parent))
+            logs[name] = stages_of(log, stored_config(path.parent))
     return logs
-
-
-def _settings(run: Path) -> dict[str, Any]:
-    with suppress(OSError, yaml.YAMLError):
-        stored = yaml.safe_load((run / "config.yaml").read_bytes())
-        if isinstance(stored, dict):
-            return stored
-    return {}
 
 
 def _normalised_rewards(row: ReportRow) -> list[float] | None:
@@ -118,10 +104,9 @@ def _normalised_rewards(row: ReportRow) -> list[float] | None:
     scores = row.scores
     stored = row.values["scale"] or {}
     rewards = {without_folders(each["reward"]) for each in (scores, stored) if "reward" in each}
-    if "values" not in scores or len(rewards) > 1:
+    if "values" not in scores or not stored or len(rewards) > 1:
         return None
-    only = {"name": "", "weight": 1, "mean": stored.get("mean", 0), "std": stored.get("std", 1)}
-    parts = [PartScale(**part) for part in stored.get("parts") or [only]]
+    parts = [PartScale(**part) for part in stored["parts"]]
     by_part = scores.get("parts")
     if by_part is None:
         by_part = [[value and value / parts[0].weight] for value in scores["values"]]

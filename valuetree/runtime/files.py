@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock, Timeout
 
 from valuetree.errors import ValuetreeError, brief
@@ -27,12 +28,12 @@ def sync(path: Path) -> None:
             os.close(descriptor)
 
 
-def write_atomically(path: Path, pieces: Iterable[str], encoding: str = "utf-8") -> None:
+def write_atomically(path: Path, pieces: Iterable[str]) -> None:
     """Afterwards `path` holds either all of the text or what it held before."""
-    write_together({path: pieces}, encoding)
+    write_together({path: pieces})
 
 
-def write_together(texts: Mapping[Path, Iterable[str]], encoding: str = "utf-8") -> None:
+def write_together(texts: Mapping[Path, Iterable[str]]) -> None:
     """Write files that belong together. None is replaced until all the new ones are whole."""
     temporaries: dict[Path, Path] = {}
     try:
@@ -41,7 +42,7 @@ def write_together(texts: Mapping[Path, Iterable[str]], encoding: str = "utf-8")
                 raise ValuetreeError(f"cannot write {path}: it is a folder, so name a file")
             path.parent.mkdir(parents=True, exist_ok=True)
             temporaries[path] = path.with_name(f".{path.name}.tmp")
-            with temporaries[path].open("w", encoding=encoding, newline="") as file:
+            with temporaries[path].open("w", encoding="utf-8", newline="") as file:
                 file.writelines(pieces)
             sync(temporaries[path])
         for path, temporary in temporaries.items():
@@ -105,16 +106,13 @@ def appended_lines(path: Path) -> Iterator[dict[str, Any]]:
                 return
 
 
-def check_format(stored: dict[str, Any], supported: int, path: Path) -> None:
-    """Refuse a file that valuetree did not write, or that a later release did."""
-    version = stored.get("format_version")
-    if not isinstance(version, int) or version < 1:
-        raise ValuetreeError(f"{path} has no valid format_version, so valuetree did not write it")
-    if version > supported:
-        raise ValuetreeError(
-            f"{path} has format {version}, and this release reads up to {supported}: "
-            "upgrade valuetree"
-        )
+def stored_config(run: Path) -> dict[str, Any]:
+    """A run's config.yaml, or nothing if that is lost or has been spoilt."""
+    with suppress(OSError, yaml.YAMLError):
+        stored = yaml.safe_load((run / "config.yaml").read_bytes())
+        if isinstance(stored, dict):
+            return stored
+    return {}
 
 
 @contextmanager
@@ -145,6 +143,10 @@ def refuse_missing_folder(model: str) -> None:
         raise ValuetreeError(f"the model folder {model} does not exist")
 
 
-def without_local_folders(text: str) -> str:
-    """Text for others to read, in which each local path is cut down to its last name."""
-    return _LOCAL_FOLDERS.sub("", text)
+def without_local_folders(value: Any) -> Any:
+    """A text, or a list or dict of any, for others to read: each local path loses its folders."""
+    if isinstance(value, dict):
+        return {without_local_folders(key): without_local_folders(value[key]) for key in value}
+    if isinstance(value, list):
+        return [without_local_folders(each) for each in value]
+    return _LOCAL_FOLDERS.sub("", value) if isinstance(value, str) else value

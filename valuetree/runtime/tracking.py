@@ -2,7 +2,8 @@
 
 import os
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
@@ -10,31 +11,34 @@ from urllib.request import getproxies
 
 from valuetree.errors import brief
 from valuetree.runtime.console import say, warn
+from valuetree.runtime.settings import Output
 
 Rows = Sequence[Mapping[str, Any]]
 _CONNECT_SECONDS = 3
+_TEXT_SETTINGS = ("prompt", "system", "chat_template_kwargs", "stop")
+_QUIET = {"silent": True, "console": "off", "init_timeout": 30}
+_NO_COMMAND_LINE_OR_CODE = {"x_disable_meta": True, "disable_git": True, "save_code": False}
 
 
 def choose_mode() -> tuple[str, str]:
     """wandb's mode, and why. Left to itself, wandb prompts for a key, or raises in a batch job."""
     if os.environ.get("WANDB_MODE", "online") != "online":
         return os.environ["WANDB_MODE"], "WANDB_MODE says so"
-    import wandb
-    from wandb.sdk import wandb_setup
-    from wandb.sdk.lib import wbauth
+    try:  # The public wandb.login would wait on the network. These private names may move.
+        import wandb
+        from wandb.sdk import wandb_setup
+        from wandb.sdk.lib import wbauth
 
-    try:
         settings_file = wandb_setup.singleton().settings.settings_system
         settings = wandb.Settings(settings_system=settings_file, silent=True)
         settings.update_from_system_settings()  # `wandb offline` and `login --host` write these.
         settings.update_from_env_vars(dict(os.environ))
         if settings.mode in ("offline", "disabled"):
             return settings.mode, "wandb's settings say so"
-        # Unlike wandb.login, this neither prints nor changes the session.
         credentials = wbauth.authenticate_session(
             host=settings.base_url, source="valuetree", prompt=False, update_session=False
         )
-    except (wandb.Error, ValueError) as error:
+    except Exception as error:
         return "offline", brief(error)
     if credentials is None:
         return "offline", "not logged in"
@@ -55,27 +59,30 @@ def _can_reach(url: str) -> bool:
 
 
 class Tracker:
-    """One wandb run, to be opened by the main process only."""
+    """One wandb run, to be opened by the main process only. It sends texts only if asked to."""
 
     def __init__(
         self,
         folder: Path,
-        project: str,
+        output: Output,
         job: str,
         config: Mapping[str, Any],
         run_id: str | None = None,
     ) -> None:
         self._run: Any = None
-        mode, reason = choose_mode()
+        self._log_texts = output.log_texts
+        mode, reason = choose_mode() if output.report_to == "wandb" else ("disabled", "")
         if mode == "disabled":
             return
-        import wandb
-
-        self._wandb: Any = wandb
+        settings: dict[str, Any] = _QUIET | _NO_COMMAND_LINE_OR_CODE
+        if not output.log_texts:
+            config = {key: value for key, value in config.items() if not _is_text(key, value)}
         for attempt in dict.fromkeys([mode, "offline"]):
             try:
-                self._run = self._wandb.init(
-                    project=project,
+                import wandb
+
+                self._run = wandb.init(
+                    project=output.wandb_project,
                     name=f"{folder.resolve().name}-{job}",
                     job_type=job,
                     id=run_id,
@@ -84,7 +91,7 @@ class Tracker:
                     config=dict(config),
                     mode=attempt,
                     reinit="create_new",
-                    settings=wandb.Settings(silent=True, console="off", init_timeout=30),
+                    settings=wandb.Settings(**settings),
                 )
             except Exception as error:
                 reason = brief(error)
@@ -98,37 +105,50 @@ class Tracker:
         warn(f"wandb could not start, so results go to files only ({reason})")
 
     def log(self, values: Mapping[str, Any], **tables: Rows) -> None:
-        """Log at our own `step`, if there is one, since an offline resume would count from 0."""
+        """Log figures and tables. Whatever has a name that ends in `samples` is a table of texts.
 
-        def send() -> None:
-            made = {name: self._table(rows) for name, rows in tables.items()}
-            self._run.log({**values, **made}, step=values.get("step"), commit=True)
-
-        self._attempt(send)
+        They go to our own `step`, if there is one, since an offline resume would count from 0.
+        """
+        if not self._run:
+            return
+        with self._giving_up_on_error():
+            logged = {}
+            for name, value in {**values, **tables}.items():
+                is_texts = name.endswith("samples")
+                if self._log_texts or not is_texts:
+                    logged[name] = _table(value) if is_texts or name in tables else value
+            self._run.log(logged, step=values.get("step"), commit=True)
 
     def log_page(self, name: str, path: Path) -> None:
-        """Log an HTML file as it is."""
+        """Log an HTML file that holds texts."""
+        if self._run and self._log_texts:
+            with self._giving_up_on_error():
+                import wandb
 
-        def send() -> None:
-            page = self._wandb.Html(path.read_text(encoding="utf-8"), inject=False)
-            self._run.log({name: page})
-
-        self._attempt(send)
+                self._run.log({name: wandb.Html(path.read_text("utf-8"), inject=False)})
 
     def close(self) -> None:
         """Finish the run, which waits for its uploads."""
-        self._attempt(lambda: self._run.finish())
+        if self._run:
+            with self._giving_up_on_error():
+                self._run.finish()
 
-    def _table(self, rows: Rows) -> Any:
-        columns = list(dict.fromkeys(key for row in rows for key in row))
-        data = [[row.get(key) for key in columns] for row in rows]
-        return self._wandb.Table(columns=columns, data=data)
-
-    def _attempt(self, action: Callable[[], None]) -> None:
-        if self._run is None:
-            return
+    @contextmanager
+    def _giving_up_on_error(self) -> Iterator[None]:
         try:
-            action()
+            yield
         except Exception as error:
             self._run = None
             warn(f"wandb stopped logging, so results go to files only ({brief(error)})")
+
+
+def _is_text(key: str, value: Any) -> bool:
+    """Whether a setting holds words that the user wrote for a model, as some rewards do."""
+    return key in _TEXT_SETTINGS or any(kind in str(value) for kind in ("prompt:", "ask:"))
+
+
+def _table(rows: Rows) -> Any:
+    import wandb
+
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    return wandb.Table(columns=columns, data=[[row.get(key) for key in columns] for row in rows])

@@ -12,9 +12,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from valuetree.errors import ValuetreeError, brief
-from valuetree.runtime.files import check_format, read_json
-from valuetree.storage import exports, hub
-from valuetree.storage.manifest import FORMAT_VERSION, CriticRecord, Manifest
+from valuetree.runtime.files import read_json
+from valuetree.storage import exports, hub, upgrade
+from valuetree.storage.manifest import CriticRecord, Manifest
 from valuetree.storage.manifest import PartScale as PartScale
 from valuetree.storage.ratings import Rating, merits
 
@@ -52,12 +52,7 @@ class Checkpoint:
     @property
     def critic_record(self) -> CriticRecord:
         """What this checkpoint's critic predicts."""
-        if self.manifest.critic:
-            return self.manifest.critic
-        settings = self._run_settings()
-        # Only PPO has a KL coefficient. Away from its run, a refit looks like the PPO before it.
-        by_ppo = "kl_coef" in settings if settings else self.stored_policy is not None
-        return self.manifest.derived_critic(by_ppo, settings)
+        return self.manifest.critic
 
     @property
     def stored_policy(self) -> Path | None:
@@ -72,20 +67,7 @@ class Checkpoint:
 
     def resolve(self, model: str) -> str:
         """From the manifest's name for a model to one that loads from anywhere."""
-        if model.startswith("."):
-            return str((self.path / model).resolve())
-        # Before format 3, a refit named its run's copy of the model by where that was then.
-        moved = self.run.parent / Path(model).name
-        is_lost = Path(model).is_absolute() and not Path(model).exists()
-        if is_lost and self.run.name == REFIT and (moved / COPY_MARK).exists():
-            return str(moved.resolve())
-        return model
-
-    def _run_settings(self) -> dict[str, Any]:
-        if self.path.parent.name == "checkpoints" and not self.manifest.exported:
-            with suppress(ValuetreeError):
-                return read_json(self.run / "run.json").get("identity", {})
-        return {}
+        return str((self.path / model).resolve()) if model.startswith(".") else model
 
 
 def checkpoints_in(run: Path) -> list[Path]:
@@ -112,8 +94,8 @@ def ratings_in(run: Path) -> dict[Path, Rating]:
     """The held-out ratings of those checkpoints that have one, oldest first."""
     ratings = {}
     for path in checkpoints_in(run):
-        with suppress(ValuetreeError, ValidationError):
-            rating = Manifest.model_validate(read_json(path / "manifest.json")).rating
+        with suppress(ValuetreeError):
+            rating = _read_manifest(path).rating
             if rating:
                 ratings[path] = rating
     return ratings
@@ -124,9 +106,9 @@ def best_checkpoints(run: Path) -> dict[Path, Rating]:
 
     Of equals, the latest is the best.
     """
-    by_measure: dict[Any, dict[Path, Rating]] = defaultdict(dict)
+    by_measure: dict[str | None, dict[Path, Rating]] = defaultdict(dict)
     for path, rating in reversed(ratings_in(run).items()):
-        by_measure[rating.measure][path] = rating
+        by_measure[rating.identity][path] = rating
     best = {}
     for rivals in by_measure.values():
         merit = dict(zip(rivals, merits(list(rivals.values())), strict=True))
@@ -153,9 +135,7 @@ def open_checkpoint(location: str | Path) -> Checkpoint:
     remedy = f"; delete it to fall back on {found[-2].name}" if len(found) > 1 else ""
     manifest = _read_manifest(path, remedy)
     _check_files(path, manifest, remedy)
-    checkpoint = Checkpoint(path, manifest)
-    manifest.critic = checkpoint.critic_record  # So that an export of an earlier format keeps it.
-    return checkpoint
+    return Checkpoint(path, manifest)
 
 
 def _find(location: str | Path) -> Path:
@@ -176,15 +156,14 @@ def _find(location: str | Path) -> Path:
     )
 
 
-def _read_manifest(path: Path, remedy: str) -> Manifest:
+def _read_manifest(path: Path, remedy: str = "") -> Manifest:
     try:
         stored = read_json(path / "manifest.json")
     except ValuetreeError as error:
         raise ValuetreeError(f"the checkpoint {path} is damaged: {error}{remedy}") from error
-    check_format(stored, FORMAT_VERSION, path)
     try:
-        return Manifest.model_validate(stored)
-    except ValidationError as error:
+        return Manifest.model_validate(upgrade.manifest(stored, path))
+    except (ValidationError, KeyError, TypeError) as error:
         raise ValuetreeError(
             f"the checkpoint {path} has a damaged manifest ({brief(error)}){remedy}"
         ) from error

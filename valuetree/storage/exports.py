@@ -1,6 +1,5 @@
 """The files of an export: which may go in, and how they replace an earlier export's."""
 
-import filecmp
 import re
 import shutil
 from collections.abc import Iterable, Iterator
@@ -8,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from valuetree.errors import ValuetreeError
+from valuetree.errors import ValuetreeError, brief
 from valuetree.runtime.files import read_json, sync, write_json
 from valuetree.runtime.signals import deferred_stop
 
@@ -103,10 +102,10 @@ def copy_files(source: Path, names: Iterable[str], target: Path) -> None:
         shutil.copyfile(source / name, target / name)
 
 
-def files_in(folder: Path) -> list[str]:
-    """The name of every file under a folder."""
-    paths = (path for path in folder.rglob("*") if path.is_file())
-    return sorted(path.relative_to(folder).as_posix() for path in paths)
+def sizes_in(folder: Path) -> dict[str, int]:
+    """The size of every file under a folder, by its name."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
 
 
 def forget_local_paths(folder: Path) -> None:
@@ -127,9 +126,11 @@ def _without_paths(config: dict[str, Any]) -> dict[str, Any]:
     return cleaned
 
 
-def is_local_export(folder: Path) -> bool:
+def is_export(folder: Path) -> bool:
     """Whether `valuetree export` wrote this folder."""
-    return (folder / MANIFEST).is_file() and bool(read_json(folder / MANIFEST).get("exported"))
+    with suppress(ValuetreeError):
+        return bool(read_json(folder / MANIFEST).get("exported"))
+    return False
 
 
 def exported_files(folder: Path) -> list[str]:
@@ -139,14 +140,6 @@ def exported_files(folder: Path) -> list[str]:
         name for name in listed if not Path(name).is_absolute() and ".." not in name.split("/")
     ]
     return list(dict.fromkeys([*inside, CARD, MANIFEST]))
-
-
-def has_same_weights(folder: Path, other: Path) -> bool:
-    """Whether two model folders hold the same weights, byte for byte."""
-    names = list(_weights(folder))
-    if names != list(_weights(other)):
-        return False
-    return all(filecmp.cmp(folder / name, other / name, shallow=False) for name in names)
 
 
 def install(staging: Path, folder: Path) -> None:
@@ -164,7 +157,11 @@ def install(staging: Path, folder: Path) -> None:
     moves = [(folder / name, aside / name) for name in reversed(old) if (folder / name).exists()]
     moves += [(staging / name, folder / name) for name in new]
     with deferred_stop():
-        _move_all_or_none(moves)
+        try:
+            _move_all_or_none(moves)
+        except OSError as error:
+            left = f"; the earlier export's files are in {aside}" if sizes_in(aside) else ""
+            raise ValuetreeError(f"cannot write {folder} ({brief(error)}){left}") from error
         shutil.rmtree(aside, ignore_errors=True)
         for parent in sorted({(folder / name).parent for name in old} - {folder}, reverse=True):
             with suppress(OSError):  # Only a folder that is now empty goes.

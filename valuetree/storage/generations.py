@@ -13,12 +13,15 @@ from valuetree.data.columns import Record, by_plain_name, plain_name, with_neste
 from valuetree.data.containers import listed
 from valuetree.data.prompts import TEXT_COLUMNS, Prompt, to_prompt
 from valuetree.data.records import read_records
+from valuetree.data.text import refuse_half_characters
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.console import warn
-from valuetree.runtime.files import check_format, read_json, write_json
+from valuetree.runtime.files import read_json, write_json
 from valuetree.runtime.settings import Settings
+from valuetree.storage import upgrade
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = upgrade.RESULTS_FORMAT
+KINDS_BESIDE = ("meta", "trees", "kl", "values", "scores")
 _OWN_KEYS = ("index", "sample", "completion", "token_ids", "reference", "columns")
 _KL_FACTS = ("kl_is_bound", "kl_candidates")
 _KL_KEYS = ("kl", *_KL_FACTS)
@@ -32,17 +35,21 @@ def beside(path: Path, kind: str) -> Path:
 
 def read_beside(path: Path, kind: str) -> dict[str, Any]:
     """What is stored beside a generations file. It is empty if there is no such file."""
-    if not beside(path, kind).exists():
-        return {}
-    stored = read_json(beside(path, kind))
-    check_format(stored, FORMAT_VERSION, beside(path, kind))
-    return stored
+    file = beside(path, kind)
+    return upgrade.beside(read_json(file), kind, file) if file.exists() else {}
 
 
 def write_beside(path: Path, kind: str, content: dict[str, Any]) -> None:
     """Store something beside a generations file. Only the meta is laid out for people to read."""
     indent = 1 if kind == "meta" else None
     write_json(beside(path, kind), {"format_version": FORMAT_VERSION, **content}, indent=indent)
+
+
+def read_results(path: Path) -> list[dict[str, Any]]:
+    """The summaries in a comparison's results.json."""
+    stored = read_json(path)
+    version = upgrade.format_of(stored, FORMAT_VERSION, path)
+    return [upgrade.figures(result, version) for result in stored["results"]]
 
 
 class GenerationColumns(Settings):
@@ -194,6 +201,7 @@ def _prompt_and_completions(record: Record, columns: GenerationColumns) -> tuple
         )
     if sum(plain_name(name) == key for name in row) > 1:
         raise ValuetreeError(f"{where}: two columns are named {key}; rename one")
+    refuse_half_characters(completions, where)
     stored = fields["columns"] if isinstance(fields.get("columns"), dict) else {}
     row = {each: stored[each] for each in ("tools", "chat_template_kwargs") if each in stored} | row
     if columns.reference_column:

@@ -51,20 +51,19 @@ def push(
     api = HfApi()
     try:
         repository = api.create_repo(repository, private=not public, exist_ok=True).repo_id
+        if api.repo_info(repository).private is False and not public:
+            raise ValuetreeError("it is public, so pass --public or choose another")
         there = set(api.list_repo_files(repository)) - {".gitattributes"}
         earlier = _manifest(repository) if overwrite and "manifest.json" in there else {}
         if there and not earlier.get("exported"):
-            raise ValuetreeError(
-                f"{repository} is not empty: choose another, or pass --overwrite if it is an export"
-            )
+            raise ValuetreeError("it is not empty: choose another, or --overwrite an export")
         stale = there.intersection(earlier.get("files", ())).difference(names)
         additions = [CommitOperationAdd(name, folder / name) for name in names]
         deletions = [CommitOperationDelete(name) for name in sorted(stale)]
         message = "Export from valuetree"
         api.create_commit(repository, [*additions, *deletions], commit_message=message)
-    except ValuetreeError:
-        raise
     except Exception as error:
+        cause = str(error) if isinstance(error, ValuetreeError) else brief(error)
         raise ValuetreeError(
-            f"cannot push to {repository} ({brief(error)}); the export is whole in {folder}"
+            f"cannot push to {repository} ({cause}); the export is whole in {folder}"
         ) from error

@@ -8,10 +8,8 @@ from typing import Any
 
 from valuetree.errors import ValuetreeError
 from valuetree.runtime import files
-from valuetree.storage.generations import beside, read_beside, take_kl, write_beside
-
-_ONCE_UNRECORDED = ("reward dependencies",)
-"""Keys that older identities lack although they applied, so that their absence says nothing."""
+from valuetree.storage import upgrade
+from valuetree.storage.generations import KINDS_BESIDE, beside, read_beside, take_kl, write_beside
 
 
 class Journal:
@@ -35,9 +33,18 @@ class Journal:
                 f"{self.output} exists: choose another --output, or pass --overwrite"
             )
 
+    def stored_identity(self) -> dict[str, Any]:
+        """What the rows that are there already were made with. It is empty if there are none."""
+        if self._started.exists():
+            return files.read_json(self._started)
+        meta = read_beside(self.output, "meta")
+        if not meta.get("identity"):
+            return {}
+        return meta["identity"] | {"format_version": meta["format_version"]}
+
     def stored_dtype(self, overwrite: bool) -> str | None:
         """The precision of the rows that are there already, which a resume keeps."""
-        return None if overwrite else self._stored_identity().get("dtype")
+        return None if overwrite else self.stored_identity().get("dtype")
 
     def open(
         self,
@@ -65,7 +72,7 @@ class Journal:
                 )
             return None
         else:
-            files.write_json(self._started, identity)
+            files.write_json(self._started, identity | {"format_version": upgrade.RESULTS_FORMAT})
         done = {_place(entry["row"]) for _, entry in self._entries()}
         return uuid.uuid4().hex[:8], done
 
@@ -77,8 +84,9 @@ class Journal:
         """Write the rows in order as the generations file, with its meta, and drop the folder."""
         by_place = {}
         costs = {}
+        version = self.stored_identity().get("format_version", 1)
         for part, entry in self._entries():
-            by_place[_place(entry["row"])] = entry["row"]
+            by_place[_place(entry["row"])] = upgrade.figures(entry["row"], version)
             costs[part] = entry["cost"]
         if len(by_place) != total:
             raise ValuetreeError(
@@ -88,7 +96,7 @@ class Journal:
         rows = [by_place[place] for place in sorted(by_place)]
         trees = {str(row["index"]): row.pop("trees") for row in rows if "trees" in row}
         kl = take_kl(rows)
-        for kind in ("trees", "kl", "values", "scores"):
+        for kind in KINDS_BESIDE:
             beside(self.output, kind).unlink(missing_ok=True)
         if trees:
             write_beside(self.output, "trees", {"trees": trees})
@@ -103,19 +111,9 @@ class Journal:
             for entry in files.appended_lines(part):
                 yield part.stem, entry
 
-    def _stored_identity(self) -> dict[str, Any]:
-        if self._started.exists():
-            return files.read_json(self._started)
-        return read_beside(self.output, "meta").get("identity") or {}
-
     def _refuse_changes(self, identity: dict[str, Any], defaults: Mapping[str, Any]) -> None:
-        stored = self._stored_identity()
-        stored = stored and {**defaults, **stored}
-        changed = [key for key, value in stored.items() if value != identity.get(key)]
-        # A setting that a later release adds is not among the stored, so it must be off by default.
-        known = {*stored, *_ONCE_UNRECORDED}
-        added = [key for key, value in identity.items() if value and key not in known]
-        different = (changed or added) if stored else ["settings"]
+        stored = upgrade.identity(self.stored_identity(), identity)
+        different = upgrade.differences(stored, identity, defaults) if stored else ["settings"]
         if different:
             raise ValuetreeError(
                 f"{self.output} was made with different {', '.join(different[:4])}: "

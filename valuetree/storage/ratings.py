@@ -21,25 +21,17 @@ class Rating(NamedTuple):
     reward: float
     """The mean of the raw reward."""
     identity: str | None
-    """A digest of the prompts and the reward."""
-    parts: list[PartRating] | None
-    """Format 2 has none, and ranks by the raw reward."""
-
-    @property
-    def measure(self) -> tuple[str | None, bool]:
-        """Ratings can be compared only where this is the same."""
-        return self.identity, self.parts is None
+    """A digest of the prompts and the reward. Ratings compare only where it is the same."""
+    parts: list[PartRating]
 
 
 def merits(ratings: Sequence[Rating]) -> list[tuple[float, float]]:
-    """Sort keys for ratings of one measure: the mean score, and then how much was scored.
+    """Sort keys for ratings of one identity: the mean score, and then how much was scored.
 
     A missing score counts as the lowest that its part gave in any of them, so that it never
     beats a real one.
     """
-    if any(rating.parts is None for rating in ratings):
-        return [(rating.reward, 0.0) for rating in ratings]
-    table = [rating.parts or [] for rating in ratings]
+    table = [rating.parts for rating in ratings]
     floors = [
         min((part.lowest for part in column if part.lowest is not None), default=0.0)
         for column in zip(*table, strict=True)

@@ -7,8 +7,10 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from tempfile import gettempdir
 
 from valuetree.errors import ValuetreeError, brief
+from valuetree.runtime.console import warn
 from valuetree.runtime.files import appended_lines, discard, locked, read_json, sync, write_json
 from valuetree.storage.checkpoints import (
     COPY_MARK,
@@ -19,7 +21,8 @@ from valuetree.storage.checkpoints import (
     is_checkpoint,
     open_checkpoint,
 )
-from valuetree.storage.manifest import Manifest
+from valuetree.storage.exports import MANIFEST, is_export, sizes_in
+from valuetree.storage.manifest import MODEL_KEYS, Manifest
 
 RUN_FILES = ("run.json", "config.yaml", "metrics.jsonl")
 LOCK = ".lock"
@@ -33,7 +36,7 @@ def new_run_id() -> str:
 def refuse_to_clobber(run: Path, resume: bool, overwrite: bool) -> None:
     """--overwrite replaces a run of ours, and nothing else."""
     checkpoints = checkpoints_in(run)
-    foreign = [path for path in checkpoints if overwrite and not (path / "manifest.json").exists()]
+    foreign = [path for path in checkpoints if overwrite and not (path / MANIFEST).exists()]
     if not (run / "run.json").exists() or b'"wandb_id"' not in (run / "run.json").read_bytes():
         foreign += [run / name for name in RUN_FILES if (run / name).exists()]
     if foreign:
@@ -110,15 +113,9 @@ def is_borrowed(model: str, run: Path) -> bool:
     path = Path(model)
     if not path.is_absolute():
         return False
-    if any(map(is_checkpoint, path.parents)) or _is_export(path) or _is_export(path.parent):
+    if any(map(is_checkpoint, path.parents)) or is_export(path) or is_export(path.parent):
         return True
     return (path / COPY_MARK).exists() and not path.is_relative_to(_outermost(run))
-
-
-def _is_export(folder: Path) -> bool:
-    with suppress(ValuetreeError):
-        return bool(read_json(folder / "manifest.json").get("exported"))
-    return False
 
 
 def lasting_name(model: str, run: Path) -> str:
@@ -169,32 +166,53 @@ def write_checkpoint(
     staging = folder / ".writing"
     for leftover in [staging, *folder.glob(".*.deleting")]:
         shutil.rmtree(leftover, ignore_errors=True)
+    place = folder / f"step-{manifest.step:06d}"
     try:
-        _stage(staging, manifest, fill)
+        _stage(staging, run, manifest, fill)
+        make_way()
+        staging.rename(place)
     except Exception as error:  # safetensors and tokenizers have their own types for a full disk.
-        shutil.rmtree(staging, ignore_errors=True)
+        where = _rescue(staging, place, lambda spare: _stage(spare, run, manifest, fill))
         raise ValuetreeError(
-            f"cannot save step {manifest.step} in {run} ({brief(error)}); "
-            "earlier checkpoints are intact"
+            f"cannot save step {manifest.step} in {run} ({brief(error)}); {where}"
         ) from error
-    make_way()
-    staging.rename(folder / f"step-{manifest.step:06d}")
-    sync(folder)
-    best = best_checkpoints(run)
-    for old in checkpoints_in(run)[:-keep]:
-        if old not in best:
-            discard(old)
+    try:
+        sync(folder)
+        best = best_checkpoints(run)
+        for old in checkpoints_in(run)[:-keep]:
+            if old not in best:
+                discard(old)
+    except OSError as error:
+        warn(f"{place} is saved, but earlier checkpoints were not pruned ({brief(error)})")
 
 
-def _stage(staging: Path, manifest: Manifest, fill: Callable[[Path], None]) -> None:
-    staging.mkdir(parents=True)
+def _rescue(staging: Path, place: Path, stage: Callable[[Path], None]) -> str:
+    """Keep the weights of a save that failed where no later save clears them, and say where."""
+    name = f"rescued-{place.name}-{new_run_id()}"
+    with suppress(OSError):
+        staging = staging.rename(staging.with_name(name))
+    if not (staging / MANIFEST).exists():
+        spare = Path(gettempdir(), name)  # It may be on a disk that has room.
+        try:
+            spare.mkdir(mode=0o700)
+            stage(spare)
+        except Exception:
+            shutil.rmtree(spare, ignore_errors=True)
+            if any(staging.rglob("*.safetensors")):
+                return f"earlier checkpoints are intact, and some of the weights are in {staging}"
+        shutil.rmtree(staging, ignore_errors=True)
+        staging = spare
+    if not staging.exists():
+        return "earlier checkpoints are intact"
+    return f"the checkpoint is whole in {staging}: move it to {place}"
+
+
+def _stage(staging: Path, run: Path, manifest: Manifest, fill: Callable[[Path], None]) -> None:
+    staging.mkdir(parents=True, exist_ok=True)
     fill(staging)
-    run = staging.parent.parent
     point_at_base(staging / "policy", manifest.base_model, run)
     point_at_base(staging / "critic", manifest.critic_base_model or manifest.base_model, run)
-    written = [path for path in staging.rglob("*") if path.is_file()]
-    sizes = {path.relative_to(staging).as_posix(): path.stat().st_size for path in written}
-    write_json(staging / "manifest.json", manifest.model_dump() | {"files": sizes})
+    write_json(staging / MANIFEST, manifest.model_dump() | {"files": sizes_in(staging)})
     for path in staging.rglob("*"):
         sync(path)
 
@@ -226,7 +244,7 @@ def _copy_models(source: Path, staging: Path, run: Path) -> list[str]:
     renamed = {name: lasting_name(latest.resolve(name), run) for name in sorted(inside)}
     for path in staging.glob("checkpoints/*/manifest.json"):
         stored = read_json(path)
-        for key in ("base_model", "reference_model", "critic_base_model"):
+        for key in MODEL_KEYS:
             if stored.get(key) in renamed:
                 stored[key] = renamed[stored[key]]
         write_json(path, stored)
