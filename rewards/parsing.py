@@ -13,9 +13,9 @@ from valuetree.errors import ValuetreeError, suggest
 from valuetree.rewards.terms import Kind, Term
 
 FORMS = (
-    "sentiment:positive, sentiment:negative, classifier:MODEL:LABEL, model:MODEL, "
-    "zero-shot:MODEL:LABEL,OTHER, nli:positive, nli:negative, coherence, degenerate, "
-    "FILE.py:FUNCTION or MODULE:FUNCTION"
+    "ask:MODEL:QUESTION, sentiment:positive, sentiment:negative, classifier:MODEL:LABEL, "
+    "model:MODEL, zero-shot:MODEL:LABEL,OTHER, nli:positive, nli:negative, coherence, "
+    "degenerate, FILE.py:FUNCTION or MODULE:FUNCTION"
 )
 _SENTIMENT = "classifier:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _NLI = "zero-shot:facebook/bart-large-mnli"
@@ -33,6 +33,10 @@ _TERM = re.compile(
 )
 # What is left in a zero-shot judge's last label when the next part's sign lacks its spaces.
 _SWALLOWED_PART = re.compile(rf"\d\s*\*|\s[+-]|(\+\s*|-\s+)({'|'.join(_BARE_NAMES)})")
+# A model on a server is NAME@URL. That name may hold colons, and the URL's first ones are its own.
+_URL = r"https?://(?:\[[\w:]+\]|[\w.-]+)(?::\d+)?(?:/[^\s:]*)?"
+_QUESTION = re.compile(rf"ask:([^\s@]+@{_URL}|(?:[A-Za-z]:\\)?[^:]+):\s*(\S.*)", re.DOTALL)
+_QUESTION_MARK = re.compile("[?？؟]")
 
 
 class _Piece(NamedTuple):
@@ -72,12 +76,24 @@ def _pieces_of_first_part(pieces: Sequence[_Piece]) -> int:
     named = [n for n, term in readings.items() if not _SIGN.search(term.target)]
     # "OneDrive" may stand beside "OneDrive - Acme", so the longest path wins.
     count = max(local, key=lambda n: len(readings[n].target), default=min(named, default=1))
+    if count in readings and readings[count].kind == "ask":
+        return _pieces_of_question(pieces, count)
     # A classifier's labels are checked when it loads, so a faulty part cannot hide in one.
     while count + 1 in readings and readings[count + 1].kind == "classifier":
         if _begins_a_part(pieces[count:]):
             break
         count += 1
     return count
+
+
+def _pieces_of_question(pieces: Sequence[_Piece], least: int) -> int:
+    """A question runs on to its question mark, unless a whole part begins before that."""
+    for count in range(least, len(pieces) + 1):
+        if _QUESTION_MARK.search(pieces[count - 1].text):
+            return count
+        if any(_readings(pieces[count:])):
+            break
+    return least
 
 
 def _begins_a_part(pieces: Sequence[_Piece]) -> bool:
@@ -116,6 +132,8 @@ def _kind(text: str) -> tuple[Kind, str, str]:
     if full == "degenerate":
         return "degenerate", "", ""
     head, _, rest = full.partition(":")
+    if head == "ask":
+        return "ask", *_model_and_question(full)
     if head in ("model", "coherence") and rest:
         return "model" if head == "model" else "coherence", rest, ""
     model, _, labels = rest.rpartition(":")
@@ -135,6 +153,19 @@ def _kind(text: str) -> tuple[Kind, str, str]:
     if function.isidentifier() and _is_installed(path):
         return "module", path, function
     raise ValuetreeError(f"{text!r} is not a reward: use {FORMS}")
+
+
+def _model_and_question(text: str) -> tuple[str, str]:
+    if re.search(r"://[^\s/?]*@\S*:", text):  # No error quotes it, since it holds a secret.
+        raise ValuetreeError("ask: takes a plain URL: put its key in VALUETREE_SERVER_KEY")
+    match = _QUESTION.fullmatch(text)
+    if not match or re.match(r"//|\d+(/\S*)?$", match[2]):  # What is left of a URL is no question.
+        raise ValuetreeError(
+            f"{text!r} should be ask:MODEL:QUESTION, or ask:NAME@URL:QUESTION for a server"
+        )
+    if re.search(r"[?？؟]\s*[+-]", match[2]):
+        raise ValuetreeError(f"{text!r} runs into another part: put spaces around + and -")
+    return match[1], match[2]
 
 
 def _is_installed(module: str) -> bool:

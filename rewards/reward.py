@@ -9,7 +9,7 @@ from valuetree.runtime.console import progress
 
 _TEXTS_A_CALL = 256
 # From the slash that opens an absolute path to its last slash, never reaching into the next part.
-_FOLDERS = re.compile(r"(?<![^:*\s])/(?:(?!\s[+-]\s(?:[\d.e+-]+\*)?/)[^:])*/")
+_FOLDERS = re.compile(r"(?<![^:*\s])/(?!/)(?:(?!\s[+-]\s(?:[\d.e+-]+\*)?/)[^:])*/")
 
 
 class RewardInput(NamedTuple):

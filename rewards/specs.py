@@ -27,6 +27,14 @@ def runs_code(spec: str, terms: StoredTerms | None = None) -> bool:
         return True
 
 
+def must_be_named(spec: str, terms: StoredTerms | None = None) -> bool:
+    """Whether `stored_terms` refuses this reward."""
+    try:
+        return not stored_terms(spec, terms)
+    except ValuetreeError:
+        return True
+
+
 def stored_reward(spec: str | None) -> str:
     """A reward that was stored by its name alone. Files get passed around, so none may run code."""
     stored_terms(spec, None)
@@ -34,7 +42,7 @@ def stored_reward(spec: str | None) -> str:
 
 
 def stored_terms(spec: str | None, terms: StoredTerms | None) -> tuple[Term, ...]:
-    """The parts of a stored reward, for `load_reward`, unless one of them would run code.
+    """The parts of a stored reward, for `load_reward`, unless one runs code or calls a server.
 
     Older files have only the reward's name, which is then parsed.
     """
@@ -46,7 +54,13 @@ def stored_terms(spec: str | None, terms: StoredTerms | None) -> tuple[Term, ...
             f"the stored reward {spec} is Python code, "
             "which runs only when you name it with --reward"
         )
-    return tuple(parts or parse_spec(spec))
+    parts = parts or parse_spec(spec)
+    if any(part.is_remote for part in parts):
+        raise ValuetreeError(
+            f"the stored reward {spec} sends texts to a server, "
+            "which happens only when you name it with --reward"
+        )
+    return tuple(parts)
 
 
 def terms_to_store(spec: str) -> StoredTerms:
@@ -96,8 +110,13 @@ def _load(term: Term, runtime: Runtime) -> Reward:
         return FunctionReward.from_module(term.target, term.detail)
     # These import torch, which checking a command's flags must not wait for.
     from valuetree.rewards.classifier import LabelReward, ScalarReward, ZeroShotReward
+    from valuetree.rewards.question import LocalQuestion, RemoteQuestion
     from valuetree.rewards.text_quality import Coherence, Degenerate
 
+    if term.kind == "ask" and term.is_remote:
+        return RemoteQuestion(term.text, term.target, term.detail)
+    if term.kind == "ask":
+        return LocalQuestion(term.text, term.target, term.detail, runtime)
     if term.kind == "degenerate":
         return Degenerate()
     if term.kind == "classifier":

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from valuetree.errors import ValuetreeError
 
 Kind = Literal[
-    "classifier", "zero-shot", "model", "coherence", "degenerate", "file", "module", "python"
+    "ask", "classifier", "zero-shot", "model", "coherence", "degenerate", "file", "module", "python"
 ]
 StoredTerms = list[dict[str, Any]]
 """A reward's parts as JSON, in a manifest or beside a generations file."""
@@ -25,7 +25,7 @@ class Term:
     target: str
     """A model, a file or a module."""
     detail: str
-    """Labels, or a function."""
+    """Labels, a question or a function."""
     text: str
     """Its name, without the weight and the modifiers."""
     weight: float = 1.0
@@ -42,6 +42,11 @@ class Term:
     def runs_code(self) -> bool:
         """Whether scoring with it runs somebody's Python."""
         return self.kind in ("file", "module", "python")
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether scoring with it sends the texts, and the user's key, to a server."""
+        return "://" in self.target
 
     def located(self) -> "Term":
         """With a local path made absolute, so that it means the same from any folder."""

@@ -8,7 +8,7 @@ from typing import Any
 from valuetree.data.prompts import Prompt, as_chats, read_prompts
 from valuetree.errors import ValuetreeError
 from valuetree.rewards.parsing import FORMS, parse_spec
-from valuetree.rewards.specs import Spec, runs_code, stored_terms
+from valuetree.rewards.specs import Spec, must_be_named, stored_terms
 from valuetree.storage.checkpoints import is_run, open_checkpoint
 from valuetree.storage.runs import may_delete, refuse_to_clobber
 from valuetree.train.settings import FitSettings
@@ -76,7 +76,7 @@ def _named_reward(settings: FitSettings) -> Spec:
     if settings.policy_run and is_run(Path(settings.policy_run)):
         manifest = open_checkpoint(settings.policy_run).manifest
         stored = manifest.reward, manifest.reward_terms
-        if settings.reward == manifest.reward and not runs_code(*stored):
+        if settings.reward == manifest.reward and not must_be_named(*stored):
             return stored_terms(*stored)
     return parse_spec(settings.reward)
 

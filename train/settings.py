@@ -35,7 +35,8 @@ class FitSettings(Composed):
     prompts: list[str]
     """Prompt files, data sets as hf:NAME[:CONFIG][@SPLIT], or sets such as demo:train/neutral."""
     reward: str | None = None
-    """sentiment:positive, classifier:MODEL:LABEL, model:MODEL, FILE.py:FUNCTION, or 'A - 0.5*B'."""
+    """ask:MODEL:QUESTION, sentiment:positive, classifier:MODEL:LABEL, model:MODEL,
+    FILE.py:FUNCTION, or a sum such as 'A - 0.5*B'."""
     steps: Count = 100
     """Rounds of sampling and updating."""
     eval_prompts: str | None = None

@@ -36,7 +36,8 @@ class ModelSettings(Loading):
     critic: str | None = None
     """Another run, a run inside this one such as refit, or a one-label sequence classifier."""
     reward: str | None = None
-    """sentiment:positive, classifier:MODEL:LABEL, model:MODEL, FILE.py:FUNCTION, or their sum."""
+    """ask:MODEL:QUESTION, sentiment:positive, classifier:MODEL:LABEL, model:MODEL,
+    FILE.py:FUNCTION, or their sum."""
     untrained: bool = False
     """Decode with the model that the checkpoint's training started from."""
     server: str | None = None

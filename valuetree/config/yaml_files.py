@@ -11,7 +11,7 @@ from valuetree.errors import ValuetreeError
 from valuetree.runtime.console import warn
 
 _TEXT = yaml.SafeLoader.DEFAULT_SCALAR_TAG
-_FREE_TEXT = ("stop", "block_end", "answer", "system", "prompt", "exclude")
+_FREE_TEXT = ("stop", "block_end", "answer", "system", "prompt", "exclude", "reward", "judge")
 _CAUSES = {
     r"^ *\t": "indent with spaces, not tabs",
     r"^ *\xa0|:\xa0|\xa0:": "replace the no-break space with a plain one",

@@ -11,7 +11,14 @@ from valuetree.metrics.readers import model_stamp
 from valuetree.metrics.settings import Scoring, check_judge
 from valuetree.rewards.modified import unmodified
 from valuetree.rewards.reward import RewardInput, Score, score_all
-from valuetree.rewards.specs import Spec, load_reward, runs_code, shareable, stored_terms
+from valuetree.rewards.specs import (
+    Spec,
+    load_reward,
+    must_be_named,
+    runs_code,
+    shareable,
+    stored_terms,
+)
 from valuetree.rewards.weighted_sum import WeightedSum
 from valuetree.storage.generations import GenerationFile, Row
 
@@ -113,11 +120,12 @@ class RewardMetrics:
         if given is not None:
             return load_reward(given, self.settings)
         name, terms = meta.get("reward"), meta.get("reward_terms")
-        if needs_goals or self._asked & _OF_VALUES or (name and not runs_code(name, terms)):
+        if needs_goals or self._asked & _OF_VALUES or (name and not must_be_named(name, terms)):
             return self._named(stored_terms(name, terms), self.settings.dtype)
         if name and not self._asked:
             result.note(
-                f"the stored reward {name} is Python code: name it with --reward to score with it"
+                f"the stored reward {name} is Python code or calls a server: "
+                "name it with --reward to score with it"
             )
         return None
 

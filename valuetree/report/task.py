@@ -47,9 +47,11 @@ def _own_goal(meta: Mapping[str, Any]) -> str:
         return ""
     with suppress(ValuetreeError):  # A reward in Python has only its name to describe it.
         first = stored_terms(meta["reward"], meta.get("reward_terms"))[0]
+        is_opposite = (first.prefixes.count("not") + (first.weight < 0)) % 2
+        if first.kind == "ask":
+            return f"the answer {'no' if is_opposite else 'yes'} to “{printable(first.detail)}”"
         if first.kind in ("classifier", "zero-shot"):
             label = first.detail.partition(",")[0] if first.kind == "zero-shot" else first.detail
-            is_opposite = (first.prefixes.count("not") + (first.weight < 0)) % 2
             verb = "does not rate" if is_opposite else "rates"
             return f"a text that a classifier {verb} as “{label}”"
     return f"a high score by {without_folders(meta['reward'])}"
