@@ -147,6 +147,9 @@ def decode_to_file(settings: DecodeSettings, plan: Plan, world: World, label: st
         identity = _identity(settings, plan)
         fields = type(plan.settings.method).model_fields
         defaults = {key: field.default for key, field in fields.items() if key in identity}
+        if connection := plan.models.connection:  # Earlier releases did not note these.
+            identity["weights on the server"] = connection.weights
+            defaults["weights on the server"] = connection.weights
         opened = world.on_main(lambda: journal.open(identity, total, settings.overwrite, defaults))
         if opened is None:
             say(f"{output} is already finished")

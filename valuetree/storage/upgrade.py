@@ -111,8 +111,15 @@ def differences(
 ) -> list[str]:
     """The keys in which two identities differ. A key that was not stored was at its default."""
     was = {**defaults, **stored}
-    changed = [key for key in was if was[key] != current.get(key)]
+    changed = [key for key in was if not _is_same(key, was[key], current.get(key))]
     return changed or [key for key in current if key not in was and current[key]]
+
+
+def _is_same(key: str, was: Any, now: Any) -> bool:
+    """A server's weights may be known only by some log-probabilities, which rounding moves."""
+    if key == "weights on the server" and isinstance(was, list) and isinstance(now, list):
+        return all(abs(old - new) <= 0.25 for old, new in zip(was, now, strict=False))
+    return was == now
 
 
 def identity(stored: Stored, current: Mapping[str, Any]) -> Stored:

@@ -128,7 +128,9 @@ class VllmDialect:
             choices = {choice.index: choice for choice in self.server.completions(content).choices}
             return [self._listed(choices[index])[0] for index in range(len(prompts))]
 
-        body = self._body(prompts, 1, count) | {"temperature": 0}
+        body = self._body(prompts if len(prompts) > 1 else prompts[0], 1, count) | {
+            "temperature": 0
+        }
         return self.server.endpoint.post("completions", body, read, self.server.habits.neutral)
 
     def complete(

@@ -101,3 +101,14 @@ def test_an_odd_list_of_models_is_one_line(server, waits, cards):
     server.intercept = lambda path, body: (200, {"data": cards})
     with pytest.raises(ValuetreeError, match="did not answer as expected"):
         Decoder(server=server.url)
+
+
+def test_a_file_belongs_to_the_weights_that_wrote_it(server, assets, cli, tmp_path):
+    server.owner, server.tokenizer = "vllm", tiny.tokenizer()
+    command = ["decode", "--server", server.url, "--tokenizer", assets.gpt2, "--method", "sample"]
+    command += ["--prompts", assets.prompts, "--output", tmp_path / "out.jsonl"]
+    cli(*command)
+    server.weights = 0.01  # As rounding may do.
+    assert "already finished" in cli(*command).err
+    server.weights = 1
+    assert "different weights on the server" in cli.fails(*command)
