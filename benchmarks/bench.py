@@ -15,11 +15,11 @@ from valuetree.decode.backends.choose import verified
 from valuetree.decode.backends.runner import Counters
 from valuetree.decode.critics.base import Critic
 from valuetree.decode.critics.local import LocalCritic
-from valuetree.decode.jobs import Job, JobSettings, Roles
+from valuetree.decode.engine.jobs import Job, JobSettings, Roles
+from valuetree.decode.engine.threads import SharedEngine
 from valuetree.decode.methods.base import Method
 from valuetree.decode.policies.local import LocalPolicy
-from valuetree.decode.prefix import Task
-from valuetree.decode.shared_engine import SharedEngine
+from valuetree.decode.text.task import Task
 from valuetree.load import Models
 from valuetree.models.critics import CriticModel, linear_head
 from valuetree.models.inference import for_inference

@@ -35,7 +35,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import valuetree
 from valuetree.decode.backends.choose import verified
-from valuetree.decode.prefix import Node, Task
+from valuetree.decode.text.task import Task
+from valuetree.decode.tree import Node
 from valuetree.runtime.devices import default_kv_budget, device_of, hardware
 from valuetree.runtime.settings import Runtime
 

@@ -17,14 +17,15 @@ import torch
 from bench import TOKENS, Bench
 from sizes import SIZES
 
-from valuetree.decode.backends.tree.runner import TreeRunner
-from valuetree.decode.jobs import Job, JobSettings, Roles
+from valuetree.decode.backends.tree import TreeRunner
+from valuetree.decode.engine.jobs import Job, JobSettings, Roles
+from valuetree.decode.engine.threads import SharedEngine
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.mcts import Mcts
 from valuetree.decode.methods.sample import Sample
 from valuetree.decode.policies.local import LocalPolicy
-from valuetree.decode.prefix import Prefix, Task
-from valuetree.decode.shared_engine import SharedEngine
+from valuetree.decode.text.task import Task
+from valuetree.decode.tree import Prefix
 
 
 class Figure(NamedTuple):

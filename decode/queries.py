@@ -1,23 +1,25 @@
-"""The questions that a search can put to the models, and the forms of their answers.
+"""What a search says in its questions to the models, and the forms of their answers.
 
 Queries are tuples, since the engine hashes one for every answer that it keeps.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from math import inf, isnan
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
-from valuetree.decode.prefix import Prefix
+from valuetree.errors import ValuetreeError
 from valuetree.runtime.settings import Fraction, Positive, Settings
 
 if TYPE_CHECKING:
+    from numpy import ndarray
     from torch import Tensor
 
 Guide = Literal["critic", "reward"]
-Role = Literal["policy", "critic", "reward", "ranking", "divergence"]
+Role = Literal["policy", "critic", "reward", "ranking"]
 """Who answers a request."""
 Mass = Annotated[float, Field(gt=0, le=1)]
 Logits = Callable[[Literal["policy", "reference", "amateur"]], "Tensor"]
@@ -41,14 +43,42 @@ class SamplingParams(Settings):
     """Sample among the tokens nearest to the expected surprise that hold this probability."""
 
 
+CANDIDATES = 50
+"""How many of the large model's tokens a proxy weighs, unless a method asks for more."""
+CONFIDENCE = 0.88
+
+
+class Rule(NamedTuple):
+    """How each token of a run is drawn: shortlist the model's likeliest, tilt, filter and draw."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    branching: int = 0
+    """The size of the shortlist, where it does not follow from `top_k` and the proxy."""
+    strength: float | None = None
+    """How hard the critic steers. With None it is not asked."""
+    confidence: float = CONFIDENCE
+    without_proxy: bool = False
+
+    @classmethod
+    def of(cls, params: SamplingParams) -> Rule:
+        """The rule of plain sampling."""
+        return cls(params.temperature, params.top_k, params.top_p, params.min_p, params.typical_p)
+
+    def width(self, has_proxy: bool) -> int:
+        """The size of the shortlist, or 0 for the whole vocabulary."""
+        return self.branching or (max(self.top_k, CANDIDATES) if has_proxy else self.top_k)
+
+
 class OptionsQuery(NamedTuple):
     """A prefix's `k` likeliest next tokens. The answer is `Options`."""
 
     k: int
     temperature: float = 1.0
     banned: frozenset[int] = frozenset()
-    before_proxy: bool = False
-    """Under a proxy, take the tokens that were the likeliest before it steered."""
 
 
 class Options(NamedTuple):
@@ -59,35 +89,13 @@ class Options(NamedTuple):
     """At the query's temperature, over the whole vocabulary."""
     logprobs: list[float]
     """At temperature 1."""
-    proxy_terms: Sequence[float] = ()
-    """Under a proxy, what it added to each log-probability."""
+    unsteered: Sequence[float] = ()
+    """Under a proxy, the steered model's own logits."""
     log_ratios: Sequence[float] = ()
     """log p - log p_ref of each token, if the job has a reference model."""
 
-    def logprobs_before_proxy(self) -> list[float]:
-        """The steered model's own log-probabilities."""
-        if not self.proxy_terms:
-            return self.logprobs
-        return [own - term for own, term in zip(self.logprobs, self.proxy_terms, strict=True)]
-
 
 NO_OPTIONS = Options([], [], [])
-
-
-class SampleQuery(NamedTuple):
-    """One next token, drawn with the seed in the request's details. The answer is `Drawn`."""
-
-    params: SamplingParams
-    banned: frozenset[int] = frozenset()
-    keep_logprob: bool = False
-
-
-class Drawn(NamedTuple):
-    """A sampled token."""
-
-    token: int
-    logprob: float = 0.0
-    """At the sampling temperature and before any filter, if it was asked for."""
 
 
 KL_CANDIDATES = 20
@@ -95,7 +103,7 @@ KL_CANDIDATES = 20
 
 
 class BlockQuery(NamedTuple):
-    """Several next tokens, drawn with the seed in the request's details. The answer is `Block`."""
+    """Several next tokens, drawn by a server. The answer is `Block`."""
 
     params: SamplingParams
     banned: frozenset[int] = frozenset()
@@ -112,80 +120,33 @@ class Block(NamedTuple):
     """The `KL_CANDIDATES` likeliest before each token, if they were asked for and given."""
 
 
-class ScoredQuery(NamedTuple):
-    """Next tokens by a method's own scores: the `k` best, or with `k` 0 one that is drawn."""
-
-    scorer: Scorer
-    k: int
-
-
-class LikenessQuery(NamedTuple):
-    """The largest cosine between the policy's state at a prefix and at any earlier token."""
-
-
-class ValueQuery(NamedTuple):
-    """A number for a prefix's text."""
-
-    role: Role
-
-
-class AdvantagesQuery(NamedTuple):
-    """What each of the tokens in the request's details would change. The answer is `Outlook`."""
-
-    goal_apart: bool = False
-    """Give a goal critic's chance of the goal apart from its other parts."""
-
-
-class Outlook(NamedTuple):
-    """What a critic expects of some next tokens, from its one pass over the text before them."""
-
-    advantages: list[float]
-    """What each adds to the value. If the goal is given apart, that is by the other parts."""
-    goal_logit: float | None = None
-    """The logit of the chance that the text meets the goal if it goes on unsteered."""
-    goal_changes: Sequence[float] = ()
-    """What each token adds to that logit."""
-    goal_weight: float = 1.0
-    """The goal's weight in the job's mix, as a share of its trained weight."""
+Query = OptionsQuery | BlockQuery
 
 
 class Choice(NamedTuple):
-    """The chances with which a method drew one token among some options."""
+    """How one token was drawn among some candidates."""
 
-    options: Options
-    chances: list[float]
-
-
-class DivergenceQuery(NamedTuple):
-    """KL(q, p) of the token after a prefix, where p is the untrained model.
-
-    q is the policy under `sampling`, or else the `Choice` in the request's details.
-    """
-
-    sampling: SampleQuery | None
+    tokens: Sequence[int] | ndarray
+    own: Sequence[float] | ndarray
+    """The model's own logits. Minus infinity marks a place that holds no candidate."""
+    logits: Sequence[float] | ndarray
+    """What they were drawn by. Any past the end of these had no chance."""
 
 
-Query = (
-    OptionsQuery
-    | SampleQuery
-    | BlockQuery
-    | ScoredQuery
-    | LikenessQuery
-    | ValueQuery
-    | AdvantagesQuery
-    | DivergenceQuery
-)
+def nan_error() -> ValuetreeError:
+    """NaN ends a job, which would otherwise go on at random."""
+    return ValuetreeError(
+        "a model returned NaN: check its weights, or try --dtype float32 or bfloat16"
+    )
 
 
-class Request(NamedTuple):
-    """A query about some prefixes. It is answered by a list with an entry for each."""
-
-    role: Role
-    query: Query
-    prefixes: Sequence[Prefix]
-    details: Sequence[Any] = ()
-    """What else the query needs for each prefix, such as a seed."""
+def refuse_nan(numbers: Sequence[float]) -> None:
+    """Raise `nan_error` if there is one among the numbers."""
+    if isnan(sum(numbers)):
+        raise nan_error()
 
 
-T = TypeVar("T")
-Steps = Generator[Request, Any, T]
+def count_possible(scores: list[float]) -> int:
+    """How many scores are above minus infinity."""
+    refuse_nan(scores)
+    return len(scores) - scores.count(-inf)

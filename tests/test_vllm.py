@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import tiny
-from valuetree import Decoder
-from valuetree.decode.logits_processor import Steering
+from tests.support import plain, tiny
+from valuetree import Decoder, train_ppo
+from valuetree.decode.small_models import SmallModels
 from valuetree.errors import ValuetreeError
 
 
@@ -35,7 +35,9 @@ class Host:
         states.prefill_len = SimpleNamespace(np=np.full(3, 4))
         model = SimpleNamespace(tokenizer=folder, tokenizer_revision=None, trust_remote_code=False)
         model.hf_config = tiny.config("llama")
+        model.max_model_len = 200
         whole = SimpleNamespace(model_config=model, speculative_config=speculative)
+        whole.scheduler_config = SimpleNamespace(max_num_seqs=3)
         whole.additional_config = config
         self.plug_in = guided(whole, states)
 
@@ -71,24 +73,66 @@ def test_rows_are_steered_as_the_logits_processor_would(guided, assets, run):
     assert past_the_window.isfinite().sum() == 9
 
 
-def test_a_fault_leaves_only_its_own_row_unsteered(guided, assets, run, monkeypatch, caplog):
+def test_a_request_that_cannot_be_steered_ends_and_no_other(guided, assets, run, monkeypatch):
     host = Host(guided, assets.llama, critic=str(run))
     host.add(0, strength=1, branching=5)
     host.add(1, strength=13)
     host.add(2, mix="1,2,3")
-    apply = Steering.apply
+    apply = SmallModels.apply
 
-    def unlucky(self, prefixes, scores, guidance):
-        if any(each.method.strength == 13 for each in guidance):
+    def unlucky(self, prefixes, scores, rules):
+        if any(each.rule.strength == 13 for each in rules):
             raise RuntimeError("unlucky")
-        return apply(self, prefixes, scores, guidance)
+        return apply(self, prefixes, scores, rules)
 
-    monkeypatch.setattr(Steering, "apply", unlucky)
-    before, after = host.step({0: 4, 1: 4, 2: 4})
-    assert after.isfinite().sum(1).tolist() == [5, tiny.VOCABULARY, 30]
-    assert torch.equal(after[1], before[1])
-    assert "left unsteered" in caplog.text
-    assert "do not suit this run" in caplog.text
+    monkeypatch.setattr(SmallModels, "apply", unlucky)
+    _, after = host.step({0: 4, 1: 4, 2: 4})
+    assert after.isfinite().sum(1).tolist() == [5, 1, 1]
+    assert after[1:].argmax(1).tolist() == [tiny.EOS] * 2
+
+
+def test_it_keeps_within_the_room_that_it_took_and_steers_the_same(guided, assets, run):
+    def steps(**config):
+        host = Host(guided, assets.llama, proxy=str(run), **config)
+        caches = host.plug_in._rows._models.caches
+        taken = sum(cache.bytes_reserved for cache in caches)
+        for slot in range(3):
+            host.add(slot)
+        torch.manual_seed(1)
+        found = [host.step(dict.fromkeys(range(3), length))[1] for length in range(78, 84)]
+        assert sum(cache.bytes_reserved for cache in caches) == taken
+        return torch.cat(found), taken
+
+    expected, ample = steps()
+    found, tight = steps(kv_budget_gb=ample / 3 / 2**30)
+    assert tight < 0.35 * ample
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_both_hosts_steer_as_the_engine_does_with_a_goal_critic(guided, assets, tmp_path):
+    settings = {"critic_steps": 2, "critic_target": "goal", "goal_threshold": 1, "ban_eos": True}
+    run = train_ppo(assets.gpt2, tiny.PROMPTS, tiny.vowels, tmp_path, **tiny.QUICK | settings)
+    asked = {"strength": 40, "proxy_strength": 9, "confidence": 0.6}
+    decoder = Decoder(assets.llama, proxy=run)
+    [row] = decoder.decode(["we s"], "guided", trees=1, **asked)
+    expected = torch.zeros(tiny.VOCABULARY)
+    for child in row["trees"][0]["children"]:
+        expected[child["token"]] = child["chance"]
+    assert row["trees"][0]["children"][0]["terms"].keys() == {"proxy", "goal"}
+
+    ids = tiny.tokenizer()("we s").input_ids
+    logits = plain.logits(tiny.language_model("llama"), ids).float()[None]
+    host = Host(guided, assets.llama, proxy=str(run))
+    host.tokens[0, :4] = torch.tensor(ids)
+    host.add(0, **asked)
+    context = SimpleNamespace(expanded_idx_mapping=torch.tensor([0]), pos=torch.tensor([3]))
+    processor = decoder.logits_processor(**asked)
+    for found in (
+        host.plug_in.apply(logits.clone(), context),
+        processor(torch.tensor([ids]), logits),
+    ):
+        torch.testing.assert_close(found[0].softmax(0), expected, atol=1e-4, rtol=0)
+        assert found[0, tiny.EOS] == -torch.inf
 
 
 def test_mistakes_are_refused_at_the_start_or_with_a_400(guided, assets, run):

@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import override
 
-from valuetree.decode.methods.guided import CONFIDENCE, Guided
-from valuetree.decode.policies.proxy import CANDIDATES
-from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Steps
-from valuetree.decode.search import Search
+from valuetree.decode.context import Search
+from valuetree.decode.methods.guided import Guided
+from valuetree.decode.queries import CANDIDATES, CONFIDENCE
+from valuetree.decode.requests import Steps
+from valuetree.decode.tree import Node
 from valuetree.storage.manifest import CriticRecord
 from valuetree.train import losses
 from valuetree.train.fit_critic import CriticStage, Objective
@@ -37,12 +37,11 @@ class SteeredThenPlain(Guided):
         steered = search.rng.randint(1, node.prefix.task.max_new_tokens)
         if search.rng.random() < _PLAIN_SHARE:
             steered = 0
-        while not node.done and node.prefix.depth < steered:
-            node = yield from self.step(node, search)
-        while not node.done:  # These draws are not noted, so an episode's choices end here.
-            options = yield from search.options(node, self.branching, before_proxy=True)
-            [token] = search.rng.choices(options.tokens, self.unsteered_chances(options))
-            node = node.child(token)
+        if steered:
+            node = yield from search.extend(node, self.rule(), steered)
+        if not node.done:  # These draws are not noted, so an episode's choices end here.
+            plain = self.rule()._replace(strength=None, without_proxy=True)
+            [node] = yield from search.grow([node], plain)
         return node
 
 

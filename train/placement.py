@@ -125,7 +125,7 @@ class Placement:
         self._backends[model] = backend
         if self.world.fsdp:
             self._sharded[model] = Sharded(model, self.device)
-        elif pack and backend.fast_layers:
+        elif pack and backend.takes_our_attention:
             speed_up(model, self._packed, few_rows=False)
         return model
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from valuetree.decode.backends.runner import Runner
 from valuetree.models.adapters import save_adapter
-from valuetree.models.output_rows import OutputRows
+from valuetree.models.output_layer import OutputLayer
 from valuetree.models.structure import project
 from valuetree.runtime.batching import logit_slices
 from valuetree.storage.checkpoints import copy_model
@@ -39,7 +39,7 @@ class TrainablePolicy:
         self.placement = trainer.placement
         self.model = self.placement.new_policy()
         self.reference = self.placement.new_reference(trainer.inputs.reference)
-        self._output_rows = OutputRows(trainer.inputs.model)
+        self._output = OutputLayer(trainer.inputs.model)
         trainer.optimizer.add("policy", self.model, learning_rate)
 
     def runner(self) -> Runner:
@@ -92,8 +92,8 @@ class TrainablePolicy:
         hidden, _ = self.states(model, batch)
         candidates = candidates.to(hidden.device)
         is_frozen = self.trainer.settings.lora and not self.placement.world.fsdp
-        if is_frozen and self._output_rows.usable:  # The whole vocabulary would double the work.
-            return self._output_rows.logits(hidden, candidates)
+        if is_frozen and self._output.is_plain:  # The whole vocabulary would double the work.
+            return self._output.logits_of(hidden, candidates)
         with self.placement.autocast():
             return project(model, hidden).gather(1, candidates)
 

@@ -10,15 +10,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import override
 
+from valuetree.decode import steering
+from valuetree.decode.context import Search
 from valuetree.decode.methods.base import Method
-from valuetree.decode.policies.proxy import CANDIDATES
-from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Steps
-from valuetree.decode.search import Search
+from valuetree.decode.queries import CANDIDATES, Rule
+from valuetree.decode.requests import Steps
+from valuetree.decode.tree import Node
 from valuetree.storage.manifest import CriticRecord
 from valuetree.train import losses
 from valuetree.train.policy import TrainablePolicy
@@ -36,10 +38,7 @@ class Shortlisted(Method):
 
     @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:
-        while not node.done:
-            options = yield from search.options(node, CANDIDATES, before_proxy=True)
-            node = node.child(options.tokens[search.choose(options, options.logprobs)])
-        return node
+        return search.extend(node, Rule(branching=CANDIDATES))
 
 
 @dataclass(frozen=True)
@@ -75,12 +74,13 @@ class ProxyStage(Stage[ProxyRollout]):
         large, steered = torch.full((2, *shape, CANDIDATES), _ABSENT)
         chosen = torch.zeros(*shape, 1, dtype=torch.long)
         for episode in episodes:
-            for position, (options, _) in enumerate(episode.choices):
-                filled = episode.number, position, slice(len(options.tokens))
-                candidates[filled] = torch.tensor(options.tokens)
-                large[filled] = torch.tensor(options.logprobs_before_proxy())
-                steered[filled] = torch.tensor(options.logprobs)
-                chosen[episode.number, position] = options.tokens.index(episode.tokens[position])
+            tokens, own, logits = map(np.stack, zip(*episode.choices, strict=True))
+            filled = episode.number, slice(len(tokens)), slice(tokens.shape[1])
+            candidates[filled] = torch.from_numpy(tokens)
+            large[filled] = torch.from_numpy(own).log_softmax(1).clamp(min=_ABSENT)
+            steered[filled] = torch.from_numpy(logits).log_softmax(1).clamp(min=_ABSENT)
+            is_drawn = tokens == np.array(episode.tokens)[:, None]
+            chosen[filled[:2]] = torch.from_numpy(is_drawn.argmax(1, keepdims=True))
         reference = self._reference_logits(episodes, candidates)
         return ProxyRollout(episodes, candidates, large.log_softmax(2), steered, chosen, reference)
 
@@ -123,7 +123,8 @@ class ProxyStage(Stage[ProxyRollout]):
         logits = self.policy.logits_of(self.policy.model, batch, own(rollout.candidates))
         contrast = logits - own(rollout.reference_logits)
         large = own(rollout.large_logprobs)
-        logprobs = (large + settings.steering_strength * contrast).log_softmax(1)
+        terms = steering.terms(contrast, settings.steering_strength)
+        logprobs = steering.tilt(large, terms).log_softmax(1)
         chosen = own(rollout.chosen)
         new = logprobs.gather(1, chosen)[:, 0]
         old = own(rollout.logprobs).gather(1, chosen)[:, 0]

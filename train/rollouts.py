@@ -16,7 +16,8 @@ from torch.nn.utils.rnn import pad_sequence
 from valuetree.data.degeneracy import loops
 from valuetree.decode.backends.runner import BackendFactory
 from valuetree.decode.queries import Choice
-from valuetree.decode.tasks import reward_input
+from valuetree.decode.text.from_prompts import reward_input
+from valuetree.models.texts import read_packed, read_padded
 from valuetree.rewards.reward import Reward, Score
 from valuetree.runtime.batching import sizes_for
 from valuetree.train.sampler import Sampled
@@ -112,7 +113,8 @@ def hidden_states(
     wanted: list[int] = []
     for episode, end in zip(episodes, accumulate(map(len, texts)), strict=True):
         wanted += range(end - len(episode.tokens) - finished, end)
-    hidden = kind.read_texts(model, texts)
+    read = read_packed if kind.takes_our_attention else read_padded
+    hidden = read(model, texts)
     return hidden.index_select(0, torch.tensor(wanted, device=hidden.device))
 
 

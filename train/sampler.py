@@ -5,13 +5,13 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from valuetree.decode.critics.base import Critic
-from valuetree.decode.jobs import Job, JobSettings, Roles
+from valuetree.decode.engine.jobs import Job, JobSettings, Roles
+from valuetree.decode.engine.scheduler import BudgetError
+from valuetree.decode.engine.threads import SharedEngine
 from valuetree.decode.methods.base import Method
 from valuetree.decode.policies.base import Policy
-from valuetree.decode.prefix import Task
 from valuetree.decode.queries import Choice
-from valuetree.decode.scheduler import BudgetError
-from valuetree.decode.shared_engine import SharedEngine
+from valuetree.decode.text.task import Task
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.console import progress
 

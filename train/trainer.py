@@ -13,13 +13,13 @@ from torch import Tensor
 from valuetree.data.prompts import Prompt
 from valuetree.decode.backends.runner import Runner
 from valuetree.decode.critics.local import LocalCritic
-from valuetree.decode.cut_off import warn_if_cut_off
 from valuetree.decode.methods.base import Method
 from valuetree.decode.policies.base import Policy
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.policies.proxy import Proxy, ProxyPolicy
-from valuetree.decode.prefix import Task
-from valuetree.decode.tasks import end_tokens, to_tasks
+from valuetree.decode.text.cut_off import warn_if_cut_off
+from valuetree.decode.text.from_prompts import end_tokens, to_tasks
+from valuetree.decode.text.task import Task
 from valuetree.models.critics import CriticModel
 from valuetree.models.structure import input_embeddings, window_of
 from valuetree.models.tokenization import Tokenization

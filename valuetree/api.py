@@ -9,7 +9,7 @@ from valuetree.commands.fit_critic import critic_settings
 from valuetree.commands.train import run_training
 from valuetree.config.arguments import naming_arguments
 from valuetree.data.prompts import from_memory
-from valuetree.decode.check_method import check_rules
+from valuetree.decode.methods.check import check_rules
 from valuetree.decode.methods.registry import build_method
 from valuetree.decoder import Decoder, MethodSpec, method_values
 from valuetree.metrics.evaluator import Evaluator

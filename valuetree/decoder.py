@@ -14,15 +14,15 @@ from valuetree.config.resolve import check_mix, resolve
 from valuetree.config.settings import GenerationSettings, ModelSettings
 from valuetree.data.containers import listed
 from valuetree.data.prompts import as_chats, from_memory
-from valuetree.decode.logits_processor import GuidedLogitsProcessor
+from valuetree.decode.critics.along_text import token_values
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.registry import method_class
-from valuetree.decode.prefix import Task
-from valuetree.decode.valuing import token_values
+from valuetree.decode.text.task import Task
 from valuetree.errors import ValuetreeError
+from valuetree.integrations.logits_processor import GuidedLogitsProcessor
 from valuetree.load import Models
-from valuetree.plan import Plan, guidance_for, plan_decoding
+from valuetree.plan import Plan, guided_rule, plan_decoding
 from valuetree.rewards.specs import Spec
 from valuetree.runtime.processes import World
 from valuetree.runtime.settings import Loading
@@ -172,17 +172,17 @@ class Decoder:
     def logits_processor(self, **settings: Any) -> LogitsProcessor:
         """`guided`, and any proxy, for transformers' `generate` and `pipeline`.
 
-        `settings` takes those of `guided`, `mix` and `proxy_strength`.
+        `settings` takes those of `guided`, `mix`, `proxy_strength` and `ban_eos`.
         """
-        Guided.refuse_unknown(settings, {*Guided.options(), "mix", "proxy_strength"})
+        Guided.refuse_unknown(settings, {*Guided.options(), "mix", "proxy_strength", "ban_eos"})
         with self._models.lock:
-            steering = self._models.steering()
-            guidance = guidance_for(self._models, settings)
+            small = self._models.small_models()
+            rule = guided_rule(self._models, settings)
             tokenizer = self._models.tokenizer
         # Scripts pad with any of these, whatever the tokenizer was saved with.
         pads = {tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id}
         start = next(iter(tokenizer("").input_ids), None)
-        return GuidedLogitsProcessor(steering, guidance, pads, start)
+        return GuidedLogitsProcessor(small, rule, pads, start)
 
     def _plan(self, prompts: Iterable[Any], method: MethodSpec, settings: dict[str, Any]) -> Plan:
         config = method_values(method)

@@ -15,11 +15,11 @@ from valuetree.decode.backends.runner import Runner
 from valuetree.decode.critics.base import Critic
 from valuetree.decode.critics.local import LocalCritic
 from valuetree.decode.critics.retokenized import RetokenizedCritic, other_tokens
-from valuetree.decode.logits_processor import Steering
-from valuetree.decode.policies.base import Policy
+from valuetree.decode.engine.threads import SharedEngine
+from valuetree.decode.policies.base import Policy, Proxy
 from valuetree.decode.policies.local import LocalPolicy
-from valuetree.decode.policies.proxy import Proxy, ProxyPolicy
-from valuetree.decode.shared_engine import SharedEngine
+from valuetree.decode.policies.proxy import ProxyPolicy
+from valuetree.decode.small_models import SmallModels
 from valuetree.errors import ValuetreeError
 from valuetree.models.adapters import load_lm
 from valuetree.models.critics import CriticModel, critic_from, load_critic
@@ -333,7 +333,7 @@ class Models:
         goal = self.runs.critic.critic_record.goal if self.runs.critic else None
         return LocalCritic(self._network("critic").runner.variant(), goal)
 
-    def steering(self) -> Steering:
+    def small_models(self) -> SmallModels:
         """The critic and the proxy with caches of their own, for another program's loop."""
         roles = [*PROXY_ROLES] if self.settings.proxy else []
         own = [LocalPolicy(self._network(role).runner.variant(), role) for role in roles]
@@ -344,7 +344,7 @@ class Models:
             self.require_token_head(critic)
         vocabulary = min(map(self.vocabulary, roles))
         window = min(map(self.window, roles))
-        return Steering(critic, Proxy(*own) if own else None, vocabulary, window)
+        return SmallModels(critic, Proxy(*own) if own else None, vocabulary, window)
 
     def require_token_head(self, critic: Critic) -> None:
         """Refuse a critic that cannot guide each token."""
@@ -382,7 +382,9 @@ class Models:
             # An architecture's slower back end is mentioned once.
             seen = {text_config(each.runner.model).model_type for each in self._networks.values()}
             quiet = text_config(model).model_type in seen
-            runner = verified(model, critic, self.settings.backend, quiet)
+            runner = verified(
+                model, critic, self.settings.backend, quiet, self.settings.cuda_graphs
+            )
             fingerprint = digest(model, critic.head) if critic else digest(model)
             self._networks[role, name] = _Network(runner, fingerprint)
         return self._networks[role, name]

@@ -7,19 +7,18 @@ from typing import Any
 
 from valuetree.config.resolve import Decoding, check_mix, resolve
 from valuetree.data.prompts import Prompt, as_chats
-from valuetree.decode.cut_off import Ending, warn_if_cut_off
-from valuetree.decode.jobs import Finished, Job, JobSettings, Roles
-from valuetree.decode.logits_processor import Guidance
+from valuetree.decode.candidates import RowRule
+from valuetree.decode.critics.reward import RewardScorer
+from valuetree.decode.engine.jobs import Finished, Job, JobSettings, Roles
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.sample import Sample
-from valuetree.decode.policies.proxy import CANDIDATES
 from valuetree.decode.policies.remote.pieces import text_task
 from valuetree.decode.policies.remote.policy import RemotePolicy
-from valuetree.decode.prefix import Task
-from valuetree.decode.queries import BlockQuery, OptionsQuery
-from valuetree.decode.scoring import RewardScorer
-from valuetree.decode.tasks import end_tokens, reward_input, to_tasks
+from valuetree.decode.queries import CANDIDATES, BlockQuery, OptionsQuery
+from valuetree.decode.text.cut_off import Ending, warn_if_cut_off
+from valuetree.decode.text.from_prompts import end_tokens, reward_input, to_tasks
+from valuetree.decode.text.task import Task
 from valuetree.errors import ValuetreeError, out_of_memory
 from valuetree.load import PROXY_ROLES, Models
 from valuetree.rewards.weighted_sum import Scale, WeightedSum
@@ -111,7 +110,10 @@ class Plan:
         return row
 
     def _spelt(self, tree: dict[str, Any]) -> dict[str, Any]:
-        rounded = {key: round(value, 5) for key, value in tree.items() if key != "children"}
+        numbers = tree.keys() - {"children", "terms"}
+        rounded = {key: round(tree[key], 5) for key in tree if key in numbers}
+        if "terms" in tree:
+            rounded["terms"] = {name: round(nats, 5) for name, nats in tree["terms"].items()}
         text = self.models.tokenization.spell(tree["token"])
         children = [self._spelt(child) for child in tree.get("children", [])]
         return rounded | {"text": text, "children": children}
@@ -156,15 +158,15 @@ def plan_decoding(
     return Plan(models, decoding, tasks, settings, fingerprints)
 
 
-def guidance_for(
-    models: Models, flags: Mapping[str, Any], config: Mapping[str, Any] = {}
-) -> Guidance:
-    """`guided`'s settings, with `mix` and `proxy_strength`, for another program's loop."""
-    decoding = resolve(flags, {**config, "method": "guided"}, models.runs)
+def guided_rule(models: Models, flags: Mapping[str, Any]) -> RowRule:
+    """How `guided` steers with these settings, for another program's loop."""
+    decoding = resolve(flags, {"method": "guided"}, models.runs)
     assert isinstance(decoding.method, Guided)
     if models.runs.has_critic:
         check_mix(decoding.mix, len(models.critic().weights))
-    return Guidance(decoding.method, decoding.mix, decoding.generation.proxy_strength or 0.0)
+    generation = decoding.generation
+    banned = models.tokenization.stop if generation.ban_eos else frozenset()
+    return RowRule(decoding.method.rule(), banned, generation.proxy_strength or 0.0, decoding.mix)
 
 
 def _warn_of_the_critic(decoding: Decoding) -> None:
@@ -193,7 +195,8 @@ def _for_server(policy: RemotePolicy, settings: JobSettings, tasks: Sequence[Tas
     if settings.roles.policy is not policy:  # A proxy asks only for the likeliest tokens.
         if not isinstance(query, OptionsQuery):
             query = OptionsQuery(query.params.top_k if isinstance(query, BlockQuery) else 0)
-        query = OptionsQuery(query.k if query.before_proxy else max(query.k, CANDIDATES))
+        is_exact = isinstance(settings.method, Guided)
+        query = OptionsQuery(query.k if is_exact else max(query.k, CANDIDATES))
     policy.check([query] if query else [], tasks, settings.banned)
     room = max(1, policy.endpoint.concurrency // texts)
     return replace(

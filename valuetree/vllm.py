@@ -13,14 +13,15 @@ from vllm.logger import init_logger
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 from valuetree.config.settings import ModelSettings
-from valuetree.decode.logits_processor import Guidance
-from valuetree.decode.slots import SteeredSlots
+from valuetree.decode.engine.jobs import GB
 from valuetree.errors import ValuetreeError, brief
+from valuetree.integrations.vllm_rows import SteeredRows
 from valuetree.load import Models
 from valuetree.models.loading import load_tokenizer
 from valuetree.models.tokenization import Tokenization
-from valuetree.plan import guidance_for
-from valuetree.runtime.settings import Settings
+from valuetree.plan import guided_rule
+from valuetree.runtime.devices import default_kv_budget
+from valuetree.runtime.settings import Positive, Settings
 
 _log = init_logger("vllm.valuetree")  # vLLM shows only the loggers under its own.
 _Weight = Annotated[float, Field(ge=0, le=1000)]
@@ -30,6 +31,7 @@ class Asked(Settings):
     """What a request's `vllm_xargs` may set, within limits that keep it from harming others."""
 
     steer: bool = True
+    ban_eos: bool | None = None
     strength: _Weight | None = None
     proxy_strength: _Weight | None = None
     branching: Annotated[int, Field(ge=1, le=1000)] | None = None
@@ -42,6 +44,10 @@ class Asked(Settings):
         return str(value).split(",") if isinstance(value, str | int | float) else value
 
 
+class _Memory(Settings):
+    kv_budget_gb: Positive | None = None
+
+
 class Guided(LogitsProcessor):
     """Only its start may raise, since vLLM would die of an error at any later time."""
 
@@ -51,9 +57,23 @@ class Guided(LogitsProcessor):
         config = vllm_config.additional_config
         self._models = _models(config, vllm_config.model_config, req_states.device)
         self._states = req_states
-        self._slots = SteeredSlots(self._models.steering(), _log.warning)
         self._defaults = Asked.pick(config)
-        self._default_guidance = self._guidance(self._defaults)
+        rule = guided_rule(self._models, _as_flags(self._defaults))
+
+        # After its own start, vLLM takes all the memory that is left.
+        small = self._models.small_models()
+        rows = vllm_config.scheduler_config.max_num_seqs
+        longest = min(vllm_config.model_config.max_model_len, small.window)
+        asked_gb = _Memory.pick(config).kv_budget_gb
+        budget = asked_gb * GB if asked_gb else default_kv_budget(req_states.device) / 2
+        fitting = int(budget / sum(cache.position_bytes for cache in small.caches))
+        room = max(min(rows * longest, fitting), 2)
+        ends = self._models.tokenization.stop
+        if not ends:
+            raise ValuetreeError("the model has no end token, so no failed request could be ended")
+        self._rows = SteeredRows(small, room, min(ends), _log.warning)
+        self._rows.warm_up(rule, rows, longest, req_states.device)
+        _log.info(f"the small models have room for {room:,} tokens; kv_budget_gb changes that")
 
     @classmethod
     def validate_params(cls, sampling_params: Any) -> None:
@@ -65,16 +85,18 @@ class Guided(LogitsProcessor):
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
         """A new request, or one that was preempted. Returns whether it is steered."""
-        asked = self._defaults
         try:
             defaults = self._defaults.model_dump(exclude_unset=True)
             asked = Asked.pick(defaults | (sampling_params.extra_args or {}))
-            guidance = self._guidance(asked)
+            if not asked.steer:
+                self._rows.release(req_idx)
+                return False
+            rule = guided_rule(self._models, _as_flags(asked))
         except Exception as error:  # `validate_params` runs where the critic is not known.
-            _log.warning(f"a request's settings do not suit this run: ignored ({brief(error)})")
-            guidance = self._default_guidance
-        self._slots.assign(req_idx, guidance if asked.steer else None)
-        return asked.steer
+            _log.warning(f"a request's settings do not suit the run, so it ends ({brief(error)})")
+            rule = None
+        self._rows.assign(req_idx, rule)
+        return True
 
     def apply(self, logits: Tensor, ctx: Any) -> Tensor:
         """Steer each row whose next token will be kept, which is not so within a prefill."""
@@ -83,11 +105,12 @@ class Guided(LogitsProcessor):
         for row, (slot, position) in enumerate(zip(slots, positions, strict=True)):
             if position + 1 >= self._states.prefill_len.np[slot]:
                 texts[row] = slot, self._states.all_token_ids.gpu[slot, : position + 1]
-        self._slots.steer(logits, texts)
+        self._rows.steer(logits, texts)
         return logits
 
-    def _guidance(self, asked: Asked) -> Guidance:
-        return guidance_for(self._models, asked.model_dump(exclude={"steer"}, exclude_none=True))
+
+def _as_flags(asked: Asked) -> dict[str, Any]:
+    return asked.model_dump(exclude={"steer"}, exclude_none=True)
 
 
 def _models(config: Mapping[str, Any], model: Any, device: torch.device) -> Models:

@@ -1,26 +1,31 @@
 """Holding a back end to a model's own forward pass, on a small tree of texts."""
 
+from random import Random
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from valuetree.decode.backends.runner import Runner
-from valuetree.decode.prefix import Node, Task
+from valuetree.decode.text.task import Task
+from valuetree.decode.tree import Node
 from valuetree.errors import ValuetreeError
 from valuetree.models.structure import (
     backbone,
     input_embeddings,
     twin,
     unwrapped,
+    window_of,
     with_fp32_outputs,
 )
 from valuetree.models.texts import use_exact_attention
+from valuetree.runtime.settings import MAX_TOKENS
 
 # Two branches of a prompt, a longer prompt read beside it, and one read apart.
 # Each ends in two generated tokens.
 _TEXTS = [[3, 1, 4, 1, 5], [3, 1, 4, 2, 6], [2, 7, 1, 8, 2, 8, 1, 8, 2, 8, 4], [1, 6, 1, 8, 3, 3]]
 _COMMON = 3  # How many tokens the first two share.
+_LEAD_IN = 300
 _NARROW_WINDOW = 4
 _FP32_TOLERANCE = 5e-3  # Of the outputs' size.
 _NOISE_TOLERANCE = 3  # In half precision: times what rounding is seen to move an output.
@@ -48,7 +53,13 @@ class Check:
     A model that no back end could run is refused here, by its `name`.
     """
 
-    def __init__(self, model: Any, is_critic: bool, name: str) -> None:
+    def __init__(self, model: Any, is_critic: bool, name: str, long: bool = False) -> None:
+        """With `long`, the texts follow several hundred other tokens, if the model has room."""
+        window = window_of(backbone(model).config) or MAX_TOKENS
+        count = min(_LEAD_IN, window - 1 - max(map(len, _TEXTS))) if long else 0
+        self._lead_in = Random(0).choices(
+            range(min(_LEAD_IN, len(input_embeddings(model)))), k=count
+        )
         self._own = unwrapped(twin(model))
         self._is_critic = is_critic
         use_exact_attention(backbone(self._own).config)
@@ -73,8 +84,12 @@ class Check:
             )
 
     def passes(self, runner: Runner) -> bool:
-        """Whether the runner gives the same, token by token. Its cache is left to be cleared."""
-        roots = [Node.root(Task(text[:-2], 3)) for text in _TEXTS[1:]]
+        """Whether the runner gives the same, token by token. Its pool is left to be cleared.
+
+        Its last two passes have one shape, so a graph that the first captures is replayed.
+        """
+        runner.reserve(len(_TEXTS) * (len(self._lead_in) + max(map(len, _TEXTS))))
+        roots = [Node.root(Task(self._lead_in + text[:-2], 3)) for text in _TEXTS[1:]]
         runner.run([roots[-1].prefix])
         nodes = [roots[0], *roots]
         for place in (-2, -1):
@@ -84,12 +99,12 @@ class Check:
         return self._agree(read([node.prefix for node in nodes]).float(), self._expected)
 
     def _read(self, text: list[int]) -> Tensor:
-        tokens = torch.tensor([text], device=input_embeddings(self._own).device)
+        tokens = torch.tensor([self._lead_in + text], device=input_embeddings(self._own).device)
         if self._is_critic:
             output = backbone(self._own)(input_ids=tokens, use_cache=False).last_hidden_state
         else:
             output = self._own(input_ids=tokens, use_cache=False).logits
-        return output[0].to(tokens.device, torch.float32)
+        return output[0, -len(text) :].to(tokens.device, torch.float32, copy=True)
 
     def _agree(self, found: Tensor, expected: Tensor) -> bool:
         # The mean forgives one row in which rounding sent a token to another expert.

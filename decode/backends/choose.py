@@ -7,19 +7,25 @@ from typing import Any
 import torch
 
 from valuetree.decode.backends.check import Check, with_narrow_window
-from valuetree.decode.backends.runner import Counters, Runner
+from valuetree.decode.backends.kernels import PLAIN, Kernel
+from valuetree.decode.backends.runner import Runner
 from valuetree.decode.backends.stock import MODES, StockRunner
-from valuetree.decode.backends.tree.runner import TreeRunner
+from valuetree.decode.backends.tree import TreeMode, TreeRunner
 from valuetree.errors import ValuetreeError, brief
 from valuetree.models.critics import CriticModel
-from valuetree.models.structure import unwrapped
+from valuetree.models.structure import input_embeddings, unwrapped
 from valuetree.runtime.console import say, warn
 from valuetree.runtime.devices import avoid_cudnn_attention
+from valuetree.runtime.transfers import has_streams
 
 
 @torch.inference_mode()
 def verified(
-    model: Any, critic: CriticModel | None = None, backend: str = "auto", quiet: bool = False
+    model: Any,
+    critic: CriticModel | None = None,
+    backend: str = "auto",
+    quiet: bool = False,
+    cuda_graphs: bool = True,
 ) -> Runner:
     """A runner on the model. `backend` is auto, tree or stock. A `critic` needs no logits."""
     avoid_cudnn_attention()
@@ -28,27 +34,18 @@ def verified(
     check = Check(tested, critic is not None, name)
 
     def attempt(make: Callable[[Any, CriticModel | None], Runner]) -> Runner | str:
-        """The runner, or why it will not do."""
-        try:
-            runner = make(tested, critic)
-            if not check.passes(runner):
-                return "its output on a test tree is not its own"
-        except torch.OutOfMemoryError:
-            raise
-        except NotImplementedError as error:
-            return str(error)
-        except Exception as error:
-            return f"a test pass failed ({brief(error)})"
-        if tested is not model:
-            del runner  # Its packed weights go before the next runner's are made.
-            runner = make(model, critic)
-        runner.clear()
-        runner.counters = Counters()
-        return runner
+        outcome = _tried(check, partial(make, tested, critic))
+        if isinstance(outcome, Runner) and tested is not model:
+            del outcome  # Its packed weights go before the next runner's are made.
+            return make(model, critic)
+        return outcome
 
     if backend != "stock":
-        outcome = attempt(TreeRunner)
-        if isinstance(outcome, Runner):
+        is_on_cpu = all(weight.device.type == "cpu" for weight in model.parameters())
+        outcome = attempt(partial(TreeRunner, mode=TreeMode(None if is_on_cpu else PLAIN)))
+        if isinstance(outcome, TreeRunner):
+            if has_streams(outcome.device):
+                return _sped_up(outcome, model, name, quiet, cuda_graphs)
             return outcome
         if backend == "tree":
             raise ValuetreeError(
@@ -66,3 +63,41 @@ def verified(
                 )
             return outcome
     raise ValuetreeError(f"the engine cannot run {name}: {outcome}")
+
+
+def _sped_up(runner: TreeRunner, model: Any, name: str, quiet: bool, graphs: bool) -> Runner:
+    """Add the kernel and then the graphs, each if the model's outputs stay its own."""
+    check = Check(model, runner.critic is not None, name, long=True)
+    faster: dict[str, Callable[[TreeMode], TreeMode]] = {}
+    if input_embeddings(model).is_cuda:
+        faster["the Triton kernel"] = lambda mode: mode._replace(kernel=_triton())
+    if graphs and len({weight.device for weight in model.parameters()}) == 1:
+        faster["CUDA graphs"] = lambda mode: mode._replace(graphs=True)
+    for what, change in faster.items():
+        outcome = _tried(check, partial(runner.on_trial, change))
+        if isinstance(outcome, TreeRunner):
+            runner = outcome
+        elif not quiet:
+            say(f"{name} runs without {what}, which is slower, since {outcome}")
+    return runner
+
+
+def _triton() -> Kernel:
+    from valuetree.decode.backends.triton_kernels import TRITON
+
+    return TRITON
+
+
+def _tried(check: Check, make: Callable[[], Runner]) -> Runner | str:
+    """A runner that has passed the check, with an empty pool, or why it will not do."""
+    try:
+        runner = make()
+        if not check.passes(runner):
+            return "its output on a test tree is not its own"
+    except torch.OutOfMemoryError:
+        raise
+    except NotImplementedError as error:
+        return str(error)
+    except Exception as error:
+        return f"a test pass failed ({brief(error)})"
+    return runner.variant()

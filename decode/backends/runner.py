@@ -1,4 +1,4 @@
-"""What the two back ends share: a cache of last hidden states, and the answers made from those."""
+"""What the two back ends share: a pool of last hidden states, and the answers made from those."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -8,16 +8,17 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
-from valuetree.decode.backends.kv import KVCache
-from valuetree.decode.backends.tree.memory import PromptMemory
-from valuetree.decode.prefix import Node, Prefix, Task
+from valuetree.decode.backends.passes import path_reader
+from valuetree.decode.backends.pool import Pool
+from valuetree.decode.text.task import Task
+from valuetree.decode.tree import Node, Prefix
 from valuetree.models.critics import CriticModel
-from valuetree.models.output_rows import OutputRows
-from valuetree.models.structure import backbone, input_embeddings, project
-from valuetree.runtime.batching import logit_slices
+from valuetree.models.output_layer import OutputLayer
+from valuetree.models.structure import backbone, input_embeddings
+from valuetree.runtime.batching import even_slices, logit_slices, sizes_for
+from valuetree.runtime.transfers import has_streams, upload
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Counters:
     prefill: int = 0
     logits: int = 0
     speculative: int = 0
-    """Of the generated ones, those that were prefetched and never asked for."""
+    """Of the generated ones, those that were run ahead of need and never needed."""
 
 
 class BackendFactory(NamedTuple):
@@ -36,12 +37,10 @@ class BackendFactory(NamedTuple):
 
     on: Callable[[Any], "Runner"]
     """Makes a runner on a snapshot of a model."""
-    read_texts: Callable[[Any, Sequence[Sequence[int]]], Tensor]
-    """The function of `models.texts` with which training may run such a model."""
     width: int
     """Of its last hidden states."""
-    fast_layers: bool
-    """Whether its linear layers may be swapped for faster ones in training too."""
+    takes_our_attention: bool
+    """If so, training may pack its texts, and swap its linear layers for faster ones."""
 
 
 class Runner(ABC):
@@ -51,12 +50,13 @@ class Runner(ABC):
     One thread at a time may use it. Its variants may run in other threads.
     """
 
-    kind: BackendFactory
     width: int
     position_bytes: int
-    """What one position takes in the cache."""
-    fork_bytes: int
+    """What one position takes in the pool."""
+    fork_bytes = 0
     """What a recurrent model's state takes, for each node that a search can still go on from."""
+    runs_ahead = False
+    """Whether `run` takes tokens that are still on the device."""
 
     def __init__(self, snapshot: Any, critic: CriticModel | None) -> None:
         self.model = snapshot
@@ -64,22 +64,29 @@ class Runner(ABC):
         self.critic = critic
         self.device = input_embeddings(snapshot).device
         self.last_token_only = False
-        self.fork_bytes = 0
-        self.cache = KVCache()
-        self.memory: PromptMemory | None = None
         self.counters = Counters()
-        self._output_rows = OutputRows(snapshot)
+        self._output = OutputLayer(snapshot)
+        self._new_pool()
+
+    @property
+    @abstractmethod
+    def kind(self) -> BackendFactory:
+        """This back end, for other models of the same architecture."""
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """The way in which it runs its model."""
 
     @abstractmethod
-    def run(self, prefixes: Sequence[Prefix]) -> None:
-        """Read the prefixes in as few passes as it can. The other methods read any that are new."""
+    def run(self, prefixes: Sequence[Prefix], pending: Tensor | None = None) -> None:
+        """Read the prefixes in as few passes as it can. The other methods read any that are new.
 
-    @abstractmethod
-    def likeness(self, prefixes: Sequence[Prefix]) -> Tensor:
-        """[prefixes]: the largest cosine between the last token's state and an earlier token's."""
+        With `runs_ahead`, a negative token stands for the one at that index of `pending`.
+        """
 
     def variant(self, critic: CriticModel | None = None, last_token_only: bool = False) -> Self:
-        """The same weights with a cache of its own.
+        """The same weights with a pool of their own.
 
         With `last_token_only`, it reads only the last token of each prompt.
         """
@@ -87,106 +94,137 @@ class Runner(ABC):
         other.critic = critic or self.critic
         other.last_token_only = last_token_only
         other.counters = Counters()
-        other.memory = None
-        other.clear()
+        other._new_pool()
         return other
 
     @property
     def bytes_held(self) -> int:
         """What the prefixes that are alive take."""
-        return self.cache.positions * self.position_bytes
+        return self.pool.positions * self.position_bytes
+
+    @property
+    def bytes_reserved(self) -> int:
+        """What the pool takes, in use or not."""
+        return self.pool.nbytes
 
     @torch.inference_mode()
     def reserve(self, positions: int, most: int | None = None) -> None:
         """Expect about `positions` to be alive at once, and keep no spare room past `most`."""
-        self.cache.reserve(positions, most)
+        self.pool.reserve(positions, most)
 
     def remember_prompts(self, positions: int) -> None:  # noqa: B027
         """Keep so much of recent prompts for later ones, if the back end can go on from them."""
 
+    def read_ahead(self, tasks: Sequence[Task], length: int) -> None:  # noqa: B027
+        """Read the prompts' first `length` tokens, if the back end can go on from those."""
+
     def clear(self) -> None:
-        """Forget every prefix, and free the cache."""
-        self.cache = KVCache()
+        """Forget every prefix, and keep the pool."""
+        self.pool.clear()
 
-    @torch.inference_mode()
-    def logits(self, prefixes: Sequence[Prefix]) -> Tensor:
-        """[prefixes, vocabulary], in fp32."""
-        self.counters.logits += len(prefixes)
-        return project(self.model, self.hidden(prefixes))
-
-    @torch.inference_mode()
-    def prompt_logits(self, root: Prefix) -> Iterator[Tensor]:
-        """In slices, the logits that predict each token of a prompt but its first."""
-        self.run([root])
-        if root.task in self.cache.shared:
-            hidden = self.cache.shared[root.task]["hidden"]
-        elif root.task in self.cache.blocks:
-            hidden = self.cache.stores["hidden"][
-                self._tensor(self.cache.blocks[root.task].slots), 0
-            ]
-        else:
-            [path] = self.cache.paths(self._slots([root]), np.array([root.length]))
-            hidden = self.cache.stores["hidden"][self._tensor(path[:-1]), 0]
-        for part in logit_slices(len(hidden), self.device):
-            yield project(self.model, hidden[part])
-
-    @torch.inference_mode()
-    def logits_of(self, prefixes: Sequence[Prefix], tokens: Tensor) -> Tensor:
-        """[prefixes, K], in fp32: the logits of K tokens for each prefix, and of no others."""
-        tokens = tokens.to(self.device)
-        if self._output_rows.usable:
-            return self._output_rows.logits(self.hidden(prefixes), tokens)
-        return self.logits(prefixes).gather(1, tokens)
-
-    @torch.inference_mode()
-    def values(self, prefixes: Sequence[Prefix]) -> Tensor:
-        """[prefixes], from a critic."""
-        assert self.critic is not None, "only a critic has values"
-        return self.critic.head(self.hidden(prefixes).float())[:, 0]
-
-    @torch.inference_mode()
-    def advantages(self, prefixes: Sequence[Prefix], tokens: Tensor) -> Tensor:
-        """[prefixes, K]: what each of K next tokens would add to a critic's value."""
-        assert self.critic is not None, "only a critic has advantages"
-        return self.critic.advantages(self.hidden(prefixes), tokens)
+    def rest(self) -> None:
+        """Give the pool's memory back, unless graphs may hold its addresses."""
+        if not has_streams(self.device):
+            self._new_pool()
 
     @torch.inference_mode()
     def hidden(self, prefixes: Sequence[Prefix]) -> Tensor:
         """Last-layer states [prefixes, width]."""
         self.run(prefixes)
-        return self.cache.stores["hidden"][self._tensor(self._slots(prefixes)), 0]
+        return self._states(self._slots(prefixes))
+
+    @torch.inference_mode()
+    def logits(self, prefixes: Sequence[Prefix]) -> Tensor:
+        """[prefixes, vocabulary], in fp32."""
+        self.counters.logits += len(prefixes)
+        return self._output.logits(self.hidden(prefixes))
+
+    @torch.inference_mode()
+    def logits_of(self, prefixes: Sequence[Prefix], tokens: Tensor) -> Tensor:
+        """[prefixes, K], in fp32: the logits of K tokens for each prefix, and of no others."""
+        return self._output.logits_of(self.hidden(prefixes), tokens.to(self.device))
+
+    @torch.inference_mode()
+    def prompt_logits(self, root: Prefix) -> Iterator[Tensor]:
+        """In slices, the logits that predict each token of a prompt but its first."""
+        self.run([root])
+        hidden = self._states(self.pool.blocks[root.task].slots[:-1])
+        for part in logit_slices(len(hidden), self.device):
+            yield self._output.logits(hidden[part])
+
+    @torch.inference_mode()
+    def likeness(self, prefixes: Sequence[Prefix]) -> Tensor:
+        """[prefixes]: the largest cosine between the last token's state and an earlier token's."""
+        states = torch.nn.functional.normalize(self.hidden(prefixes), dim=1)
+        hidden = self.pool.stores["hidden"]
+        best = []
+        for part in self._slices(prefixes):
+            lengths = self._lengths(prefixes[part])
+            paths = self.pool.paths(self._slots(prefixes[part]), int(lengths.max()))
+            back = np.arange(paths.shape[1])
+            earlier = (back > 0) & (back < lengths[:, None])
+            dots = path_reader(paths, earlier, 1, hidden).dots(states[part, None], hidden)[:, 0]
+            norms = self.pool.stores["norm"][upload(paths, self.device), 0, 0]
+            best.append((dots / norms).where(upload(earlier, self.device), -1).amax(1))
+        return torch.cat(best).float()
+
+    def _new_pool(self) -> None:
+        self.pool = Pool()
+        self.clear()
 
     def _measure(self) -> None:
         """Read one token, to learn what a position takes."""
         self.run([Node.root(Task([0], 1)).prefix])
-        self.width = self.cache.stores["hidden"].shape[2]
-        self.position_bytes = self.cache.position_bytes
+        self.width = self.pool.stores["hidden"].shape[2]
+        self.position_bytes = self.pool.nbytes // self.pool.capacity
+
+    def _keep_states(self, slots: Tensor, hidden: Tensor) -> None:
+        self.pool.write("hidden", slots, hidden[:, None])
+        self.pool.write("norm", slots, hidden.norm(dim=1)[:, None, None])
+
+    def _states(self, slots: np.ndarray) -> Tensor:
+        return self.pool.stores["hidden"].index_select(0, upload(slots, self.device))[:, 0]
 
     def _slots(self, prefixes: Sequence[Prefix]) -> np.ndarray:
-        return np.array([prefix.slots[self.cache] for prefix in prefixes])
+        owner = self.pool.owner
+        return np.array([prefix.slots[owner] for prefix in prefixes])
 
-    def _assign_slots(self, leaf: Prefix, before: int | None = None) -> list[Prefix]:
-        """Give slots to a prefix and its ancestors, and return those that had none, parents first.
+    def _unread(self, prefixes: Sequence[Prefix]) -> list[Prefix]:
+        """Those of the prefixes and of their ancestors that have no slot, parents first."""
+        owner = self.pool.owner
+        unread = {prefix: None for prefix in prefixes if owner not in prefix.slots}
+        parents = [each.parent for each in unread if each.parent and owner not in each.parent.slots]
+        if not parents:
+            return list(unread)
+        for parent in parents:
+            prefix: Prefix | None = parent
+            while prefix and prefix not in unread and owner not in prefix.slots:
+                unread[prefix] = None
+                prefix = prefix.parent
+        return sorted(unread, key=lambda prefix: prefix.depth)
 
-        A path's first position follows the slot `before`.
-        """
-        chain: list[Prefix] = []
-        prefix: Prefix | None = leaf
-        while prefix is not None and self.cache not in prefix.slots:
-            chain.append(prefix)
-            prefix = None if self.last_token_only and prefix.depth == 0 else prefix.parent
-        chain.reverse()
-        slot = before if prefix is None else prefix.slots[self.cache]
-        for prefix in chain:
-            slot = self.cache.take(slot)
-            prefix.slots[self.cache] = slot
-        return chain
+    def _place(self, prefixes: Sequence[Prefix], longest: int) -> np.ndarray:
+        """Give slots to generated positions, whose prompts have theirs."""
+        owner = self.pool.owner
+        self.pool.follow(longest)
+        taken = self.pool.take(len(prefixes))
+        for prefix, slot in zip(prefixes, taken, strict=True):
+            prefix.slots[owner] = slot
+        slots = np.array(taken, np.int64)
+        self.pool.link(slots, [each.parent.slots[owner] for each in prefixes if each.parent])
+        return slots
 
-    def _position(self, prefix: Prefix) -> int:
-        return prefix.depth if self.last_token_only else prefix.length - 1
+    def _prompt(self, task: Task) -> Sequence[int]:
+        return task.ids[-1:] if self.last_token_only else task.ids
 
-    def _shared(self, task: Task) -> int:
-        return 0 if self.last_token_only else task.shared
+    def _lengths(self, prefixes: Sequence[Prefix]) -> np.ndarray:
+        """Of each one's text, as this runner reads it."""
+        if self.last_token_only:
+            return np.array([1 + prefix.depth for prefix in prefixes])
+        return np.array([len(prefix.task.ids) + prefix.depth for prefix in prefixes])
 
-    def _tensor(self, values: ArrayLike) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(values)).to(self.device)
+    def _slices(self, prefixes: Sequence[Prefix]) -> list[slice]:
+        """Runs of rows few enough for their paths to be copied."""
+        sizes = sizes_for(self.device)
+        fitting = sizes.path_positions // int(self._lengths(prefixes).max())
+        return even_slices(len(prefixes), min(sizes.tree_rows, max(fitting, 1)))

@@ -10,19 +10,18 @@ from weakref import WeakSet
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicLayer
 
-from valuetree.decode.backends.kv import Block
 from valuetree.decode.backends.runner import BackendFactory, Runner
 from valuetree.decode.backends.stock_cache import Fork, PathCache
-from valuetree.decode.prefix import Prefix
+from valuetree.decode.tree import Prefix
 from valuetree.models.critics import CriticModel
 from valuetree.models.inference import for_inference
 from valuetree.models.structure import twin, unwrapped
-from valuetree.models.texts import read_padded, rope_switch, use_exact_attention
-from valuetree.runtime.batching import by_length, even_slices, sizes_for
+from valuetree.models.texts import rope_switch, use_exact_attention
+from valuetree.runtime.batching import by_length
+from valuetree.runtime.transfers import upload
 
 _ForkOf = dict[Prefix, Fork]
 
@@ -64,11 +63,18 @@ class StockRunner(Runner):
         self._takes_positions = "position_ids" in arguments
         own_names = [name for name in ("cache", "cache_params") if name in arguments]
         self._cache_argument = own_names[0] if own_names else "past_key_values"
-        self.clear()
         self._measure()
-        make = partial(StockRunner, mode=mode)
-        self.kind = BackendFactory(make, read_padded, self.width, fast_layers=False)
         self.clear()
+
+    @property
+    def kind(self) -> BackendFactory:
+        """This back end in this mode, for other models of the same architecture."""
+        return BackendFactory(partial(StockRunner, mode=self.mode), self.width, False)
+
+    @property
+    def description(self) -> str:
+        """It has one way to run."""
+        return "stock"
 
     def clear(self) -> None:
         """Forget every prefix and its recurrent state."""
@@ -81,20 +87,7 @@ class StockRunner(Runner):
         return super().bytes_held + len(self._forks) * self.fork_bytes
 
     @torch.inference_mode()
-    def likeness(self, prefixes: Sequence[Prefix]) -> Tensor:
-        """Compares on copies of the paths, a few at a time."""
-        self.run(prefixes)
-        best = []
-        for part in self._slices(prefixes):
-            paths, earlier = self._paths(prefixes[part])
-            earlier[:, -1] = False
-            states = F.normalize(self.cache.stores["hidden"][self._tensor(paths), 0], dim=2)
-            cosines = (states @ states[:, -1:].mT)[..., 0]
-            best.append(cosines.where(self._tensor(earlier), -1).amax(1))
-        return torch.cat(best).float()
-
-    @torch.inference_mode()
-    def run(self, prefixes: Sequence[Prefix]) -> None:
+    def run(self, prefixes: Sequence[Prefix], pending: Tensor | None = None) -> None:
         """Read the prefixes in waves, each of which holds the children of the one before."""
         unread = dict.fromkeys(prefix for prefix in prefixes if self._is_new(prefix))
         children: defaultdict[Prefix | None, list[Prefix]] = defaultdict(list)
@@ -110,7 +103,7 @@ class StockRunner(Runner):
         """A prefix steps from its parent. A prompt, or a parent with no state, is read whole."""
         parents = {each: each.parent for each in wave if each.parent and self._can_step(each)}
         for parent in parents.values():
-            fork = parent.fork(self.cache)
+            fork = parent.fork(self.pool.owner)
             if fork is not None:
                 forks[parent] = fork
         if self.fork_bytes:
@@ -119,8 +112,7 @@ class StockRunner(Runner):
             lacking = [parent for parent in parents.values() if self._is_new(parent)]
         whole = lacking + [prefix for prefix in wave if prefix not in parents]
         for group in self._groups(whole):
-            lengths = [self._position(prefix) + 1 for prefix in group]
-            for batch in by_length(lengths, self.device):
+            for batch in by_length(self._lengths(group).tolist(), self.device):
                 forks |= self._read_whole([group[index] for index in batch])
         for group in self._groups(list(parents)):
             for part in self._slices(group):
@@ -129,7 +121,10 @@ class StockRunner(Runner):
         return {prefix: forks[prefix] for prefix in wave if prefix in forks}
 
     def _is_new(self, prefix: Prefix) -> bool:
-        return self.cache not in prefix.slots
+        return self.pool.owner not in prefix.slots
+
+    def _position(self, prefix: Prefix) -> int:
+        return prefix.depth if self.last_token_only else prefix.length - 1
 
     def _can_step(self, prefix: Prefix) -> bool:
         return self.mode.cache and prefix.depth > 0 and self._position(prefix) < self.rope_switch
@@ -143,51 +138,39 @@ class StockRunner(Runner):
             groups[0 if can_pad else length].append(prefix)
         return (groups[length] for length in sorted(groups))
 
-    def _slices(self, prefixes: Sequence[Prefix]) -> list[slice]:
-        sizes = sizes_for(self.device)
-        longest = max(map(self._position, prefixes)) + 1
-        most_rows = min(sizes.tree_rows, max(sizes.path_positions // longest, 1))
-        return even_slices(len(prefixes), most_rows)
-
     def _step(self, prefixes: Sequence[Prefix], forks: Sequence[Fork]) -> _ForkOf:
-        for prefix in prefixes:
-            self._assign_slots(prefix)
-        slots = self._slots(prefixes)
-        self.cache.link(slots)
+        slots = self._place(prefixes, int(self._lengths(prefixes).max()))
         self.counters.generated += len(prefixes)
         tokens = np.array([[prefix.token] for prefix in prefixes])
         return self._forward(prefixes, tokens, slots, forks)
 
     def _read_whole(self, prefixes: Sequence[Prefix]) -> _ForkOf:
-        first = -1 if self.last_token_only else 0
-        texts = [[*prefix.task.ids[first:], *prefix.tokens()] for prefix in prefixes]
+        texts = [[*self._prompt(prefix.task), *prefix.tokens()] for prefix in prefixes]
         longest = max(map(len, texts))
         if longest > self.rope_switch:
             # The text up to the switch must first get the states that it has by itself.
             self.run([each for leaf in prefixes for each in self._last_before_switch(leaf)])
-        fresh = np.array([slot for prefix in prefixes for slot in self._take_slots(prefix)], int)
-        self.cache.link(fresh)
+        fresh = self._take_slots(prefixes, longest)
         generated = sum(prefix.depth for prefix in prefixes)
         self.counters.generated += generated
         self.counters.prefill += sum(map(len, texts)) - generated
         tokens = np.array([[0] * (longest - len(text)) + text for text in texts])
         return self._forward(prefixes, tokens, fresh, ())
 
-    def _take_slots(self, leaf: Prefix) -> list[int]:
-        """Give a slot to each position of its text that has none, and return those slots."""
-        task = leaf.task
+    def _take_slots(self, leaves: Sequence[Prefix], longest: int) -> np.ndarray:
+        """Give a slot to each position of their texts that has none, and return those slots."""
+        unread = self._unread(leaves)
         fresh = []
-        before = None
-        if self._shared(task):
-            if task not in self.cache.blocks:
-                self.cache.blocks[task] = Block(self.cache, task.shared)
-                fresh = self.cache.blocks[task].slots.tolist()
-            before = int(self.cache.blocks[task].slots[-1])
-        return fresh + [prefix.slots[self.cache] for prefix in self._assign_slots(leaf, before)]
+        for root in (prefix for prefix in unread if prefix.parent is None):
+            block = self.pool.blocks[root.task] = self.pool.new_block(len(self._prompt(root.task)))
+            root.slots[self.pool.owner] = int(block.slots[-1])
+            fresh.append(block.slots)
+        generated = [prefix for prefix in unread if prefix.parent]
+        return np.concatenate([*fresh, self._place(generated, longest)])
 
     def _last_before_switch(self, leaf: Prefix) -> list[Prefix]:
         prefix: Prefix | None = leaf
-        while prefix is not None and prefix.depth >= 0:
+        while prefix is not None:
             if self._position(prefix) < self.rope_switch:
                 return [prefix]
             prefix = prefix.parent
@@ -195,10 +178,9 @@ class StockRunner(Runner):
 
     def _paths(self, prefixes: Sequence[Prefix]) -> tuple[np.ndarray, np.ndarray]:
         """Slots [rows, longest], padded on the left with each path's first, and which are real."""
-        lengths = np.array([self._position(prefix) + 1 for prefix in prefixes])
-        places = np.arange(lengths.max()) - (lengths.max() - lengths[:, None])
-        paths = self.cache.paths(self._slots(prefixes), lengths)
-        return np.take_along_axis(paths, places.clip(0), 1), places >= 0
+        lengths = self._lengths(prefixes)
+        paths = self.pool.paths(self._slots(prefixes), int(lengths.max()))
+        return paths[:, ::-1], np.arange(lengths.max())[::-1] < lengths[:, None]
 
     def _forward(
         self,
@@ -211,16 +193,16 @@ class StockRunner(Runner):
         paths, real = self._paths(prefixes)
         new = tokens.shape[1]
         slots, firsts = np.unique(np.where(real, paths, -1)[:, -new:], return_index=True)
-        written = self._tensor(firsts[np.isin(slots, fresh)])
+        written = upload(firsts[np.isin(slots, fresh)], self.device)
         config = self.body.config if self.mode.cache else None
-        cache = PathCache(config, self.cache, self._tensor(paths), new, written, forks)
+        cache = PathCache(config, self.pool, upload(paths, self.device), new, written, forks)
         hidden = self.body(**self._inputs(tokens, real, cache)).last_hidden_state
-        cache.keep("hidden", hidden.to(self.device)[:, :, None])
+        self._keep_states(cache.targets, hidden.to(self.device).flatten(0, 1)[written])
         made = dict(zip(prefixes, cache.forks(), strict=False))
         for prefix, fork in made.items():
             self._forks.add(fork)
             self.fork_bytes = max(self.fork_bytes, fork.data.nbytes)
-            prefix.keep_fork(self.cache, fork)
+            prefix.keep_fork(self.pool.owner, fork)
         return made
 
     def _inputs(self, tokens: np.ndarray, real: np.ndarray, cache: PathCache) -> dict[str, Any]:
@@ -229,15 +211,15 @@ class StockRunner(Runner):
         attends = any(isinstance(layer, DynamicLayer) for layer in cache.layers)
         mask = real if attends else real[:, -new:]
         inputs = {
-            "input_ids": self._tensor(tokens),
-            "attention_mask": self._tensor(mask.astype(np.int64)),
+            "input_ids": upload(tokens, self.device),
+            "attention_mask": upload(mask.astype(np.int64), self.device),
             "use_cache": self.mode.cache,
         }
         if self.mode.cache:
             inputs[self._cache_argument] = cache
         if self._takes_positions:
             positions = (real.cumsum(1) - 1).clip(0)
-            inputs["position_ids"] = self._tensor(positions[:, -new:])
+            inputs["position_ids"] = upload(positions[:, -new:], self.device)
         return inputs
 
 

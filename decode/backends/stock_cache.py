@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from transformers import DynamicCache, DynamicLayer
 
-from valuetree.decode.backends.kv import KVCache
+from valuetree.decode.backends.pool import Pool
 
 
 @dataclass(frozen=True)
@@ -48,17 +48,17 @@ class PathCache(DynamicCache):
     def __init__(
         self,
         config: Any,
-        store: KVCache,
+        pool: Pool,
         paths: Tensor,
         new: int,
         written: Tensor,
         forks: Sequence[Fork],
     ) -> None:
         super().__init__(config=config)
-        self._store = store
+        self._pool = pool
         self._paths = paths
         self._written = written
-        self._targets = paths[:, -new:].flatten()[written]
+        self.targets = paths[:, -new:].flatten()[written]
         self._is_prefill = new == paths.shape[1]
         if forks:
             self._join(forks)
@@ -69,10 +69,10 @@ class PathCache(DynamicCache):
             if hasattr(layer, "cumulative_length_linear"):
                 layer.cumulative_length_linear.fill_(paths.shape[1] - new)
 
-    def keep(self, name: Hashable, states: Tensor) -> Tensor:
+    def _keep(self, name: Hashable, states: Tensor) -> Tensor:
         """Store this pass's `states` [rows, new, heads, width], and return the whole store."""
         kept = states.flatten(0, 1).index_select(0, self._written.to(states.device))
-        return self._store.write(name, self._targets, kept)
+        return self._pool.write(name, self.targets, kept)
 
     def update(
         self, keys: Tensor, values: Tensor, layer_idx: int, *arguments: Any, **options: Any
@@ -80,8 +80,8 @@ class PathCache(DynamicCache):
         """Store a layer's new keys and values, and return all that it may attend to."""
         layer = self.layers[layer_idx]
         seen = layer.get_mask_sizes(keys.shape[2])[0]
-        key_store = self.keep(("k", layer_idx), keys.transpose(1, 2))
-        value_store = self.keep(("v", layer_idx), values.transpose(1, 2))
+        key_store = self._keep(("k", layer_idx), keys.transpose(1, 2))
+        value_store = self._keep(("v", layer_idx), values.transpose(1, 2))
         self._set_length(layer, self._paths.shape[1])
         if self._is_prefill:
             return keys, values

@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 from torch import Tensor
 
 from valuetree.decode.caches import Cache
-from valuetree.decode.prefix import Prefix
+from valuetree.decode.tree import Prefix
 
 CriticAbility = Literal["token head", "goal"]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from valuetree.decode.backends.runner import Runner
 from valuetree.decode.caches import Cache
 from valuetree.decode.critics.base import CriticAbility
-from valuetree.decode.prefix import Prefix
+from valuetree.decode.tree import Prefix
 from valuetree.models.structure import embed, input_embeddings
 from valuetree.storage.manifest import GoalScale
 

@@ -1,52 +1,44 @@
 """A critic's answers, with its parts weighted as each job asks."""
 
 from collections.abc import Sequence
-from operator import mul
 
-import torch
+import numpy as np
+from torch import Tensor
 
 from valuetree.decode.critics.base import Critic
-from valuetree.decode.policies.from_logits import refuse_nan
-from valuetree.decode.prefix import Prefix
-from valuetree.decode.queries import Outlook
+from valuetree.decode.queries import refuse_nan
+from valuetree.decode.tree import Prefix
 from valuetree.errors import ValuetreeError
-from valuetree.runtime.batching import padded
+from valuetree.runtime.transfers import upload
+
+Mixes = Sequence[Sequence[float] | None]
+"""For each prefix, the weights of the parts. None stands for the trained ones."""
 
 
-def mixed_values(
-    critic: Critic, prefixes: Sequence[Prefix], mixes: Sequence[Sequence[float] | None]
-) -> list[float]:
-    """The critic's value of each prefix, with its parts mixed for each."""
-    trained = critic.weights
-    pairs = zip(mixes, critic.values(prefixes).tolist(), strict=True)
-    values = [sum(map(mul, mix or trained, parts)) for mix, parts in pairs]
+def mixed_values(critic: Critic, prefixes: Sequence[Prefix], mixes: Mixes) -> list[float]:
+    """The critic's value of each prefix."""
+    values = (critic.values(prefixes).cpu().numpy() * _weights(critic, mixes)).sum(1).tolist()
     refuse_nan(values)
     return values
 
 
-def outlooks(
-    critic: Critic,
-    prefixes: Sequence[Prefix],
-    tokens: Sequence[Sequence[int]],
-    mixes: Sequence[Sequence[float] | None],
-    goal_apart: bool,
-) -> list[Outlook]:
-    """What the critic expects of each prefix's `tokens`, with its parts mixed for each prefix."""
+def mixed_advantages(
+    critic: Critic, prefixes: Sequence[Prefix], tokens: Tensor, mixes: Mixes
+) -> Tensor:
+    """[prefixes, K]: what each of K next tokens would add to that value."""
+    require_token_head(critic)
+    weights = upload(_weights(critic, mixes).astype(np.float32), tokens.device)
+    return (critic.advantages(prefixes, tokens).to(tokens.device) * weights[:, None]).sum(2)
+
+
+def require_token_head(critic: Critic) -> None:
+    """Refuse a critic that cannot tell what each next token would add."""
     if "token head" not in critic.abilities:
         raise ValuetreeError("this critic has no all-token head: `valuetree fit-critic` adds one")
-    table = padded(tokens, torch.device("cpu"))["input_ids"]
-    weights = torch.tensor([mix or critic.weights for mix in mixes], dtype=torch.float32)
-    if not (goal_apart and "goal" in critic.abilities):
-        mixed = (critic.advantages(prefixes, table).cpu() @ weights[:, :, None])[..., 0]
-        refuse_nan([float(mixed.sum())])
-        return [Outlook(row[: len(own)]) for row, own in zip(mixed.tolist(), tokens, strict=True)]
 
-    logits, changes = (each.cpu() for each in critic.goal_logits(prefixes, table))
-    refuse_nan([float(logits.sum() + changes.sum())])
-    others = (changes[..., 1:] @ weights[:, 1:, None])[..., 0]
-    shares = weights[:, 0] / critic.weights[0]
-    columns = (each.tolist() for each in (others, logits, changes[..., 0], shares))
-    return [
-        Outlook(other[: len(own)], logit, change[: len(own)], share)
-        for own, other, logit, change, share in zip(tokens, *columns, strict=True)
-    ]
+
+def _weights(critic: Critic, mixes: Mixes) -> np.ndarray:
+    """[prefixes, parts], or one row for all."""
+    if not any(mixes):
+        return np.array([critic.weights])
+    return np.array([mix or critic.weights for mix in mixes])

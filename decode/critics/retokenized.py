@@ -9,8 +9,10 @@ from torch import Tensor
 
 from valuetree.data.prompts import Prompt
 from valuetree.decode.critics.base import Critic, CriticAbility
-from valuetree.decode.prefix import Node, Prefix, Task
+from valuetree.decode.text.task import Task
+from valuetree.decode.tree import Node, Prefix
 from valuetree.errors import ValuetreeError
+from valuetree.models.overflow import Overflow
 from valuetree.models.tokenization import Tokenization
 
 
@@ -34,6 +36,7 @@ class RetokenizedCritic:
         self._window = tokenization.window
         self._tokenization = copy(tokenization)
         self._tokenization.window = maxsize  # Of a longer text, it reads the end.
+        self._overflow = Overflow("the critic", self._window)
         self.weights = critic.weights
         self.caches = critic.caches
 
@@ -57,7 +60,9 @@ class RetokenizedCritic:
         tokens = self._tokenization.continuation(prompt, ids, text) if text else []
         if prefix.depth and prefix.token in task.stop:
             tokens += self._end(prompt, ids)
-        if len(ids) + len(tokens) > self._window:
+        is_cut = len(ids) + len(tokens) > self._window
+        self._overflow.count([is_cut])
+        if is_cut:
             return Node.root(Task([*ids, *tokens][-self._window :], 1))
         for token in tokens:
             node = node.child(token)

@@ -1,12 +1,12 @@
 """What a decoding method is: typed settings and a generator."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Guide, Query, SamplingParams, Steps
-from valuetree.decode.search import Search
+from valuetree.decode.context import Search
+from valuetree.decode.queries import Guide, Query, Rule, SamplingParams
+from valuetree.decode.requests import Pause, Steps
+from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Settings
 
 Need = Literal[
@@ -53,36 +53,23 @@ def ranking_needs(guide: Guide | None) -> set[Need]:
 
 
 def sample_until(
-    growing: list[Node],
+    nodes: list[Node],
     search: Search,
     params: SamplingParams,
-    pause: Callable[[Node, int], bool] | None = None,
+    pause: Pause | None = None,
     longest: int | None = None,
 ) -> Steps[list[Node]]:
-    """Sample on from each node until it is finished, or `pause(node, its new tokens)` is true.
-
-    The nodes are returned in the order in which they stopped. If `pause` is sure to be true after
-    `longest` tokens, saying so spares a server the tokens past that.
-    """
+    """Sample on from each node to its end, for `longest` tokens, or until `pause` is true."""
     if search.takes_blocks:
-        return (yield from _sample_in_blocks(growing, search, params, pause, longest))
-    stopped: list[Node] = []
-    length = 0
-    while growing:
-        children = yield from search.sample(growing, params)
-        length += 1
-        growing = []
-        for child in children:
-            stops = child.done or (pause is not None and pause(child, length))
-            (stopped if stops else growing).append(child)
-    return stopped
+        return _sample_in_blocks(nodes, search, params, pause, longest)
+    return search.grow(nodes, Rule.of(params), longest, pause)
 
 
 def _sample_in_blocks(
     nodes: list[Node],
     search: Search,
     params: SamplingParams,
-    pause: Callable[[Node, int], bool] | None,
+    pause: Pause | None,
     longest: int | None,
 ) -> Steps[list[Node]]:
     """The same, by blocks that are cut where they pause."""
@@ -95,7 +82,7 @@ def _sample_in_blocks(
         growing = []
         for path, before in zip(paths, lengths, strict=True):
             for length, node in enumerate(path, before + 1):
-                if node.done or (pause is not None and pause(node, length)):
+                if node.done or length == longest or (pause and pause(node, length)):
                     stopped.append((node, length))
                     break
             else:

@@ -2,10 +2,11 @@
 
 from typing_extensions import override
 
+from valuetree.decode.context import Search
 from valuetree.decode.methods.base import Asks, Method, Need, ranking_needs, sample_until
-from valuetree.decode.prefix import Node
-from valuetree.decode.queries import BlockQuery, Guide, SamplingParams, Steps
-from valuetree.decode.search import Search
+from valuetree.decode.queries import BlockQuery, Guide, Rule, SamplingParams
+from valuetree.decode.requests import Steps
+from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Width
 
 
@@ -27,7 +28,7 @@ class BestOfN(Method, SamplingParams):
 
     @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:
-        search.sampled_with(self, among=self.candidates)
+        search.sampled_with(Rule.of(self), among=self.candidates)
         sampling = sample_until([node] * self.candidates, search, self)
         del node  # Holding the root would keep every node below it alive.
         finished = yield from sampling

@@ -5,10 +5,11 @@ from typing import Self
 from pydantic import model_validator
 from typing_extensions import override
 
+from valuetree.decode.context import Search
 from valuetree.decode.methods.base import Asks, Method, Need, ranking_needs, sample_until
-from valuetree.decode.prefix import Node
-from valuetree.decode.queries import BlockQuery, Guide, SamplingParams, Steps
-from valuetree.decode.search import Search
+from valuetree.decode.queries import BlockQuery, Guide, SamplingParams
+from valuetree.decode.requests import Steps
+from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Tokens, Width
 
 _MOST_BLOCKS = 1_000_000
@@ -50,12 +51,13 @@ class BlockSearch(Method, SamplingParams):
     def decode(self, node: Node, search: Search) -> Steps[Node]:
         beams = [node] * self.num_beams
         del node  # Holding the root would keep every node below it alive.
+        pause = self.ends_block if self.block_end else None
         longest = None if self.block_end else self.block_tokens
         while not all(beam.done for beam in beams):
             starts = [beam for beam in beams if not beam.done] * self.candidates
-            blocks = yield from sample_until(starts, search, self, self.ends_block, longest)
+            blocks = yield from sample_until(starts, search, self, pause, longest)
             finished = [beam for beam in beams if beam.done]
-            texts = list(dict.fromkeys(finished + blocks))
+            texts = list({tuple(text.tokens): text for text in finished + blocks}.values())
             ranks = yield from search.ranks(texts, self.guide)
             rank_of = dict(zip(texts, ranks, strict=True))
             beams = sorted(texts, key=rank_of.__getitem__, reverse=True)[: self.num_beams]
@@ -63,7 +65,5 @@ class BlockSearch(Method, SamplingParams):
         return beams[0]
 
     def ends_block(self, node: Node, length: int) -> bool:
-        """Whether a block of this many tokens is complete."""
-        if self.block_end:
-            return node.prefix.ends_in([self.block_end], node.prefix.depth - length)
-        return length == self.block_tokens
+        """Whether a block of this many tokens has come to `block_end`."""
+        return node.prefix.ends_in([str(self.block_end)], node.prefix.depth - length)

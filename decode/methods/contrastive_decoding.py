@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Literal, Self
 from pydantic import model_validator
 from typing_extensions import override
 
+from valuetree.decode.context import Search
 from valuetree.decode.methods.base import Method, Need
-from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Logits, Steps
-from valuetree.decode.search import Search
+from valuetree.decode.queries import Logits
+from valuetree.decode.requests import Steps
+from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Fraction, Positive, Width
 
 if TYPE_CHECKING:

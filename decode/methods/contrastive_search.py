@@ -2,10 +2,10 @@
 
 from typing_extensions import override
 
+from valuetree.decode.context import Search
 from valuetree.decode.methods.base import Method, Need
-from valuetree.decode.prefix import Node
-from valuetree.decode.queries import Steps
-from valuetree.decode.search import Search
+from valuetree.decode.requests import Steps
+from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Fraction, Width
 
 

@@ -10,10 +10,11 @@ from typing import Any
 
 from typing_extensions import override
 
+from valuetree.decode.context import Search
 from valuetree.decode.methods.base import Asks, Method, Need
-from valuetree.decode.prefix import Node
-from valuetree.decode.queries import NO_OPTIONS, Guide, Options, OptionsQuery, Steps
-from valuetree.decode.search import Search
+from valuetree.decode.queries import NO_OPTIONS, Guide, Options, OptionsQuery
+from valuetree.decode.requests import Steps
+from valuetree.decode.tree import Node
 from valuetree.runtime.settings import NonNegative, Positive, Width
 
 
@@ -178,9 +179,9 @@ class Mcts(Method):
             temperature *= 1 - prefix.depth / prefix.task.max_new_tokens
         if temperature == 0:
             most = max(root.children, key=lambda child: (child.visits, -child.node.prefix.token))
-            search.note_choice(root.options, [float(child is most) for child in root.children])
-            return most
-        logits = [log(child.visits) / temperature for child in root.children]
+            logits = [0.0 if child is most else -inf for child in root.children]
+        else:
+            logits = [log(child.visits) / temperature for child in root.children]
         return root.children[search.choose(root.options, logits)]
 
 

@@ -2,10 +2,11 @@
 
 from typing_extensions import override
 
+from valuetree.decode.context import Search
 from valuetree.decode.methods.base import Asks, Method, sample_until
-from valuetree.decode.prefix import Node
-from valuetree.decode.queries import BlockQuery, OptionsQuery, SamplingParams, Steps
-from valuetree.decode.search import Search
+from valuetree.decode.queries import BlockQuery, OptionsQuery, Rule, SamplingParams
+from valuetree.decode.requests import Steps
+from valuetree.decode.tree import Node
 
 
 class Greedy(Method):
@@ -17,12 +18,9 @@ class Greedy(Method):
 
     @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:
-        while not node.done:
-            options = yield from search.options(node, 1)
-            search.note_choice(options, [1.0])
-            node = node.child(options.tokens[0])
-            search.decide(node)
-        return node
+        rule = Rule(top_k=1)
+        search.sampled_with(rule)
+        return search.extend(node, rule)
 
 
 class Sample(Method, SamplingParams):
@@ -34,10 +32,12 @@ class Sample(Method, SamplingParams):
 
     @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:
-        search.sampled_with(self)
-        if search.takes_blocks:
-            [node] = yield from sample_until([node], search, self)
-        while not node.done:
-            [node] = yield from search.sample([node], self)
-            search.decide(node)
+        rule = Rule.of(self)
+        search.sampled_with(rule)
+        return (
+            self._in_one_block(node, search) if search.takes_blocks else search.extend(node, rule)
+        )
+
+    def _in_one_block(self, node: Node, search: Search) -> Steps[Node]:
+        [node] = yield from sample_until([node], search, self)
         return node

@@ -5,11 +5,12 @@ from math import exp
 
 from typing_extensions import override
 
+from valuetree.decode.context import Search
 from valuetree.decode.methods.base import Asks, Method, Need, sample_until
 from valuetree.decode.methods.final_answer import answer_in, answers_in
-from valuetree.decode.prefix import Node
-from valuetree.decode.queries import BlockQuery, Guide, SamplingParams, Steps
-from valuetree.decode.search import Search
+from valuetree.decode.queries import BlockQuery, Guide, Rule, SamplingParams
+from valuetree.decode.requests import Steps
+from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Pattern, Width
 
 
@@ -36,11 +37,11 @@ class Vote(Method, SamplingParams):
 
     def decode(self, node: Node, search: Search) -> Steps[Node]:
         """The best-valued sample of the winning answer. Any answer beats giving none."""
-        search.sampled_with(self, among=self.candidates)
+        search.sampled_with(Rule.of(self), among=self.candidates)
         sampling = sample_until([node] * self.candidates, search, self)
         del node  # Holding the root would keep every node below it alive.
         samples = yield from sampling
-        search.rng.shuffle(samples)  # They came shortest first, and a tie must not go by length.
+        search.rng.shuffle(samples)  # A server's come shortest first, and length must break no tie.
         values = [0.0] * len(samples)
         if self.guide:
             values = yield from search.ranks(samples, self.guide)

@@ -1,25 +1,15 @@
 """What the engine sees of a policy: anything that proposes next tokens."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, TypeGuard
 
 from torch import Tensor
 
 from valuetree.decode.caches import Cache
-from valuetree.decode.prefix import Prefix
-from valuetree.decode.queries import Block, BlockQuery, Drawn, Options, OptionsQuery, SampleQuery
+from valuetree.decode.queries import Block, BlockQuery, Options, OptionsQuery
+from valuetree.decode.tree import Prefix
 
 PolicyAbility = Literal["options", "logits", "blocks"]
-
-
-class Distribution(NamedTuple):
-    """What a policy samples from after each of N prefixes, over K candidates."""
-
-    tokens: Tensor | None
-    """[N, K], or None where the candidates are the whole vocabulary."""
-    logits: Tensor
-    """[N, K], before the sampling settings apply."""
-    logits_before_proxy: Tensor
 
 
 class Policy(Protocol):
@@ -39,14 +29,6 @@ class Policy(Protocol):
 
     def read(self, prefixes: Sequence[Prefix]) -> None:
         """Do at once the work that any query about these prefixes will need."""
-
-    def sample(
-        self, prefixes: Sequence[Prefix], queries: Sequence[SampleQuery], seeds: Sequence[int]
-    ) -> list[Drawn]:
-        """A next token for each prefix. A row's draw depends on its own seed alone."""
-
-    def distribution(self, prefixes: Sequence[Prefix], query: SampleQuery) -> Distribution:
-        """What `sample` draws from, for measuring KL."""
 
     def options(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> list[Options]:
         """Each prefix's likeliest next tokens. It needs the ability `options`."""
@@ -75,3 +57,24 @@ class OpenPolicy(Policy, Protocol):
 
     def likeness(self, prefixes: Sequence[Prefix]) -> list[float]:
         """The largest cosine between a last token's state and an earlier token's."""
+
+
+def is_open(policy: Policy) -> TypeGuard[OpenPolicy]:
+    """Whether it has the ability `logits`."""
+    return "logits" in policy.abilities
+
+
+def is_far(policy: Policy) -> TypeGuard[BlockPolicy]:
+    """Whether it has the ability `blocks`."""
+    return "blocks" in policy.abilities
+
+
+class Proxy(NamedTuple):
+    """A small trained policy, and the model that its training started from."""
+
+    trained: OpenPolicy
+    reference: OpenPolicy
+
+    def contrast(self, prefixes: Sequence[Prefix], tokens: Tensor) -> Tensor:
+        """[prefixes, K]: how much training raised the logit of each of K tokens."""
+        return self.trained.logits_of(prefixes, tokens) - self.reference.logits_of(prefixes, tokens)

@@ -1,17 +1,23 @@
 """A policy that is a language model in this process."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from math import inf
 from typing import Self
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from valuetree.decode import sampling
 from valuetree.decode.backends.runner import Runner
 from valuetree.decode.caches import Cache
-from valuetree.decode.policies import from_logits
-from valuetree.decode.policies.base import Distribution, PolicyAbility
-from valuetree.decode.prefix import Prefix
-from valuetree.decode.queries import Drawn, Options, OptionsQuery, SampleQuery
+from valuetree.decode.policies.base import PolicyAbility
+from valuetree.decode.policies.options import as_options, by_query
+from valuetree.decode.queries import Options, OptionsQuery
+from valuetree.decode.tree import Prefix
 from valuetree.runtime.batching import logit_slices
+from valuetree.runtime.transfers import upload
 
 
 class LocalPolicy:
@@ -34,29 +40,32 @@ class LocalPolicy:
 
     def options(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> list[Options]:
         """Each prefix's likeliest next tokens."""
-        found = []
-        for part in self._slices(prefixes):
-            found += from_logits.options(self._runner.logits(prefixes[part]), queries[part])
-        return found
+        self.read(prefixes)
+        return by_query(self._options, prefixes, queries)
 
-    def sample(
-        self, prefixes: Sequence[Prefix], queries: Sequence[SampleQuery], seeds: Sequence[int]
-    ) -> list[Drawn]:
-        """A next token for each prefix."""
-        found = []
-        for part in self._slices(prefixes):
-            logits = self._logits_of_repeated(prefixes[part])
-            found += from_logits.sample(logits, queries[part], seeds[part])
-        return found
-
-    def distribution(self, prefixes: Sequence[Prefix], query: SampleQuery) -> Distribution:
-        """It samples from the whole vocabulary."""
-        logits = self.logits(prefixes, query.banned)
-        return Distribution(None, logits, logits)
+    def _options(self, prefixes: Sequence[Prefix], query: OptionsQuery) -> list[Options]:
+        tables = []
+        for part in logit_slices(len(prefixes), self._runner.device):
+            logits = self.logits(prefixes[part], query.banned)
+            top, tokens = sampling.best(logits, query.k)
+            probabilities = logits.softmax(1).gather(1, tokens)
+            # The likeliest token's probability never underflows, so the others' logs come from it.
+            logprobs = top - top[:, :1] + probabilities[:, :1].log()
+            if query.temperature != 1:
+                probabilities = logits.div_(query.temperature).softmax(1).gather(1, tokens)
+            tables.append(torch.stack([tokens.float(), probabilities, logprobs]))
+        return as_options(torch.cat(tables, 1))
 
     def logits(self, prefixes: Sequence[Prefix], banned: frozenset[int]) -> Tensor:
-        """[prefixes, vocabulary]"""
-        return from_logits.without(self._runner.logits(prefixes), banned)
+        """[prefixes, vocabulary]. Samples often stand at one prefix, which is projected once."""
+        distinct = list(dict.fromkeys(prefixes))
+        logits = self._runner.logits(distinct)
+        if banned:
+            logits.index_fill_(1, _below(banned, logits.shape[1], logits.device), -inf)
+        if len(distinct) == len(prefixes):
+            return logits
+        rows = {prefix: row for row, prefix in enumerate(distinct)}
+        return logits.index_select(0, upload([rows[each] for each in prefixes], logits.device))
 
     def prompt_logits(self, root: Prefix) -> Iterator[Tensor]:
         """In slices, the logits that predict each token of a prompt but its first."""
@@ -64,20 +73,13 @@ class LocalPolicy:
 
     def logits_of(self, prefixes: Sequence[Prefix], tokens: Tensor) -> Tensor:
         """[prefixes, K], on the device that the tokens came on."""
-        return self._runner.logits_of(prefixes, tokens.to(self._runner.device)).to(tokens.device)
+        return self._runner.logits_of(prefixes, tokens).to(tokens.device)
 
     def likeness(self, prefixes: Sequence[Prefix]) -> list[float]:
         """By the last layer's states."""
         return self._runner.likeness(prefixes).tolist()
 
-    def _slices(self, prefixes: Sequence[Prefix]) -> list[slice]:
-        self.read(prefixes)
-        return logit_slices(len(prefixes), self._runner.device)
 
-    def _logits_of_repeated(self, prefixes: Sequence[Prefix]) -> Tensor:
-        """Sibling samples often stand at one prefix, which is projected once."""
-        rows = {prefix: row for row, prefix in enumerate(dict.fromkeys(prefixes))}
-        logits = self._runner.logits(list(rows))
-        if len(rows) == len(prefixes):
-            return logits
-        return logits[[rows[prefix] for prefix in prefixes]]
+@lru_cache(maxsize=16)
+def _below(tokens: frozenset[int], limit: int, device: torch.device) -> Tensor:
+    return upload(np.array([token for token in tokens if token < limit], np.int64), device)

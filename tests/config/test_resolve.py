@@ -14,7 +14,7 @@ from valuetree.config.resolve import resolve
 from valuetree.config.runs import open_runs
 from valuetree.config.settings import ModelSettings
 from valuetree.load import Models
-from valuetree.serve import orders
+from valuetree.serve import requests
 from valuetree.storage.checkpoints import open_checkpoint
 
 STORED = {"strength": 5, "branching": 7, "proxy_strength": 2, "mix": [3]}
@@ -97,16 +97,16 @@ def entry_points(assets, cli, tmp_path, monkeypatch):
 
     def server(run, config, flags):
         jobs = []
-        make = orders.Job
-        monkeypatch.setattr(orders, "Job", lambda *a, **k: jobs.append(a[0]) or make(*a, **k))
+        make = requests.Job
+        monkeypatch.setattr(requests, "Job", lambda *a, **k: jobs.append(a[0]) or make(*a, **k))
         with serving({"decode": config}, model=assets.llama, proxy=run, method="guided") as served:
             served.ask(prompt="a", max_tokens=1, **flags)
         return used_by_job(*jobs)
 
     def other_loops(run, config, flags):
         models = Models(ModelSettings(model=assets.llama, proxy=run))
-        guidance = plan.guidance_for(models, flags, config)
-        return used(guidance.method, guidance.mix, guidance.proxy_strength)
+        row = plan.guided_rule(models, config | flags)
+        return used(row.rule, row.mix, row.proxy_strength)
 
     return {each.__name__: each for each in (decode, compare, tune, decoder, server, other_loops)}
 

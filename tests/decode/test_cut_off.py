@@ -3,8 +3,8 @@
 import valuetree
 from tests.support import tiny
 from valuetree.data.prompts import from_memory
-from valuetree.decode.cut_off import warn_if_cut_off
-from valuetree.decode.prefix import Task
+from valuetree.decode.text.cut_off import warn_if_cut_off
+from valuetree.decode.text.task import Task
 
 
 def test_it_takes_more_than_half_of_the_chats(capsys):

@@ -64,3 +64,14 @@ def test_plain_decoding_has_0_and_choosing_has_a_bound(run, assets, method, sett
     [row] = valuetree.Decoder(assets.gpt2, critic=run).decode(["we"], method, kl=True, **settings)
     assert row.get("kl") == pytest.approx(nats)
     assert row.get("kl_is_bound", False) == (method == "best-of-n")
+
+
+def test_a_chosen_text_is_bounded_by_its_own_log_ratio(run):
+    policy = AutoPeftModelForCausalLM.from_pretrained(open_checkpoint(run).policy)
+    [row] = valuetree.Decoder(run).decode(["we"], "best-of-n", candidates=4, kl=True)
+    expected = log(4) - 3 / 4
+    for end, token in enumerate(row["token_ids"]):
+        text = IDS + row["token_ids"][:end]
+        q, p = (plain.logits(each, text) for each in (policy, tiny.language_model("gpt2")))
+        expected += float(q.log_softmax(0)[token] - p.log_softmax(0)[token])
+    assert (row["kl"], row["kl_is_bound"]) == (pytest.approx(expected, abs=1e-3), True)

@@ -17,14 +17,15 @@ from tests.support import decoding, tiny
 from tests.support.toy import Toy, fold, toy_logits
 from valuetree import Method, ValuetreeError
 from valuetree.decode.backends.choose import verified
-from valuetree.decode.engine import Engine
-from valuetree.decode.jobs import GB, Decided, Failed, Finished, Job, JobSettings
+from valuetree.decode.engine.engine import Engine
+from valuetree.decode.engine.jobs import GB, Decided, Failed, Finished, Job, JobSettings
+from valuetree.decode.engine.threads import SharedEngine
 from valuetree.decode.methods.mcts import Mcts
 from valuetree.decode.methods.registry import METHODS
 from valuetree.decode.methods.sample import Greedy, Sample
-from valuetree.decode.policies.proxy import Proxy, ProxyPolicy
-from valuetree.decode.prefix import Task
-from valuetree.decode.shared_engine import SharedEngine
+from valuetree.decode.policies.base import Proxy
+from valuetree.decode.policies.proxy import ProxyPolicy
+from valuetree.decode.text.task import Task
 from valuetree.models.critics import CriticModel, linear_head
 from valuetree.models.heads import TokenHead
 
@@ -52,8 +53,10 @@ def reward(prefixes):
     return [fold(prefix.tokens()) / 5000 - 1 for prefix in prefixes]
 
 
-def fresh_roles():
-    policy, critic, other = (each.variant() for each in networks())
+def fresh_roles(mode=None):
+    policy, critic, other = (
+        each.on_trial(lambda own: mode or own).variant() for each in networks()
+    )
     return decoding.roles(policy, critic, amateur=other, reward=reward)
 
 
@@ -141,12 +144,14 @@ def same(found, expected):
     }
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_jobs_added_aborted_and_failing_at_random_times_give_what_they_give_alone(seed):
-    rng = Random(seed)
-    roles = fresh_roles()
+@pytest.mark.parametrize("seed", range(2))
+def test_jobs_added_aborted_and_failing_at_random_times_give_what_they_give_alone(seed, mode):
+    """With a kernel, tokens are read a step late. Alone, the jobs run as on a CPU."""
+    seed = f"{seed} {mode.graphs} {mode.kernel is None}"
+    rng, again = Random(seed), Random(seed)
+    roles, plain_roles = fresh_roles(mode), fresh_roles()
     jobs = [random_job(rng, roles) for _ in range(40)]
-    expected = {job: alone(job) for job in jobs}
+    expected = {job: alone(random_job(again, plain_roles)) for job in jobs}
     engine = Engine()
     waiting = list(jobs)
     events = defaultdict(list)

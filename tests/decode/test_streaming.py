@@ -11,9 +11,10 @@ import valuetree
 from tests.support import tiny
 from valuetree.data.prompts import Prompt
 from valuetree.decode.methods.registry import METHODS
-from valuetree.decode.prefix import Node, Task
-from valuetree.decode.streaming import TextStream
-from valuetree.decode.tasks import to_tasks
+from valuetree.decode.text.from_prompts import to_tasks
+from valuetree.decode.text.streaming import TextStream
+from valuetree.decode.text.task import Task
+from valuetree.decode.tree import Node
 from valuetree.models.tokenization import Tokenization
 from valuetree.runtime.settings import ChatSettings
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from valuetree.models.attention import causal
+from valuetree.models.attention import Layer, causal
 
 LENGTH = 600
 
@@ -28,7 +28,7 @@ def test_it_is_right_and_keeps_no_scores_for_the_backward_pass(window, cap):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        found = causal(*inputs, window, cap)
+        found = causal(Layer(0, window, cap), *inputs)
     one_head = 4 * LENGTH**2
     assert sum(kept.values()) < 1.5 * one_head  # The mask, which all texts and heads share.
     expected = defined(*inputs, window, cap)

@@ -9,7 +9,8 @@ from peft import LoraConfig, get_peft_model
 
 from tests.support import families, plain, tiny
 from valuetree.decode.backends.choose import verified
-from valuetree.decode.prefix import Node, Task
+from valuetree.decode.text.task import Task
+from valuetree.decode.tree import Node
 from valuetree.models.inference import for_inference
 from valuetree.models.structure import project
 
@@ -89,6 +90,6 @@ def test_the_logits_of_a_few_tokens_are_the_models_own(family, dtype, by_rows):
     prefixes = [Node.root(Task(ids, 1)).prefix for ids in ([4, 5, 6], [7])]
     tokens = torch.tensor([[3, 9, 3], [0, 33, 1]])
     found = runner.logits_of(prefixes, tokens)
-    assert runner.counters.logits == (0 if by_rows else 2)
+    assert runner._output.is_plain == by_rows
     expected = runner.logits(prefixes).gather(1, tokens)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

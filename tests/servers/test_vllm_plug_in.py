@@ -46,5 +46,6 @@ def test_it_gives_the_logits_processors_tokens_through_preemption(vllm, local):
 def test_bad_settings_never_stop_the_server(vllm):
     for asked in ({"strength": "much"}, {"strength": 1e300}, {"branching": 0}):
         assert complete(vllm, "We", 2, steer=1, **asked).status == 400
-    assert complete(vllm, "We", 2, steer=1, mix="1,2,3").status == 200  # It has only one part.
+    [ended] = complete(vllm, "We", 9, steer=1, mix="1,2,3").json()["choices"]  # It has one part.
+    assert (ended["text"], ended["finish_reason"]) == ("", "stop")
     assert complete(vllm, "We", 2, steer=1).status == 200

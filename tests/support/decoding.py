@@ -3,10 +3,11 @@
 from tests.support.toy import Toy
 from valuetree.config.settings import ModelSettings
 from valuetree.decode.critics.local import LocalCritic
-from valuetree.decode.jobs import Job, JobSettings, Roles
+from valuetree.decode.engine.jobs import Job, JobSettings, Roles
+from valuetree.decode.engine.threads import SharedEngine
 from valuetree.decode.policies.local import LocalPolicy
-from valuetree.decode.prefix import Node, Task
-from valuetree.decode.shared_engine import SharedEngine
+from valuetree.decode.text.task import Task
+from valuetree.decode.tree import Node
 from valuetree.load import Models
 
 

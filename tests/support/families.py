@@ -70,13 +70,13 @@ TREE = {
     "qwen3_moe": HEADS | EXPERTS,
     "gemma3": SLIDING,
     "mistral3": HEADS,
+    "gpt_oss": SLIDING | LOCAL,
 }
 STOCK = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 3},
     "stablelm": GROUPED,
     "bloom": {},
     "falcon": {},
-    "gpt_oss": SLIDING | LOCAL,
     "llama4_text": HEADS
     | LOCAL
     | {

@@ -13,7 +13,8 @@ import valuetree
 from tests.support import plain, simdevice, tiny
 from tests.support.paths import ROOT
 from valuetree.decode.backends.choose import verified
-from valuetree.decode.prefix import Node, Task
+from valuetree.decode.text.task import Task
+from valuetree.decode.tree import Node
 from valuetree.runtime.devices import default_kv_budget
 
 

@@ -33,7 +33,8 @@ class Toy:
 
     device = torch.device("cpu")
     position_bytes = 1
-    bytes_held = fork_bytes = 0
+    bytes_held = bytes_reserved = fork_bytes = 0
+    runs_ahead = False
     abilities = frozenset({"token head"})
     weights = (1.0,)
     vocabulary = None
@@ -67,7 +68,7 @@ class Toy:
     def reserve(self, *sizes):
         """It keeps no cache."""
 
-    run = clear = reserve
+    run = clear = rest = read_ahead = reserve
 
 
 def counting_critic():

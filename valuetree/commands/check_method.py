@@ -14,7 +14,7 @@ def check(config: Values, flags: Values) -> tuple[str, Method]:
 
 def run(checked: tuple[str, Method]) -> None:
     """Run it on formulas in place of models."""
-    from valuetree.decode.check_method import check_rules
+    from valuetree.decode.methods.check import check_rules
 
     name, method = checked
     check_rules(method)

@@ -142,7 +142,7 @@ def _open_adapter_runs(placed: Sequence[ModelSettings]) -> dict[ModelSettings, M
 
 def _note_values(path: Path, plan: Plan, world: World) -> None:
     """The critic's value after every token, for the report. It is no part of a method's cost."""
-    from valuetree.decode.valuing import token_values
+    from valuetree.decode.critics.along_text import token_values
 
     models = plan.models
     mix = plan.decoding.mix

@@ -15,13 +15,13 @@ from valuetree.data.prompts import Prompt, as_chats
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.registry import build_method, method_class, method_keys
+from valuetree.decode.queries import CANDIDATES
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.settings import MAX_GENERATIONS, Settings, usual_length
 from valuetree.storage.checkpoints import Checkpoint, is_run
 from valuetree.storage.manifest import CriticRecord
 
 S = TypeVar("S", bound=Settings)
-_BRANCHING_UNDER_A_PROXY = 50  # As many tokens as the proxy weighs for other methods.
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ def _method_defaults(kind: type[Method], runs: Runs) -> dict[str, Any]:
     """`guided` takes the settings that were stored with its critic."""
     if not issubclass(kind, Guided):
         return {}
-    defaults = {"branching": _BRANCHING_UNDER_A_PROXY} if runs.models.proxy else {}
+    defaults = {"branching": CANDIDATES} if runs.models.proxy else {}
     if critic := _record(runs.critic, runs):
         defaults |= {key: critic.defaults[key] for key in critic.defaults.keys() & Guided.options()}
     return defaults

@@ -21,6 +21,10 @@ from transformers.pytorch_utils import Conv1D
 _MANY_ROWS = 256
 _VOCABULARY = 30_000  # A layer with this many outputs is taken for a projection onto the tokens.
 
+# The first sparse tensor warns that they are "in beta state". Threads cannot safely silence it.
+with warnings.catch_warnings(action="ignore"):
+    torch.eye(1).to_sparse_csr()
+
 
 def _packable(layer: Any) -> bool:
     if type(layer) not in (nn.Linear, Conv1D) or layer.weight.requires_grad:
@@ -43,7 +47,7 @@ def _pack(weight: Tensor) -> Tensor:
 def _gelu(x: Tensor) -> Tensor:
     """GELU's tanh form, by 1 + tanh(u) = 2 sigmoid(2u). torch's sigmoid is much the faster."""
     scale = 2 * sqrt(2 / pi)
-    twice_u = torch.addcmul(x.new_tensor(scale), x, x, value=0.044715 * scale).mul_(x)
+    twice_u = torch.addcmul(x.new_full((), scale), x, x, value=0.044715 * scale).mul_(x)
     return twice_u.sigmoid_().mul_(x)
 
 
@@ -57,6 +61,7 @@ class PackedWeight:
 
     def __init__(self, weight: Tensor, few_rows: bool) -> None:
         self.dtype = weight.dtype
+        self.in_features = weight.shape[1]
         self.many_rows = _MANY_ROWS if few_rows else 0
         only_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
         keeps_both = only_avx2 and torch.backends.mkl.is_available() and self.dtype == torch.float32
@@ -122,6 +127,7 @@ class FrozenLinear(nn.Module):
     def __init__(self, packed: PackedWeight, bias: Tensor | None) -> None:
         super().__init__()
         self.packed = packed
+        self.in_features = packed.in_features
         self.offset = None if bias is None else bias.detach()
         self.weight = torch.empty(0, dtype=packed.dtype)  # Some models ask it for its dtype.
         self.then_gelu = False
@@ -183,6 +189,22 @@ def _fuse_gelu(mlp: Any) -> None:
         mlp.act = nn.Identity()
 
 
+def descending(scores: Tensor) -> Tensor:
+    """Each row's scores, highest first. numpy sorts a vocabulary twenty times as fast as torch."""
+    if scores.device.type != "cpu":
+        return scores.sort(1, descending=True).values
+    negated = scores.neg()
+    negated.numpy().sort(1)
+    return negated.neg_()
+
+
+def ranking(scores: Tensor) -> Tensor:
+    """Each row's indices, from its lowest score to its highest."""
+    if scores.device.type != "cpu":
+        return scores.argsort(1)
+    return torch.from_numpy(scores.numpy().argsort(1))
+
+
 def reads_in_place(store: Tensor) -> bool:
     """Whether `InPlace` has kernels for this store."""
     return store.device.type == "cpu" and store.dtype == torch.float32
@@ -205,10 +227,9 @@ class InPlace:
         self.columns = torch.from_numpy(columns.ravel()[filled])
         self.offsets = torch.from_numpy(np.concatenate([[0], row_ends]))
         size = (len(paths) * heads, capacity * key_heads)
-        with warnings.catch_warnings(action="ignore"):  # Sparse tensors are "in beta state".
-            self.pattern = torch.sparse_csr_tensor(
-                self.offsets, self.columns, torch.zeros(len(filled)), size, check_invariants=False
-            )
+        self.pattern = torch.sparse_csr_tensor(
+            self.offsets, self.columns, torch.zeros(len(filled)), size, check_invariants=False
+        )
 
     def dots(self, queries: Tensor, keys: Tensor) -> Tensor:
         """[R, H, D] and a store, to [R, H, L]."""

@@ -1,5 +1,7 @@
 """Accurate outputs from a linear layer in half precision, with no fp32 copy of its weights."""
 
+from typing import TypeGuard
+
 import torch
 from torch import Tensor, nn
 
@@ -14,12 +16,23 @@ def in_fp32(layer: nn.Linear | FrozenLinear, inputs: Tensor) -> Tensor:
     rounds, gives what was lost. Two products in bf16 cost far less than one in fp32.
     """
     inputs = inputs.to(layer.weight.dtype)
+    if _has_one_product(layer, inputs):
+        outputs = torch.mm(inputs.flatten(0, -2), layer.weight.T, out_dtype=torch.float32)
+        outputs = outputs if layer.bias is None else outputs.add_(layer.bias)
+        return outputs.unflatten(0, inputs.shape[:-1])
     rounded = layer(inputs)
     if rounded.dtype == torch.float32:
         return rounded
     with torch.no_grad():
         lost = _lost(layer, inputs.flatten(0, -2), rounded.flatten(0, -2))
     return rounded.float().add_(lost.view_as(rounded))
+
+
+def _has_one_product(layer: nn.Module, inputs: Tensor) -> TypeGuard[nn.Linear]:
+    """CUDA can give a half-precision product's result in fp32, but has no gradient for that."""
+    if not inputs.is_cuda or inputs.dtype == torch.float32 or inputs.device != layer.weight.device:
+        return False
+    return not torch.is_grad_enabled() and not torch.is_autocast_enabled("cuda")
 
 
 def _lost(layer: nn.Linear | FrozenLinear, inputs: Tensor, rounded: Tensor) -> Tensor:

@@ -11,16 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from valuetree.models.attention import IMPLEMENTATION, TextsPass, layer_windows, run_rows
+from valuetree.models.attention import TextsPass, layer_windows, run_rows, use_our_attention
 from valuetree.models.structure import backbone, input_embeddings
 from valuetree.runtime.batching import padded
+from valuetree.runtime.transfers import upload
 
 
 def read_packed(model: Any, texts: Sequence[Sequence[int]]) -> Tensor:
     """With our attention, which the model then keeps. No other layer sees padding."""
     body = backbone(model)
-    body.config._attn_implementation = IMPLEMENTATION
-    tokens = torch.from_numpy(np.concatenate(texts)).to(input_embeddings(model).device)
+    use_our_attention(body)
+    tokens = upload(np.concatenate(texts), input_embeddings(model).device)
     layout = TextsPass([len(text) for text in texts], tokens.device)
     return run_rows(body, tokens, layout.positions, layout, layer_windows(body.config))
 
@@ -44,7 +45,7 @@ def read_padded(model: Any, texts: Sequence[Sequence[int]]) -> Tensor:
         states = torch.cat([states, read(longest)[:, switch:]], 1)
     lengths = np.array([len(text) for text in texts])
     real = np.flatnonzero(np.arange(longest) < lengths[:, None])
-    return states.flatten(0, 1).index_select(0, torch.from_numpy(real).to(tokens.device))
+    return states.flatten(0, 1).index_select(0, upload(real, tokens.device))
 
 
 def rope_switch(config: Any) -> float:

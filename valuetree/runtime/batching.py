@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from valuetree.runtime.transfers import upload
+
 
 class Sizes(NamedTuple):
     """The batch sizes that depend on the device."""
@@ -23,8 +25,8 @@ class Sizes(NamedTuple):
     """Below this, reading the weights is most of a pass, so a fair guess pays for its row."""
     path_positions: int
     """A tree pass's rows times its longest path, which its temporary tensors grow with."""
-    launches_cost: bool
-    """Whether an operation's launch costs more than some padding does."""
+    prompt_chunk: int
+    """A longer prompt is read in pieces of this length, between which other requests go on."""
 
 
 _CPU = Sizes(
@@ -34,7 +36,7 @@ _CPU = Sizes(
     tree_rows=512,
     free_rows=64,
     path_positions=2**17,
-    launches_cost=False,
+    prompt_chunk=1024,
 )
 _ACCELERATOR = Sizes(
     enough_tokens=4096,
@@ -43,7 +45,7 @@ _ACCELERATOR = Sizes(
     tree_rows=8192,
     free_rows=192,
     path_positions=2**18,
-    launches_cost=True,
+    prompt_chunk=4096,
 )
 _MOST_PADDING = 1.15  # In a batch that fills the device: its longest text over its shortest.
 
@@ -76,8 +78,8 @@ def by_length(
 def padded(rows: Sequence[Sequence[int]], device: torch.device, pad: int = 0) -> dict[str, Tensor]:
     """Model inputs, padded on the right so that every token keeps its position."""
     width = max(map(len, rows))
-    ids = torch.tensor([[*row, *[pad] * (width - len(row))] for row in rows], device=device)
-    lengths = torch.tensor([len(row) for row in rows], device=device)
+    ids = upload([[*row, *[pad] * (width - len(row))] for row in rows], device).long()
+    lengths = upload([len(row) for row in rows], device)
     real = torch.arange(width, device=device) < lengths[:, None]
     return {"input_ids": ids, "attention_mask": real.long()}
 

@@ -56,10 +56,13 @@ def avoid_cudnn_attention() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
-def default_kv_budget(device: torch.device) -> float:
-    """In bytes: half of an accelerator's free memory, or 2 GB where that is not known."""
+def default_kv_budget(device: torch.device, reserved: int = 0) -> float:
+    """In bytes: half of an accelerator's free memory, or 2 GB where that is not known.
+
+    What the KV pools have already `reserved` counts as free.
+    """
     free = None if device.type == "cpu" else _free_bytes(device)
-    return _CPU_KV_BYTES if free is None else free / 2
+    return _CPU_KV_BYTES if free is None else (free + reserved) / 2
 
 
 def _free_bytes(device: torch.device) -> int | None:

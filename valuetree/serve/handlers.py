@@ -11,9 +11,9 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from valuetree.config.serve import ServeSettings
-from valuetree.decode.jobs import Decided, Event, Failed, Finished, Job
-from valuetree.decode.prefix import Prefix
-from valuetree.decode.shared_engine import SharedEngine
+from valuetree.decode.engine.jobs import Decided, Event, Failed, Finished, Job
+from valuetree.decode.engine.threads import SharedEngine
+from valuetree.decode.tree import Prefix
 from valuetree.runtime.console import logger, say
 from valuetree.serve.metrics import Metrics
 from valuetree.serve.models import ServedModels

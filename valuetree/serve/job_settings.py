@@ -6,7 +6,7 @@ from typing import Any
 
 from valuetree.config.resolve import check_mix
 from valuetree.config.serve import Limits
-from valuetree.decode.jobs import JobSettings
+from valuetree.decode.engine.jobs import JobSettings
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.registry import method_keys
 from valuetree.decode.methods.sample import Greedy, Sample

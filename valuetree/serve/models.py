@@ -12,7 +12,7 @@ from valuetree.config.serve import ServeSettings
 from valuetree.config.settings import GenerationSettings, ModelSettings
 from valuetree.data.prompts import Prompt
 from valuetree.decode.critics.base import Critic
-from valuetree.decode.jobs import GB, JobSettings, Roles
+from valuetree.decode.engine.jobs import GB, JobSettings, Roles
 from valuetree.decode.methods.registry import METHODS
 from valuetree.errors import ValuetreeError, suggest
 from valuetree.load import Models

@@ -7,9 +7,9 @@ from valuetree.config.serve import Limits
 from valuetree.config.settings import GenerationSettings
 from valuetree.data.chat_templates import DroppedError
 from valuetree.data.prompts import Prompt, as_chats, to_prompt
-from valuetree.decode.jobs import Job
-from valuetree.decode.prefix import Task
-from valuetree.decode.tasks import end_tokens
+from valuetree.decode.engine.jobs import Job
+from valuetree.decode.text.from_prompts import end_tokens
+from valuetree.decode.text.task import Task
 from valuetree.models.tokenization import Tokenization, render_chat
 from valuetree.serve.job_settings import job_settings
 from valuetree.serve.models import DEFAULT, ServedModel, ServedModels

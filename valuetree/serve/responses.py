@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any, NamedTuple
 from uuid import uuid4
 
-from valuetree.decode.prefix import Task
-from valuetree.decode.streaming import TextStream
+from valuetree.decode.text.streaming import TextStream
+from valuetree.decode.text.task import Task
 from valuetree.serve.requests import CheckedRequest
 from valuetree.serve.schemas import ChatBody, StreamOptions
 from valuetree.serve.scores import Chance

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from valuetree.decode.critics.mixing import mixed_values
-from valuetree.decode.jobs import JobSettings
-from valuetree.decode.policies.from_logits import best, refuse_nan
+from valuetree.decode.engine.jobs import JobSettings
 from valuetree.decode.policies.local import LocalPolicy
-from valuetree.decode.prefix import Prefix
+from valuetree.decode.queries import refuse_nan
+from valuetree.decode.sampling import best
+from valuetree.decode.tree import Prefix
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.batching import logit_slices
 

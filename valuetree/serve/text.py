@@ -8,7 +8,7 @@ from itertools import groupby
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from valuetree.decode.stops import MarkedText
+from valuetree.decode.text.stops import MarkedText
 from valuetree.models.tokenization import Tokenization
 
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}

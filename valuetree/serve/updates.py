@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
-from valuetree.decode.jobs import Decided, Finished, Job
+from valuetree.decode.engine.jobs import Decided, Finished, Job
 from valuetree.decode.policies.local import LocalPolicy
-from valuetree.decode.prefix import Prefix
+from valuetree.decode.tree import Prefix
 from valuetree.serve import scores
 from valuetree.serve.requests import CheckedRequest
 from valuetree.serve.scores import Chance

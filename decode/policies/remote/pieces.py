@@ -7,7 +7,7 @@ from typing import Self
 from zlib import crc32
 
 from valuetree.data.prompts import Prompt
-from valuetree.decode.prefix import Task
+from valuetree.decode.text.task import Task
 
 START = 0
 """It stands for the whole prompt."""

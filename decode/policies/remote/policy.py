@@ -4,25 +4,22 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from math import exp, inf, log
+from math import exp, log
 from typing import Self
 
-import torch
-
 from valuetree.decode.caches import Cache
-from valuetree.decode.policies.base import Distribution, PolicyAbility
+from valuetree.decode.policies.base import PolicyAbility
 from valuetree.decode.policies.remote.dialects import Dialect, Likeliest, Server
-from valuetree.decode.prefix import Prefix, Task
 from valuetree.decode.queries import (
     KL_CANDIDATES,
     Block,
     BlockQuery,
-    Drawn,
     Options,
     OptionsQuery,
     Query,
-    SampleQuery,
 )
+from valuetree.decode.text.task import Task
+from valuetree.decode.tree import Prefix
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.endpoint import RefusedError
 
@@ -51,13 +48,6 @@ class RemotePolicy(ABC):
     def read(self, prefixes: Sequence[Prefix]) -> None:  # noqa: B027
         """Nothing can be asked before the query is known."""
 
-    def sample(
-        self, prefixes: Sequence[Prefix], queries: Sequence[SampleQuery], seeds: Sequence[int]
-    ) -> list[Drawn]:
-        """Blocks of one token."""
-        asked = [BlockQuery(query.params, query.banned, 1) for query in queries]
-        return [Drawn(block.tokens[0]) for block in self.extend(prefixes, asked, seeds)]
-
     def extend(
         self, prefixes: Sequence[Prefix], queries: Sequence[BlockQuery], seeds: Sequence[int]
     ) -> list[Block]:
@@ -77,7 +67,7 @@ class RemotePolicy(ABC):
     def check(self, asked: Sequence[Query], tasks: Sequence[Task], banned: frozenset[int]) -> None:
         """Refuse a method that would put these queries, if the server could not answer them."""
         for query in asked:
-            if isinstance(query, SampleQuery | BlockQuery):
+            if isinstance(query, BlockQuery):
                 self.server.sampling(query.params, seed=0)
 
     @abstractmethod
@@ -91,21 +81,6 @@ class RemotePolicy(ABC):
     @abstractmethod
     def options(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> list[Options]:
         """Each prefix's likeliest next tokens."""
-
-    def distribution(self, prefixes: Sequence[Prefix], query: SampleQuery) -> Distribution:
-        """Its likeliest tokens, which have usually come with the block that was sampled."""
-        asked = OptionsQuery(KL_CANDIDATES, 1.0, query.banned)
-        unknown = [prefix for prefix in prefixes if asked not in prefix.answers]
-        found = self.options(unknown, [asked] * len(unknown))
-        for prefix, options in zip(unknown, found, strict=True):
-            prefix.answers[asked] = options
-        tokens = torch.zeros(len(prefixes), KL_CANDIDATES, dtype=torch.long)
-        logits = torch.full(tokens.shape, -inf)
-        for row, prefix in enumerate(prefixes):
-            options = prefix.answers[asked]
-            tokens[row, : len(options.tokens)] = torch.tensor(options.tokens)
-            logits[row, : len(options.tokens)] = torch.tensor(options.logprobs)
-        return Distribution(tokens, logits, logits)
 
     @abstractmethod
     def _call(

@@ -12,8 +12,9 @@ from valuetree.decode.policies.remote import pieces
 from valuetree.decode.policies.remote.dialects import Server
 from valuetree.decode.policies.remote.policy import RemotePolicy
 from valuetree.decode.policies.remote.replies import OllamaCompletion, has_ended
-from valuetree.decode.prefix import Prefix, Task
 from valuetree.decode.queries import Block, BlockQuery, Options, OptionsQuery, Query
+from valuetree.decode.text.task import Task
+from valuetree.decode.tree import Prefix
 from valuetree.errors import ValuetreeError
 from valuetree.models.tokenization import Tokenization, render_chat
 from valuetree.runtime.endpoint import Json, RefusedError

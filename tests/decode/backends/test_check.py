@@ -7,7 +7,7 @@ from tests.support import families, tiny
 from valuetree.decode.backends.choose import verified
 from valuetree.decode.backends.runner import Runner
 from valuetree.decode.backends.stock import StockRunner
-from valuetree.decode.backends.tree.runner import TreeRunner
+from valuetree.decode.backends.tree import TreeRunner
 from valuetree.errors import ValuetreeError
 from valuetree.models.critics import CriticModel
 

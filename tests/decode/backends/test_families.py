@@ -11,9 +11,12 @@ import valuetree
 from tests.support import decoding, families, plain, tiny, training
 from valuetree.decode.backends.choose import verified
 from valuetree.decode.backends.stock import MODES, StockRunner
-from valuetree.decode.backends.tree.runner import TreeRunner
-from valuetree.decode.prefix import Node, Task
+from valuetree.decode.backends.tree import TreeRunner
+from valuetree.decode.critics.local import LocalCritic
+from valuetree.decode.text.task import Task
+from valuetree.decode.tree import Node
 from valuetree.models.critics import CriticModel
+from valuetree.models.texts import read_packed, read_padded
 
 FEW = ["gemma2", "bloom", "phi3 longrope", "qwen3_5", "mamba2"]
 FAMILIES = list(families.ALL) if os.environ.get("FAMILIES") == "all" else FEW
@@ -63,13 +66,12 @@ def test_any_tree_in_any_order_equals_an_uncached_pass(family, backend):
     model, rng = families.build(family), random.Random(0)
     policy = verified(model, backend=backend)
     assert backend == "tree" or policy.mode.cache
-    head = torch.nn.Linear(policy.width, 1)
+    head = torch.nn.Linear(policy.width, 1).requires_grad_(False)
     critic, nodes = verified(model, CriticModel(model, head), backend), random_tree(rng)
     states = [plain.states(model, text_of(node)) for node in nodes]
     expected = torch.cat([head(each[-1]) for each in states])
-    torch.testing.assert_close(
-        critic.values([node.prefix for node in nodes]), expected, atol=2e-4, rtol=0
-    )
+    found = LocalCritic(critic).values([node.prefix for node in nodes])[:, 0]
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
     if family not in (
         "phi3 longrope",
         "qwen4_text",
@@ -94,7 +96,7 @@ def test_training_reads_each_text_as_decoding_does(family, backend):
     expected = torch.stack(
         [plain.states(model, text[:end])[-1] for text in texts for end in range(1, len(text) + 1)]
     )
-    found = verified(model, backend=backend).kind.read_texts(model, texts)
+    found = (read_packed if backend == "tree" else read_padded)(model, texts)
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
 
 

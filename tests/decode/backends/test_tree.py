@@ -7,11 +7,12 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tests.support import plain, tiny
+from valuetree.decode.backends import tree
 from valuetree.decode.backends.choose import verified
-from valuetree.decode.backends.tree import attention, readers
-from valuetree.decode.prefix import Node, Task
+from valuetree.decode.backends.passes import CpuPass
+from valuetree.decode.text.task import Task
+from valuetree.decode.tree import Node
 from valuetree.models.cpu import FrozenLinear
-from valuetree.models.critics import CriticModel
 from valuetree.models.inference import for_inference
 from valuetree.models.texts import read_packed
 from valuetree.runtime.batching import sizes_for
@@ -21,23 +22,18 @@ KINDS = ["gpt2", "opt", "llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_
 
 def with_sizes(monkeypatch, **changes):
     sizes = sizes_for(torch.device("cpu"))._replace(**changes)
-    monkeypatch.setattr("valuetree.decode.backends.tree.runner.sizes_for", lambda device: sizes)
+    monkeypatch.setattr("valuetree.decode.backends.tree.sizes_for", lambda device: sizes)
 
 
 def text_of(node):
     return [*node.prefix.task.ids, *node.tokens]
 
 
-@pytest.mark.parametrize("in_place", [True, False], ids=["cpu-kernels", "gpu-kernels"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_any_tree_in_any_order_equals_an_uncached_pass(kind, in_place, monkeypatch):
-    monkeypatch.setattr(attention, "reads_in_place", lambda store: in_place)
-    with_sizes(monkeypatch, launches_cost=not in_place)
+def test_any_tree_in_any_order_equals_an_uncached_pass(kind, mode, monkeypatch):
+    with_sizes(monkeypatch, prompt_chunk=32)
     model, rng = tiny.language_model(kind), random.Random(0)
-    torch.manual_seed(0)
-    policy = verified(model)
-    head = torch.nn.Linear(policy.width, 1)
-    critic = verified(model, CriticModel(model, head))
+    policy = tree.TreeRunner(model, mode=mode)
     # One token, a short prompt, and two that are stored as shared prefixes.
     nodes = [
         Node.root(Task(rng.choices(range(tiny.VOCABULARY), k=length), 30))
@@ -50,8 +46,7 @@ def test_any_tree_in_any_order_equals_an_uncached_pass(kind, in_place, monkeypat
         prefixes = [node.prefix for node in batch]
         expected = torch.stack([plain.logits(model, text_of(node)) for node in batch]).float()
         torch.testing.assert_close(policy.logits(prefixes), expected, atol=1e-4, rtol=0)
-        expected = torch.cat([head(plain.states(model, text_of(node))[-1]) for node in batch])
-        torch.testing.assert_close(critic.values(prefixes), expected, atol=1e-4, rtol=0)
+    assert policy.description.endswith(", graphs") == mode.graphs
 
 
 @pytest.mark.parametrize("options", [{}, {"use_rslora": True}, {"use_dora": True}])
@@ -78,11 +73,7 @@ def test_a_pass_that_is_cut_in_parts_reads_each_long_prompt_once(monkeypatch):
         root.child(token) for token in range(7) for root in roots
     ]  # As guesses come: from each search in turn.
     with_sizes(monkeypatch, path_positions=0)
-    monkeypatch.setattr(
-        attention,
-        "SharedAttention",
-        lambda spans, *rest: passes.append(spans) or readers.SharedAttention(spans, *rest),
-    )
+    monkeypatch.setattr(tree, "CpuPass", lambda *given: passes.append(given[-1]) or CpuPass(*given))
     expected = torch.stack([plain.logits(model, text_of(node)) for node in nodes]).float()
     torch.testing.assert_close(
         runner.logits([node.prefix for node in nodes]), expected, atol=1e-4, rtol=0
@@ -94,11 +85,11 @@ def test_slots_are_freed_with_the_nodes_that_nothing_reaches():
     runner = verified(tiny.language_model("gpt2"))
     node = Node.root(Task([5] * 80, 5))
     runner.run([node.child(token).child(7).prefix for token in (1, 2, 3)])
-    assert runner.cache.positions == 80 + 6
+    assert runner.pool.positions == 80 + 6
     node = node.child(2)
-    assert runner.cache.positions == 80 + 2
+    assert runner.pool.positions == 80 + 2
     del node
-    assert runner.cache.positions == 0
+    assert runner.pool.positions == 0
 
 
 @pytest.mark.parametrize("capability", ["AVX2", "AVX512"])

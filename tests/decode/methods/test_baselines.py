@@ -7,13 +7,11 @@ from math import log
 import numpy as np
 import pytest
 import torch
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import decoding, plain, tiny
 from tests.support.toy import Toy, fold
-from valuetree.decode import sampler
 from valuetree.decode.backends.choose import verified
 from valuetree.decode.methods.best_of_n import BestOfN
 from valuetree.decode.methods.contrastive_decoding import ContrastiveDecoding
@@ -21,7 +19,6 @@ from valuetree.decode.methods.contrastive_search import ContrastiveSearch
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.sample import Greedy, Sample
 from valuetree.decode.methods.stepwise_value import StepwiseValue
-from valuetree.decode.queries import SamplingParams
 
 TOKEN = st.integers(0, tiny.VOCABULARY - 1)
 PROMPTS = st.lists(
@@ -56,54 +53,6 @@ def test_greedy_equals_transformers(kind):
                 ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=25
             )[0, ids.shape[1] :].tolist()
         )
-
-
-@pytest.mark.parametrize(
-    "filters",
-    [
-        {},
-        {"temperature": 0.6},
-        {"top_k": 4},
-        {"top_p": 0.5},
-        {"top_p": 0.01},
-        {"min_p": 0.2},
-        {"typical_p": 0.6},
-        {"top_k": 9, "top_p": 0.8, "temperature": 2.0},
-        {"top_p": 0.9, "min_p": 0.05, "typical_p": 0.7},
-    ],
-)
-def test_sampling_follows_transformers_warpers(filters):
-    logits = torch.randn(1, 23, generator=torch.Generator().manual_seed(0)) * 1.5
-    logits[0, 7] = -torch.inf
-    warpers = {
-        "temperature": transformers.TemperatureLogitsWarper,
-        "top_k": transformers.TopKLogitsWarper,
-        "top_p": transformers.TopPLogitsWarper,
-        "min_p": transformers.MinPLogitsWarper,
-        "typical_p": transformers.TypicalLogitsWarper,
-    }
-    expected = transformers.LogitsProcessorList(
-        [warpers[name](filters[name]) for name in warpers if name in filters]
-    )(None, logits).softmax(1)[0]
-    seeds = np.random.default_rng(0).integers(2**64, size=40_000, dtype=np.uint64)
-    found = sampler.sample(logits.repeat(len(seeds), 1), seeds, SamplingParams(**filters)).bincount(
-        minlength=23
-    ) / len(seeds)
-    assert not found[expected == 0].any()
-    torch.testing.assert_close(found, expected, atol=0.008, rtol=0)
-
-
-@given(width=st.integers(1, 9000), k=st.integers(1, 12), last_is_best=st.booleans())
-def test_top_k_by_blocks_is_exact(width, k, last_is_best):
-    scores = (
-        torch.randperm(3 * width, generator=torch.Generator().manual_seed(width))
-        .view(3, width)
-        .float()
-    )
-    scores[:, -1] += 1e5 * last_is_best
-    torch.testing.assert_close(
-        tuple(sampler.top_k(scores, k)), tuple(scores.topk(min(k, width))), atol=0, rtol=0
-    )
 
 
 @pytest.mark.parametrize("guide", ["critic", "reward"])

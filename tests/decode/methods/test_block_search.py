@@ -8,7 +8,7 @@ from tests.support import decoding
 from tests.support.toy import Toy, counting_critic, spell
 from valuetree import ValuetreeError
 from valuetree.decode.methods.block_search import BlockSearch
-from valuetree.decode.prefix import Task
+from valuetree.decode.text.task import Task
 
 
 @pytest.mark.parametrize("blocks", [{"block_tokens": 2}, {"block_end": "\n"}])

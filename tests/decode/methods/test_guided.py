@@ -4,19 +4,21 @@ import json
 import re
 import shutil
 from pathlib import Path
-from random import Random
 
 import pytest
 import torch
 import transformers
 
 import valuetree
-from tests.support import tiny
+from tests.support import decoding, tiny
 from tests.support.paths import FIXTURES
+from tests.support.toy import Toy
+from valuetree.decode.engine.jobs import Roles
 from valuetree.decode.methods.guided import Guided
-from valuetree.decode.prefix import Node, Task
-from valuetree.decode.queries import Options, Outlook
-from valuetree.decode.search import Search
+from valuetree.decode.policies.base import Proxy
+from valuetree.decode.policies.local import LocalPolicy
+from valuetree.decode.policies.proxy import ProxyPolicy
+from valuetree.decode.text.task import Task
 
 
 @pytest.mark.xdist_group("two_part_run")
@@ -137,41 +139,71 @@ def test_a_format_1_critic_is_told_how_to_get_an_all_token_head(cli, tmp_path, m
     assert cli(*decode, "--critic", "refit").out.startswith("a")
 
 
+class GoalCritic(Toy):
+    """It expects the same of every text."""
+
+    abilities = frozenset({"token head", "goal"})
+
+    def __init__(self, logit, changes):
+        super().__init__()
+        self.logit = logit
+        self.changes = changes
+        self.weights = (1.0,) * changes.shape[1]
+
+    def values(self, prefixes):
+        return torch.zeros(len(prefixes), len(self.weights))
+
+    def advantages(self, prefixes, tokens):
+        return self.changes[tokens]
+
+    def goal_logits(self, prefixes, tokens):
+        return torch.full([len(prefixes)], float(self.logit)), self.changes[tokens]
+
+
+LOGPROBS = torch.tensor([0.5, 0.3, 0.2]).log()
+CONTRAST, CHANGES, OTHERS = torch.tensor([[0.4, -1, 2], [1, -2, 0.5], [0.1, 0.2, -0.3]])
+
+
+def steered(critic, method, samples=1):
+    """One token, under a proxy at strength 2."""
+    rows = {"policy": LOGPROBS, "proxy": CONTRAST / 2, "reference": torch.zeros(3)}
+    base, *small = (
+        LocalPolicy(Toy(lambda tokens, row=row: row.tolist()), name) for name, row in rows.items()
+    )
+    roles = Roles(ProxyPolicy(base, Proxy(*small), 2.0), critic)
+    return decoding.finished(roles, method, Task([1], 1), samples, recorded=0, batch_size=samples)
+
+
 def test_easing_off_follows_its_formula():
-    logprobs = torch.tensor([0.5, 0.3, 0.2]).log()
-    terms, changes, others = torch.tensor([[0.4, -1, 2], [1, -2, 0.5], [0.1, 0.2, -0.3]])
-    options = Options([0, 1, 2], [], (logprobs + terms).tolist(), terms.tolist())
-    outlook = Outlook(others.tolist(), 0.7, changes.tolist())
-    found = Guided(strength=3, confidence=0.8).logits(options, outlook)
+    critic = GoalCritic(0.7, torch.stack([CHANGES, OTHERS], 1))
+    found = steered(critic, Guided(strength=3, confidence=0.8), samples=4000)
     margin = 0.7 - torch.tensor(0.8).logit()
-    expected = logprobs + torch.sigmoid(-2 * margin) * terms
-    expected += 3 * torch.sigmoid(margin + changes).log() + others
-    assert found == pytest.approx(expected.tolist(), abs=1e-5)
+    terms = {
+        "proxy": torch.sigmoid(-2 * margin) * CONTRAST,
+        "goal": 3 * torch.sigmoid(margin + CHANGES).log(),
+        "critic": OTHERS,
+    }
+    expected = (LOGPROBS + sum(terms.values())).softmax(0)
+    shares = torch.tensor([each.tokens[0] for each in found]).bincount() / 4000
+    torch.testing.assert_close(shares, expected, atol=0.02, rtol=0)
+    for token, child in enumerate(found[0].trees[0]["children"]):
+        assert child["chance"] == pytest.approx(float(expected[token]), abs=1e-5)
+        own = {name: float(term[token]) for name, term in terms.items()}
+        assert child["terms"] == pytest.approx(own, abs=1e-5)
 
 
 @pytest.mark.parametrize(("goal_logit", "strength_share"), [(-3, 0.988), (1.3863, 0.5), (9, 0)])
 def test_the_record_says_how_hard_a_token_was_steered(goal_logit, strength_share):
-    logprobs = torch.tensor([0.5, 0.3, 0.2]).log()
-    terms, changes = torch.tensor([[0.4, -1, 2], [1, -2, 0.5]])
-    options = Options([0, 1, 2], [0.5, 0.3, 0.2], (logprobs + terms).tolist(), terms.tolist())
-    outlook = Outlook([0, 0, 0], goal_logit, changes.tolist())
     method = Guided(strength=3, confidence=0.8, temperature=0.5)
-    search = Search(Random(0), recording=True)
-    step = method.step(Node.root(Task([1], 5)), search)
-    next(step)
-    for answer in (options, outlook, 0.0):
-        step.send([answer])
-    with pytest.raises(StopIteration):
-        step.send([outlook])
-    [tree] = search.trees
-    steered = torch.tensor(method.logits(options, outlook)).softmax(0)
-    moved = (steered - (logprobs / 0.5).softmax(0)).clamp(min=0).sum()
+    [tree] = steered(GoalCritic(goal_logit, CHANGES[:, None]), method)[0].trees
+    chances = torch.tensor([child["chance"] for child in tree["children"]])
+    moved = (chances - (LOGPROBS / 0.5).softmax(0)).clamp(min=0).sum()
     assert tree["moved"] == pytest.approx(float(moved), abs=1e-5)
     assert (tree["moved"] < 0.01) == (strength_share == 0)
     assert tree["strength_share"] == pytest.approx(strength_share, abs=1e-3)
-    chances = [each["goal_chance"] for each in (tree, *tree["children"])]
-    expected = (goal_logit + torch.tensor([0, *changes])).sigmoid()
-    assert chances == pytest.approx(expected.tolist(), abs=1e-5)
+    goal_chances = [each["goal_chance"] for each in (tree, *tree["children"])]
+    expected = (goal_logit + torch.tensor([0, *CHANGES])).sigmoid()
+    assert goal_chances == pytest.approx(expected.tolist(), abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -179,10 +211,12 @@ def test_the_record_says_how_hard_a_token_was_steered(goal_logit, strength_share
 )
 def test_the_steered_logits_are_filtered_as_transformers_would(filters):
     logprobs, advantages = torch.randn(2, 12, generator=torch.Generator().manual_seed(0))
-    options = Options(list(range(12)), [], logprobs.tolist())
-    found = Guided(strength=0.5, **filters).logits(options, Outlook(advantages.tolist()))
+    critic = Toy(value=lambda tokens: float(advantages[tokens[1]]) if tokens[1:] else 0.0)
+    roles = decoding.roles(Toy(lambda tokens: logprobs.tolist()), critic)
+    [done] = decoding.finished(roles, Guided(strength=0.5, **filters), Task([1], 1), recorded=0)
+    found = {child["token"]: child["chance"] for child in done.trees[0]["children"]}
     expected = (logprobs + 0.5 * advantages)[None] / filters.get("temperature", 1)
     expected = transformers.TopPLogitsWarper(filters.get("top_p", 1.0))(None, expected)
     expected = transformers.MinPLogitsWarper(filters.get("min_p", 0.0))(None, expected)
-    assert found == pytest.approx(expected[0].tolist(), abs=1e-5)
-    assert -torch.inf in found
+    assert found == pytest.approx(dict(enumerate(expected[0].softmax(0).tolist())), abs=1e-5)
+    assert 0 in found.values()

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import cache, lru_cache
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,11 +14,12 @@ from tests.support import decoding, plain, tiny
 from tests.support.paths import FIXTURES
 from tests.support.toy import Toy, fold
 from valuetree.decode.backends.choose import verified
+from valuetree.decode.context import Search
+from valuetree.decode.engine.prefetch import _upcoming
 from valuetree.decode.methods.mcts import Mcts
-from valuetree.decode.prefetch import upcoming
-from valuetree.decode.prefix import Node, Task
-from valuetree.decode.queries import Options, OptionsQuery, ValueQuery
-from valuetree.decode.search import Search
+from valuetree.decode.queries import Options, OptionsQuery
+from valuetree.decode.text.task import Task
+from valuetree.decode.tree import Node
 from valuetree.models.critics import CriticModel
 from valuetree.runtime.batching import sizes_for
 
@@ -133,7 +135,7 @@ def test_it_picks_the_tokens_of_a_plain_version(kind, settings, prompts, stop, d
 
 def no_free_rows(monkeypatch):
     monkeypatch.setattr(
-        "valuetree.decode.prefetch.sizes_for",
+        "valuetree.decode.engine.prefetch.sizes_for",
         lambda device: sizes_for(device)._replace(free_rows=0),
     )
 
@@ -161,14 +163,17 @@ def test_prefetch_foresees_every_request_when_no_value_is_a_surprise():
     for node in [root, *(root.child(token) for token in range(6))]:
         options = Options(list(range(6)), [0.4, 0.2, 0.15, 0.1, 0.08, 0.07], [0.0] * 6)
         node.prefix.answers[OptionsQuery(6, method.prior_temperature)] = options
-    root.prefix.answers[ValueQuery("critic")] = 0.5
+    root.prefix.answers["critic"] = 0.5
     steps, asked = method.grow(root, search), []
     request = next(steps)
-    foreseen = list(upcoming(search, request.query))
+    foreseen = [
+        each.prefixes[0] for each in _upcoming(SimpleNamespace(search=search, request=request))
+    ]
     with suppress(StopIteration):
         while True:
             asked += request.prefixes
-            request = steps.send([0.5])
+            request.prefixes[0].answers["critic"] = 0.5
+            request = next(steps)
     assert len(asked) > 10
     assert foreseen == asked
 
@@ -177,7 +182,9 @@ def test_guesses_after_a_long_prompt_change_no_result(monkeypatch):
     no_free_rows(monkeypatch)
     found, guessed = [], []
     for tokens_per_row in (10_000, 32):
-        monkeypatch.setattr("valuetree.decode.prefetch._SHARED_TOKENS_PER_ROW", tokens_per_row)
+        monkeypatch.setattr(
+            "valuetree.decode.engine.prefetch._PROMPT_TOKENS_PER_ROW", tokens_per_row
+        )
         critic = Toy()
         found.append(
             decoding.decode(

@@ -8,7 +8,7 @@ import pytest
 from tests.support import decoding
 from tests.support.toy import Toy, counting_critic, spell
 from valuetree.decode.methods.vote import Vote
-from valuetree.decode.prefix import Task
+from valuetree.decode.text.task import Task
 
 
 def test_vote_takes_the_commonest_answer_or_the_best_valued():

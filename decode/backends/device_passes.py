@@ -1,0 +1,115 @@
+"""Passes over tree positions on an accelerator: `prepare` on the host, and `forward` on the device.
+
+A pass's whole input is one table of integers, with a column for each row of the pass.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from valuetree.decode.backends.graphs import BUCKETS, CaptureError, Graphs, refusing_waits
+from valuetree.decode.backends.kernels import Kernel, KernelPass
+from valuetree.decode.backends.pool import PADDING, Pool
+from valuetree.errors import brief
+from valuetree.models.attention import Pass
+from valuetree.runtime.batching import even_slices
+from valuetree.runtime.console import warn
+from valuetree.runtime.transfers import upload
+
+Network = Callable[[Tensor, Tensor, Tensor, Pass], None]
+"""Reads tokens at their positions, and keeps their states in their slots."""
+
+_TOKEN, _POSITION, _SLOT, _LENGTH, _ANCESTORS = range(5)
+
+
+class DevicePasses:
+    """Queues a network's passes, each replayed from a graph if it may use those."""
+
+    def __init__(self, pool: Pool, device: torch.device, kernel: Kernel, graphs: bool) -> None:
+        self._pool = pool
+        self._device = device
+        self._kernel = kernel
+        self._graphs = Graphs(device) if graphs else None
+        self._ancestors = torch.empty(0)
+        self.on_trial = False
+        """If set, a pass that could not be captured raises."""
+
+    @property
+    def description(self) -> str:
+        """Its kernel, and whether it replays graphs."""
+        return f"{self._kernel.name}, {'graphs' if self._graphs else 'no graphs'}"
+
+    def wait(self) -> None:
+        """Call this before anything else touches the pool."""
+        if self._graphs:
+            self._graphs.wait()
+
+    def note(self, slots: np.ndarray) -> None:
+        """Tell the device the ancestors of a prompt's slots. A pass brings its own rows'."""
+        if self._ancestors.shape == self._pool.ancestors.shape:
+            columns = upload(self._pool.ancestors[:, slots], self._device)
+            self._ancestors.index_copy_(1, upload(slots, self._device), columns)
+
+    def run(
+        self,
+        network: Network,
+        tokens: np.ndarray,
+        slots: np.ndarray,
+        lengths: np.ndarray,
+        pending: Tensor | None,
+    ) -> None:
+        """Queue rows that are in the pool's table, parents first. See `Runner.run` on `pending`."""
+        if self._ancestors.shape != self._pool.ancestors.shape:  # The pool has grown.
+            self._ancestors = upload(self._pool.ancestors.copy(), self._device)
+            if self._graphs:
+                self._graphs.drop()
+        longest = self._pool.longest if self._graphs else int(lengths.max())
+        fitting = max(self._kernel.most_positions // longest, 1)
+        most_rows = max(bucket for bucket in BUCKETS if bucket <= fitting)
+        for part in even_slices(len(slots), most_rows):
+            table = self._prepare(tokens[part], slots[part], lengths[part])
+            if pending is not None:
+                own = table[_TOKEN]
+                torch.where(own < 0, pending.to(self._device).take(own.clamp(max=0)), own, out=own)
+            self._queue(partial(self._forward, network, longest), table)
+
+    def _prepare(self, tokens: np.ndarray, slots: np.ndarray, lengths: np.ndarray) -> Tensor:
+        rows = len(slots)
+        padded = min(bucket for bucket in BUCKETS if bucket >= rows) if self._graphs else rows
+        table = np.full((_ANCESTORS + len(self._ancestors), padded), PADDING, np.int64)
+        table[:_ANCESTORS, :rows] = tokens, lengths - 1, slots, lengths
+        table[_LENGTH, rows:] = 1
+        table[_ANCESTORS:, :rows] = self._pool.ancestors[:, slots]
+        return upload(table, self._device)
+
+    def _forward(self, network: Network, longest: int, table: Tensor) -> None:
+        slots = table[_SLOT]
+        lengths = table[_LENGTH]
+        self._ancestors.index_copy_(1, slots, table[_ANCESTORS:].int())
+        paths = self._kernel.find_paths(self._ancestors, slots, lengths, longest)
+        layout = KernelPass(self._kernel, self._pool, slots, paths, lengths)
+        network(table[_TOKEN], table[_POSITION], slots, layout)
+
+    def _queue(self, forward: Callable[[Tensor], None], table: Tensor) -> None:
+        if self._graphs is None:
+            forward(table)
+            return
+        self.wait()
+        if self.on_trial:
+            forward(table)  # A first pass may set things up in ways that do wait.
+            with refusing_waits(self._device):
+                forward(table)
+        try:
+            self._graphs.replay(forward, table)
+        except CaptureError as error:
+            if self.on_trial:
+                raise
+            self.wait()
+            self._graphs = None
+            warn(
+                f"a CUDA graph could not be captured, so decoding goes on without ({brief(error)})"
+            )
+            forward(table)

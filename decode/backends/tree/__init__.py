@@ -1,1 +1,0 @@
-"""The fast back end for attention models: one KV cache, shared along the tree of prefixes."""

@@ -1,0 +1,1 @@
+"""Runs many searches at once, and answers their requests in batches."""

@@ -1,0 +1,189 @@
+"""What goes into the engine, and what comes out of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from valuetree.decode.caches import Cache
+from valuetree.decode.candidates import RowRule
+from valuetree.decode.critics.base import Critic
+from valuetree.decode.methods.base import Method
+from valuetree.decode.policies.base import OpenPolicy, Policy, Proxy
+from valuetree.decode.policies.proxy import ProxyPolicy
+from valuetree.decode.queries import Choice, Role, Rule
+from valuetree.decode.text.task import Task
+from valuetree.decode.tree import Prefix
+from valuetree.errors import ValuetreeError
+from valuetree.runtime.devices import default_kv_budget
+
+GB = 2**30
+TextScorer = Callable[[Sequence[Prefix]], Sequence[float]]
+
+
+def undeclared(need: str) -> ValuetreeError:
+    """The error for a method that asks a model which it did not name."""
+    return ValuetreeError(f'the method asks the {need}, so its needs() must hold "{need}"')
+
+
+@dataclass(frozen=True, eq=False)
+class Roles:
+    """The models that a job may ask."""
+
+    policy: Policy
+    critic: Critic | None = None
+    reference: OpenPolicy | None = None
+    """What the KL term is charged against."""
+    amateur: OpenPolicy | None = None
+    reward: TextScorer | None = None
+    ranking: TextScorer | None = None
+    """The reward, as `Search.ranks` gives it."""
+    untrained: OpenPolicy | None = None
+    """What KL is measured from, where the policy's base has been trained."""
+
+    @cached_property
+    def caches(self) -> dict[str, Cache]:
+        """The networks that the search itself runs, by name."""
+        models = (self.policy, self.critic, self.reference, self.amateur)
+        return {name: cache for each in models if each for name, cache in each.caches.items()}
+
+    @cached_property
+    def takes_blocks(self) -> bool:
+        """Whether the policy is best asked for many tokens at a time."""
+        return "blocks" in self.policy.abilities
+
+    @cached_property
+    def proxy(self) -> Proxy | None:
+        """The small models that steer the policy, if any do."""
+        return self.policy.proxy if isinstance(self.policy, ProxyPolicy) else None
+
+    @cached_property
+    def readers(self) -> list[Cache]:
+        """The networks that read the policy's own tokens."""
+        own = self.critic.caches if self.critic and self.critic.vocabulary is None else {}
+        return [cache for name, cache in self.caches.items() if name not in own]
+
+    @cached_property
+    def policy_key(self) -> object:
+        """Jobs with the same key have their options found in one call."""
+        return self if self.reference else self.policy
+
+    def answerer(self, role: Role) -> object:
+        """The model that answers for a role. Requests of one type to one model share a batch."""
+        model = self.policy.base if role == "policy" else getattr(self, role)
+        if model is None:
+            raise undeclared(role)
+        return model
+
+    def steering(self, rule: Rule) -> tuple[Proxy | None, Critic | None]:
+        """The models that steer under a rule."""
+        if rule.strength is not None and self.critic is None:
+            raise undeclared("critic")
+        proxy = None if rule.without_proxy else self.proxy
+        return proxy, None if rule.strength is None else self.critic
+
+    @cached_property
+    def device(self) -> torch.device:
+        """Where those networks are."""
+        return next((cache.device for cache in self.caches.values()), torch.device("cpu"))
+
+    def count_guesses(self, role: Role, count: int) -> None:
+        """Note positions that were run ahead of need, or with -1 that one has been needed."""
+        for model in [self.critic] if role == "critic" else [self.policy, self.reference]:
+            for cache in model.caches.values() if model else ():
+                cache.counters.speculative += count
+
+
+@dataclass(frozen=True, eq=False)
+class JobSettings:
+    """All of a job but its prompt. The jobs of one call share these."""
+
+    method: Method
+    roles: Roles
+    seed: int | str = 0
+    banned: frozenset[int] = frozenset()
+    mix: Sequence[float] | None = None
+    """The weights of the critic's parts, if not those that it was trained with."""
+    kl_coef: float = 0.0
+    gamma: float = 1.0
+    keep_logprobs: bool = False
+    """Note each sampled token's log-probability, which spares PPO a forward pass."""
+    measures_kl: bool = False
+    batch_size: int = 256
+    """A sample starts only while fewer than this many are running."""
+    kv_budget_gb: float | None = None
+    patience: int = 16
+    """How many steps a request may wait for its batch to fill."""
+
+    @cached_property
+    def budget(self) -> float:
+        """The bytes that all running searches' caches may take, while one of these is running."""
+        if self.kv_budget_gb:
+            return self.kv_budget_gb * GB
+        reserved = sum(cache.bytes_reserved for cache in self.roles.caches.values())
+        return default_kv_budget(self.roles.device, reserved)
+
+    def row_rule(self, rule: Rule) -> RowRule:
+        """A method's rule, with what the job adds."""
+        policy = self.roles.policy
+        strength = policy.strength if isinstance(policy, ProxyPolicy) else 0.0
+        return RowRule(rule, self.banned, strength, tuple(self.mix) if self.mix else None)
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """Samples of one prompt. They start together if they fit, and then share a tree."""
+
+    settings: JobSettings
+    number: int
+    """With the seed and the sample's own number, it fixes a sample's random stream."""
+    task: Task
+    samples: Sequence[int] = (0,)
+    recorded: int | None = None
+    """The sample whose trees are kept."""
+    streams: bool = False
+    """Whether to report tokens as they are decided."""
+
+
+class Divergence(NamedTuple):
+    """How far a completion's tokens were drawn from the untrained model's."""
+
+    nats: float
+    is_bound: bool
+    """Whether it includes the most that choosing among whole texts can add."""
+    candidates: int | None
+    """How many tokens each was drawn among; None for the whole vocabulary."""
+
+
+class Decided(NamedTuple):
+    """A sample's completion is certain to begin with these tokens."""
+
+    job: Job
+    sample: int
+    tokens: list[int]
+
+
+class Finished(NamedTuple):
+    """A whole sample."""
+
+    job: Job
+    sample: int
+    tokens: list[int]
+    reason: Literal["stop", "length"]
+    logprobs: list[float]
+    trees: list[dict[str, Any]]
+    divergence: Divergence | None
+    choices: Sequence[Choice]
+    """If the job measures KL: how each steered token was drawn."""
+
+
+class Failed(NamedTuple):
+    """The job has ended, and no more of its samples will come."""
+
+    job: Job
+    error: Exception
+
+
+Event = Decided | Finished | Failed

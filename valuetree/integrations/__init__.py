@@ -1,0 +1,1 @@
+"""Steering inside the decoding loops of transformers and vLLM."""
