@@ -5,12 +5,12 @@ from typing import Annotated
 from pydantic import Field
 
 from valuetree.data.judgements import JudgementSelection
-from valuetree.runtime.settings import Composed, Count, Positive, Runtime
+from valuetree.runtime.settings import Count, Positive, Runtime, Settings
 
 ROWS_PER_UPDATE = 8
 
 
-class RewardSettings(Composed):
+class RewardSettings(Settings):
     """Train a reward model on preference pairs or labelled texts."""
 
     data: str

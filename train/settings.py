@@ -8,7 +8,6 @@ from pydantic import Field, field_validator, model_validator
 from valuetree.decode.methods.guided import Guided
 from valuetree.runtime.settings import (
     ChatSettings,
-    Composed,
     Count,
     Fraction,
     Loading,
@@ -16,6 +15,7 @@ from valuetree.runtime.settings import (
     Output,
     Positive,
     PromptSelection,
+    Settings,
     Tokens,
 )
 
@@ -25,7 +25,7 @@ class _StoredDefaults(Guided):
     proxy_strength: NonNegative | None = None
 
 
-class FitSettings(Composed):
+class FitSettings(Settings):
     """What PPO and critic fitting have in common."""
 
     output_dir: str

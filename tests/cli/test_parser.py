@@ -9,7 +9,7 @@ from valuetree.cli.commands import COMMANDS
 from valuetree.cli.flags import settings_flags
 from valuetree.cli.parser import VERBOSE, build_parser, flags_of
 from valuetree.decode.methods.base import Method
-from valuetree.runtime.settings import ChatSettings, Composed, Loading
+from valuetree.runtime.settings import ChatSettings, Loading, Settings
 
 PLUG_IN = '''
 import valuetree
@@ -82,7 +82,7 @@ def test_a_plug_ins_field_keeps_its_flag():
 
 
 def test_the_groups_of_composed_settings_become_groups_of_flags():
-    class Whole(Composed):
+    class Whole(Settings):
         own: int = 0
         loading: Loading
         chat: ChatSettings

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from valuetree.config.commands import PromptsSettings
 from valuetree.config.layers import layered, load_config, values_for, values_for_method
 from valuetree.config.pipeline import plan_run
 from valuetree.config.presets import presets
-from valuetree.config.prompts import PromptsSettings
 from valuetree.config.resolve import resolve_command
 from valuetree.config.runs import Runs
 from valuetree.config.settings import DecodeSettings

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import huggingface_hub.constants
 import pytest
@@ -14,6 +15,7 @@ import torch
 import valuetree
 from tests.support import tiny
 from valuetree.models.loading import load_model
+from valuetree.runtime.devices import device_of
 from valuetree.runtime.settings import Runtime
 from valuetree.storage.checkpoints import open_checkpoint
 
@@ -35,6 +37,14 @@ def test_on_a_simulated_gpu(tmp_path):
     assert check["skipped"] == ["hybrid_model", "model_on_two_gpus", "qlora", "nccl", "fsdp2"]
     assert f"skipped: {', '.join(check['skipped'])}" in done.stdout
     assert check["checks"]["speed"]["mcts, tree"]["first"] > 0
+
+
+@pytest.mark.parametrize("present", [["cuda", "mps"], ["mps"], []])
+def test_auto_takes_a_cuda_gpu_or_else_a_macs(monkeypatch, present):
+    for kind in ("cuda", "mps"):
+        monkeypatch.setattr(getattr(torch, kind), "is_available", lambda kind=kind: kind in present)
+    monkeypatch.setattr(torch, "empty", lambda size, device: SimpleNamespace(device=device))
+    assert device_of(Runtime()) == [*present, "cpu"][0]
 
 
 def test_loading_fetches_no_kernels(assets):

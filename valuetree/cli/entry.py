@@ -5,10 +5,11 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from types import FrameType
 from typing import NoReturn
 
-from valuetree.cli.commands import COMMANDS
+from valuetree.cli.commands import WITH_METHODS
 from valuetree.cli.flags import Methods
 from valuetree.cli.parser import VERBOSE, build_parser, flags_of
 from valuetree.cli.words import Parser
@@ -32,7 +33,7 @@ def _read_ahead(arguments: Sequence[str]) -> tuple[Values, Methods]:
     ahead.add_argument("--config")
     given, others = ahead.read(arguments[1:])
     config = load_config(given["config"]) if given["config"] and name in SECTIONS else {}
-    if name not in COMMANDS or not COMMANDS[name].takes_methods:
+    if name not in WITH_METHODS:
         return config, {}
     if given["method"]:
         titles = [given["method"]]
@@ -53,7 +54,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
         key = unknown[0].lstrip("-").partition("=")[0]
         Settings.refuse_unknown([key], known, f"{name}: ")
         raise ValuetreeError(f"{name}: unexpected argument {unknown[0]}")
-    command = COMMANDS[name].module
+    command = import_module(f"valuetree.commands.{name.replace('-', '_')}")
     with verbosely(flags.pop(VERBOSE, False)):
         command.run(command.check(config, flags))
 

@@ -3,7 +3,7 @@
 import argparse
 import inspect
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 from valuetree.cli.words import ENDING_TEXTS
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.registry import METHODS, known_methods
-from valuetree.runtime.settings import Composed, Settings, is_list
+from valuetree.runtime.settings import Settings, is_list
 
 Methods = Mapping[str, type[Method]]
 _CONFIG_ONLY = ("methods", "trainings")
@@ -31,7 +31,8 @@ class Flag(NamedTuple):
     def add_to(self, group: argparse._ActionsContainer) -> None:
         """Values stay strings, for the settings to validate, and flags not given stay absent."""
         annotation = self.field.annotation
-        options: dict[str, Any] = {"metavar": _metavar(self.name)}
+        last_word = "N" if "_per_" in self.name else self.name.rpartition("_")[2].upper()
+        options: dict[str, Any] = {"metavar": _METAVARS.get(self.name, last_word)}
         if bool in (annotation, *get_args(annotation)):
             options |= {"nargs": "?", "const": True, "metavar": "false"}
         elif is_list(annotation):
@@ -44,76 +45,55 @@ class Flag(NamedTuple):
         group.add_argument(f"--{self.name}", dest=self.name, default=argparse.SUPPRESS, **options)
 
 
-def _metavar(name: str) -> str:
-    """What stands for the value in --help: as a rule, the name's last word."""
-    if "_per_" in name:
-        return "N"
-    return _METAVARS.get(name) or name.rpartition("_")[2].upper()
-
-
 def _unescaped(text: str) -> str:
     r"""A shell passes \n as two characters. \\n stands for those two."""
     return re.sub(r"\\([n\\])", lambda match: "\n" if match[1] == "n" else "\\", text)
 
 
-def _default(field: FieldInfo) -> str:
-    """The default as --help shows it, or nothing if there is none worth showing."""
-    if field.is_required():
-        return "required"
-    default = field.get_default(call_default_factory=True, validated_data={})
-    if default is None or default is False:
-        return ""
-    return "true" if default is True else str(default)
-
-
 def _described(field: FieldInfo) -> str:
+    """Its docstring, with its default if that is worth showing."""
     text = field.description or ""
-    return f"{text} [{_default(field)}]" if _default(field) else text
-
-
-def _declared(settings: type[Settings]) -> Iterator[tuple[type, str, FieldInfo]]:
-    """Each option with the class that declares it. A class's own come before those it shares."""
-    groups = settings.groups() if issubclass(settings, Composed) else {}
-    options = settings.options()
-    aliases = settings.aliases()
-    for base in settings.__mro__:
-        for name in inspect.get_annotations(base):
-            option = aliases.get(name)
-            if option in options and name not in groups:
-                yield base, option, options[option]
-    for group in groups.values():
-        yield from _declared(group)
-
-
-def _heading(declarer: type) -> str:
-    """The first sentence of a class's docstring, in the style of argparse's headings."""
-    sentence = re.split(r"\.(?:\s|$)", declarer.__doc__ or "more settings")[0]
-    return sentence[0].lower() + sentence[1:]
+    default = field.get_default(call_default_factory=True, validated_data={})
+    if field.is_required():
+        return f"{text} [required]"
+    if default is None or default is False:
+        return text
+    return f"{text} [{'true' if default is True else default}]"
 
 
 def settings_flags(
     classes: Iterable[type[Settings]], commands: Collection[type[Settings]]
 ) -> dict[str, Flag]:
-    """The flags of these classes. The docstrings of `commands` describe no group of flags."""
+    """The flags of these classes, each under the docstring of the class that declares it.
+
+    The docstrings of `commands` describe no group of flags.
+    """
     flags: dict[str, Flag] = {}
     for settings in classes:
-        for declarer, name, field in _declared(settings):
-            text = _described(field)
-            if name == "method":
-                text = f"How to decode: {', '.join(METHODS)}, or your own FILE.py:Class."
-            heading = "more settings" if declarer in commands else _heading(declarer)
-            if name not in _CONFIG_ONLY:
-                flags.setdefault(name, Flag(name, field, text, heading))
+        for declarer in settings.__mro__:
+            sentence = re.split(r"\.(?:\s|$)", declarer.__doc__ or "more settings")[0]
+            heading = sentence[0].lower() + sentence[1:]
+            if declarer in commands:
+                heading = "more settings"
+            declared = [key for key in inspect.get_annotations(declarer) if key not in _CONFIG_ONLY]
+            for name, field in settings.model_fields.items():
+                if name in declared and name not in settings.groups():
+                    option = field.alias or name
+                    flags.setdefault(option, Flag(option, field, _described(field), heading))
+        for name, flag in settings_flags(settings.groups().values(), commands).items():
+            flags.setdefault(name, flag)
+    if "method" in flags:
+        text = f"How to decode: {', '.join(METHODS)}, or your own FILE.py:Class."
+        flags["method"] = flags["method"]._replace(text=text)
     return flags
 
 
 def method_flags(named: Methods) -> dict[str, Flag]:
     """The flags of every method. Only those of the `named` methods are shown."""
-    flags = {}
+    flags: dict[str, Flag] = {}
     for method in [*named.values(), *known_methods().values()]:
         for name, field in method.options().items():
-            if name not in flags:
-                flags[name] = Flag(name, field, _method_text(name, named))
+            flags.setdefault(name, Flag(name, field, _method_text(name, named)))
     return flags
 
 

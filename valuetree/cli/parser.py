@@ -3,9 +3,9 @@
 import argparse
 import inspect
 import textwrap
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
-from valuetree.cli.commands import COMMANDS, Command
+from valuetree.cli.commands import COMMANDS, MAIN_COMMANDS, MORE_TOOLS, WITH_METHODS, Command
 from valuetree.cli.flags import Flag, Methods, method_flags, settings_flags
 from valuetree.cli.words import Parser
 from valuetree.config.layers import SECTIONS, keys_of
@@ -14,8 +14,6 @@ from valuetree.version import __version__
 
 VERBOSE = "valuetree verbose"
 """Where --verbose is stored. No field of a method can have this name."""
-_NAME_COLUMNS = 14
-_LISTING_COLUMNS = 78
 
 
 def build_parser(named: Methods | None = None) -> Parser:
@@ -28,8 +26,8 @@ def build_parser(named: Methods | None = None) -> Parser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         add_help=False,
     )
-    parser.add_argument_group("commands", _listing(rare=False))
-    parser.add_argument_group("more tools", _listing(rare=True))
+    parser.add_argument_group("commands", _listing(MAIN_COMMANDS))
+    parser.add_argument_group("more tools", _listing(MORE_TOOLS))
     options = parser.add_argument_group("options")
     options.add_argument("-h", "--help", action="help", help="Show this help.")
     version = f"valuetree {__version__}"
@@ -45,18 +43,9 @@ def build_parser(named: Methods | None = None) -> Parser:
     return parser
 
 
-def _listing(rare: bool) -> str:
-    entries = [
-        textwrap.fill(
-            command.description,
-            _LISTING_COLUMNS,
-            initial_indent=name.ljust(_NAME_COLUMNS),
-            subsequent_indent=" " * _NAME_COLUMNS,
-        )
-        for name, command in COMMANDS.items()
-        if command.is_rare == rare
-    ]
-    return "\n".join(entries)
+def _listing(commands: Mapping[str, Command]) -> str:
+    entries = [f"{name:14}{command.description}" for name, command in commands.items()]
+    return "\n".join(textwrap.fill(entry, 78, subsequent_indent=" " * 14) for entry in entries)
 
 
 def flags_of(name: str) -> dict[str, Flag]:
@@ -69,14 +58,14 @@ def flags_of(name: str) -> dict[str, Flag]:
 
 def _add_command(parser: Parser, name: str, command: Command, named: Methods) -> None:
     """The common flags, then the named methods', and then the others by subject."""
-    if command.add_arguments:
-        command.add_arguments(parser)
-    places = [str(action.metavar) for action in parser._actions if not action.option_strings]
+    for argument, options in command.arguments.items():
+        parser.add_argument(argument, **options)
+    places = [options["metavar"] for options in command.arguments.values() if "metavar" in options]
     parser.usage = " ".join(["%(prog)s", *places, "[options]"])
 
     # A plug-in's field wins over a setting of ours that has the same name.
     plug_ins = [method for title, method in named.items() if title not in METHODS]
-    claimed = {key for method in plug_ins for key in method.options() if command.takes_methods}
+    claimed = {key for method in plug_ins for key in method.options() if name in WITH_METHODS}
     flags = {key: flag for key, flag in flags_of(name).items() if key not in claimed}
     taken = {*flags, "config", "help", "method"} | ({"verbose"} - claimed)
 
@@ -87,7 +76,7 @@ def _add_command(parser: Parser, name: str, command: Command, named: Methods) ->
     for key in command.common.split():
         if key in flags:
             flags.pop(key).add_to(common)
-    if command.takes_methods:
+    if name in WITH_METHODS:
         _add_methods(parser, name, named, taken)
     headings = dict.fromkeys([*(flag.heading for flag in flags.values()), "help"])
     groups = {heading: parser.add_argument_group(heading) for heading in headings}

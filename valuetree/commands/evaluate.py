@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from valuetree.commands import Values
-from valuetree.config.evaluate import EvaluateSettings
+from valuetree.config.commands import EvaluateSettings
 from valuetree.config.layers import layered, values_for
 from valuetree.metrics.settings import check_judge
 from valuetree.report.table import print_table

@@ -9,8 +9,8 @@ from random import Random
 from typing import TYPE_CHECKING, Any
 
 from valuetree.commands import Values
+from valuetree.config.commands import PromptsSettings
 from valuetree.config.layers import layered, values_for
-from valuetree.config.prompts import PromptsSettings
 from valuetree.config.resolve import resolve
 from valuetree.config.settings import ModelSettings
 from valuetree.data.prompts import Prompt, from_memory, read_prompts

@@ -10,10 +10,10 @@ import yaml
 
 from valuetree.commands import Values
 from valuetree.commands.tune_search import Aim, Trial, choose, search
+from valuetree.config.commands import TuneSettings
 from valuetree.config.layers import values_for
 from valuetree.config.resolve import Decoding, resolve_command
 from valuetree.config.settings import ModelSettings
-from valuetree.config.tune import TuneSettings
 from valuetree.data.prompts import Prompt, as_text, read_prompts
 from valuetree.errors import ValuetreeError
 from valuetree.metrics.settings import Scoring

@@ -1,13 +1,11 @@
 """Config files and presets: checking them, and layering them under the flags."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from valuetree.config.evaluate import EvaluateSettings
+from valuetree.config.commands import EvaluateSettings, PromptsSettings, RunSettings, TuneSettings
 from valuetree.config.presets import find_config
-from valuetree.config.prompts import PromptsSettings
-from valuetree.config.run import RunSettings
 from valuetree.config.serve import NOT_FOR_A_SERVER, ServeSettings
 from valuetree.config.settings import (
     CompareSettings,
@@ -15,71 +13,53 @@ from valuetree.config.settings import (
     GenerationSettings,
     method_only_keys,
 )
-from valuetree.config.tune import TuneSettings
 from valuetree.config.yaml_files import read_yaml
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.registry import method_class, method_keys
 from valuetree.errors import ValuetreeError
 from valuetree.metrics.settings import Scoring
-from valuetree.runtime.settings import Output, Settings
+from valuetree.runtime.settings import Settings
 from valuetree.train.settings import CriticSettings, PpoSettings
 
-_SETTINGS: dict[str, list[type[Settings]]] = {
+SECTIONS: dict[str, list[type[Settings]]] = {
     "train": [PpoSettings],
     "fit-critic": [CriticSettings],
     "decode": [DecodeSettings, GenerationSettings],
     "evaluate": [EvaluateSettings],
-    "compare": [CompareSettings, Scoring],
+    "compare": [CompareSettings, DecodeSettings, GenerationSettings, Scoring],
     "tune": [TuneSettings, GenerationSettings, Guided],
     "run": [RunSettings],
     "prompts": [PromptsSettings],
     "serve": [ServeSettings, GenerationSettings],
 }
-SECTIONS = _SETTINGS.keys()
-"""The commands that take a config."""
+"""The commands that take a config, with their settings."""
+_LEFT_OUT = {"compare": {"method", "output", "explain"}, "serve": NOT_FOR_A_SERVER}
 # Giving one of a pair withdraws the other from the layers below.
 _RIVALS = {"model": "checkpoint", "checkpoint": "model", "prompt": "prompts", "prompts": "prompt"}
-_NOT_IN_A_ROW = {"output", "explain", *Output.options()}
 _BLANK = "{prompts}"
-
-
-def row_keys() -> set[str]:
-    """What a row of a comparison may set."""
-    return {*keys_of("decode"), "judge"} - _NOT_IN_A_ROW
 
 
 def keys_of(command: str) -> set[str]:
     """What a command's section may set. A command that takes a `method` takes its fields too."""
-    keys = {key for settings in _SETTINGS.get(command, ()) for key in settings.options()}
-    if command == "compare":
-        return keys | (row_keys() - {"method"})
-    if command == "serve":
-        keys -= NOT_FOR_A_SERVER
-    return keys | method_keys() if "method" in keys else keys
+    keys = {key for settings in SECTIONS.get(command, ()) for key in settings.options()}
+    own = keys.difference(_LEFT_OUT.get(command, ()))
+    return own | method_keys() if "method" in keys else own
 
 
-def load_config(name: str, above: Collection[Path] = ()) -> dict[str, Any]:
+def load_config(name: str, above: Sequence[Path] = ()) -> dict[str, Any]:
     """A preset or a file, checked for unknown keys, over whatever it `extends`."""
-    path = find_config(name)
-    if path.resolve() in above:
+    path = find_config(name, above[-1] if above else None)
+    if any(map(path.samefile, above)):
         raise ValuetreeError(f"{path} extends itself")
     config = read_yaml(path)
     parent = config.pop("extends", None)
-    base = None
-    if parent:
-        parent_path = find_config(str(parent), beside=path)
-        base = load_config(str(parent_path), [*above, path.resolve()])
-    _load_plug_ins(config)
+    base = load_config(str(parent), [*above, path]) if parent else None
+    for place in [config, *(_section(config, command) for command in SECTIONS)]:
+        for method in methods_named(place):
+            if ".py:" in method:  # Once it is loaded, a plug-in's fields are settings too.
+                method_class(method)
     _refuse_unknown(config, path)
     return config if base is None else _extended(base, config)
-
-
-def _load_plug_ins(config: Mapping[str, Any]) -> None:
-    """Their fields are settings too."""
-    for place in [config, *(_section(config, command) for command in SECTIONS)]:
-        for name in methods_named(place):
-            if ".py:" in name:
-                method_class(name)
 
 
 def methods_named(values: Mapping[str, Any]) -> list[str]:
@@ -100,7 +80,7 @@ def all_keys() -> set[str]:
 def _refuse_unknown(config: Mapping[str, Any], path: Path) -> None:
     settings = all_keys()
     Settings.refuse_unknown(config, {"extends", *SECTIONS, *settings}, f"{path}: ")
-    for command in SECTIONS & config.keys():
+    for command in SECTIONS.keys() & config.keys():
         section = config[command]
         if isinstance(section, dict):
             Settings.refuse_unknown(section, keys_of(command), f"{path}, under {command}: ")
@@ -160,16 +140,12 @@ def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
         for key, rival in _RIVALS.items():
             if layer.get(key) is not None and rival not in layer:
                 merged.pop(rival, None)
-        for key, value in layer.items():
-            merged[key] = _prompts_over(merged, value) if key == "prompts" else value
+        given = layer.get("prompts")
+        only = given[0] if isinstance(given, list) and len(given) == 1 else given
+        if needs_prompts(merged) and isinstance(only, str) and _BLANK not in only:
+            layer = {**layer, "prompts": filled(merged["prompts"], _BLANK, only)}
+        merged |= layer
     return merged
-
-
-def _prompts_over(below: Mapping[str, Any], prompts: Any) -> Any:
-    only = prompts[0] if isinstance(prompts, list) and len(prompts) == 1 else prompts
-    if needs_prompts(below) and isinstance(only, str) and _BLANK not in only:
-        return filled(below["prompts"], _BLANK, only)
-    return prompts
 
 
 def filled(value: Any, blank: str, text: str) -> Any:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from valuetree.config.commands import RunSettings
 from valuetree.config.layers import complete, filled, keys_of, layered, needs_prompts, values_for
-from valuetree.config.run import RunSettings
 from valuetree.config.sweeps import Comparison, plan_comparison
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.settings import Settings

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import Field, SecretStr, model_validator
 
 from valuetree.config.settings import ModelSettings
-from valuetree.runtime.settings import Composed, Count, NonNegative, Settings, Tokens, Width
+from valuetree.runtime.settings import Count, NonNegative, Settings, Tokens, Width
 
 # Each request decides these for itself, or they are about files.
 NOT_FOR_A_SERVER = {"samples", "seed", "chat", "prompt_tokens", "trees", "kl"}
@@ -35,7 +35,7 @@ class Limits(Settings):
     """For how many seconds a server that is stopping goes on with the requests that it has."""
 
 
-class ServeSettings(Composed):
+class ServeSettings(Settings):
     """Answer the OpenAI API with a model, unsteered or by any method."""
 
     models: ModelSettings

@@ -9,7 +9,6 @@ from pydantic import Field, field_validator, model_validator
 from valuetree.decode.methods.registry import method_keys
 from valuetree.runtime.settings import (
     ChatSettings,
-    Composed,
     Count,
     Loading,
     NonNegative,
@@ -137,7 +136,7 @@ class GenerationSettings(ChatSettings):
         return str(value).split(",") if isinstance(value, str | int | float) else value
 
 
-class DecodeSettings(Composed, Output):
+class DecodeSettings(Output):
     """Continue prompts with one method."""
 
     models: ModelSettings

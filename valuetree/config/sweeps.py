@@ -9,18 +9,14 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from valuetree.config.layers import complete, layered, row_keys
+from valuetree.config.layers import complete, keys_of, layered
 from valuetree.config.resolve import Decoding, resolve_command
 from valuetree.config.runs import Runs
-from valuetree.config.settings import (
-    CompareSettings,
-    DecodeSettings,
-    method_only_keys,
-)
+from valuetree.config.settings import CompareSettings, DecodeSettings, method_only_keys
 from valuetree.decode.methods.registry import method_class
 from valuetree.errors import ValuetreeError, suggest
 from valuetree.metrics.settings import Scoring, check_judge
-from valuetree.runtime.settings import Settings
+from valuetree.runtime.settings import Output, Settings
 
 MAX_ROWS = 2000
 
@@ -115,8 +111,12 @@ def _prompts_of(entry: Entry) -> tuple[Any, ...]:
     return decode.prompt, decode.prompts, rows, entry.decoding.generation.prompt_tokens
 
 
+def _row_keys() -> set[str]:
+    return {*keys_of("decode"), "judge"} - {"output", "explain", *Output.options()}
+
+
 def _one_for_each_method(row: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    Settings.refuse_unknown(row, {*row_keys(), "name", "baseline"}, "under compare, methods: ")
+    Settings.refuse_unknown(row, {*_row_keys(), "name", "baseline"}, "under compare, methods: ")
     if "method" not in row:
         raise ValuetreeError(
             f"each row under `methods` needs a `method`, and this has none: {dict(row)}"
@@ -132,7 +132,7 @@ def _values_of(
 ) -> dict[str, Any]:
     """A row's values, with their lists still in them. It takes each setting that its method has."""
     method = method_class(row["method"])
-    keys = (row_keys() - method_only_keys()) | method.options().keys()
+    keys = (_row_keys() - method_only_keys()) | method.options().keys()
     if "proxy" in row and row["proxy"] is None:  # Such a row shows the model unsteered.
         keys -= {"proxy", "proxy_strength"}
     if row.get("checkpoint") or ("server" in row and row["server"] is None):  # It runs here.

@@ -207,7 +207,7 @@ def _measured(
         }
 
     terms = [part.term for part in reward.parts]
-    if any(term.runs_code for term in terms):  # It may ask a library or a server that has changed.
+    if any(term.runs_code or term.is_remote for term in terms):  # What it asks may have changed.
         return result.measured(role, None, measure)
     # A model's labels and tokenizer are not in its fingerprint, nor is a weight's seventh digit.
     parts = [(term.weight, term.target and model_stamp(term.target)) for term in terms]

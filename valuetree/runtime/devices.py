@@ -19,7 +19,8 @@ def device_of(runtime: Runtime) -> torch.device:
     """The device that the settings name, with its index. One that is absent is an error."""
     name = runtime.device
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        gpus = {"cuda": torch.cuda, "mps": torch.mps}
+        name = next((kind for kind, module in gpus.items() if module.is_available()), "cpu")
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Collection, Iterable, Mapping
+from functools import cache
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
@@ -61,7 +62,10 @@ def is_list(annotation: Any) -> bool:
 
 
 class Settings(BaseModel):
-    """Frozen, validated values. A field's docstring is its line in `--help`."""
+    """Frozen, validated values. A field's docstring is its line in `--help`.
+
+    A field may be a group of other settings, which flags and configs name flat.
+    """
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False
@@ -80,14 +84,25 @@ class Settings(BaseModel):
         return value
 
     @classmethod
-    def options(cls) -> dict[str, FieldInfo]:
-        """The fields, by the names that users write."""
-        return {field.alias or name: field for name, field in cls.model_fields.items()}
+    @cache
+    def groups(cls) -> dict[str, type["Settings"]]:
+        """The fields that are groups, with their types."""
+        kinds = {name: field.annotation for name, field in cls.model_fields.items()}
+        return {
+            name: kind
+            for name, kind in kinds.items()
+            if isinstance(kind, type) and issubclass(kind, Settings)
+        }
 
     @classmethod
-    def aliases(cls) -> dict[str, str]:
-        """The name that users write for each field."""
-        return {name: field.alias or name for name, field in cls.model_fields.items()}
+    def options(cls) -> dict[str, FieldInfo]:
+        """Its own fields, and then those of each group, by the names that users write."""
+        groups = cls.groups()
+        fields = cls.model_fields.items()
+        options = {field.alias or name: field for name, field in fields if name not in groups}
+        for group in groups.values():
+            options |= group.options()
+        return options
 
     @staticmethod
     def refuse_unknown(values: Iterable[Any], known: Collection[str], where: str = "") -> None:
@@ -100,8 +115,12 @@ class Settings(BaseModel):
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate, turning the first problem into a one-line error."""
         cls.refuse_unknown(values, cls.options())
+        groups = cls.groups()
+        grouped = {key for group in groups.values() for key in group.options()}
+        nested = {key: value for key, value in values.items() if key not in grouped}
+        nested |= {name: group.pick(values) for name, group in groups.items()}
         try:
-            return cls.model_validate(cls._nested(values))
+            return cls.model_validate(nested)
         except ValidationError as error:
             problem = error.errors()[0]
         name = str(problem["loc"][0]) if problem["loc"] else ""
@@ -111,55 +130,17 @@ class Settings(BaseModel):
             raise ValuetreeError(" ".join([f"--{name} is required.", *description.split()]))
         raise ValuetreeError(f"--{name} {problem['input']!r:.80}: {reason}" if name else reason)
 
-    @classmethod
-    def _nested(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        return values
-
-    def flat(self) -> dict[str, Any]:
-        """The values by their names, for a file or a log."""
-        return self.model_dump()
-
-    @classmethod
-    def pick(cls, values: Mapping[str, Any]) -> Self:
-        """Like `parse`, taking only this model's keys from a wider set."""
-        return cls.parse({key: value for key, value in values.items() if key in cls.options()})
-
-
-class Composed(Settings):
-    """Settings of which some fields are groups of settings. Flags and configs name them flat."""
-
-    @classmethod
-    def groups(cls) -> dict[str, type[Settings]]:
-        """The fields that are groups, with their types."""
-        kinds = {name: field.annotation for name, field in cls.model_fields.items()}
-        return {
-            name: kind
-            for name, kind in kinds.items()
-            if isinstance(kind, type) and issubclass(kind, Settings)
-        }
-
-    @classmethod
-    def options(cls) -> dict[str, FieldInfo]:
-        """Its own fields, and then those of each group."""
-        groups = cls.groups()
-        options = {name: field for name, field in super().options().items() if name not in groups}
-        for group in groups.values():
-            options |= group.options()
-        return options
-
-    @classmethod
-    def _nested(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        groups = cls.groups()
-        grouped = {key for group in groups.values() for key in group.options()}
-        own = {key: value for key, value in values.items() if key not in grouped}
-        return own | {name: group.pick(values) for name, group in groups.items()}
-
     def flat(self) -> dict[str, Any]:
         """The values by their flat names, for a file or a log."""
         values = self.model_dump(exclude=set(self.groups()))
         for name in self.groups():
             values |= getattr(self, name).flat()
         return values
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """Like `parse`, taking only this model's keys from a wider set."""
+        return cls.parse({key: value for key, value in values.items() if key in cls.options()})
 
 
 def show_settings(*settings: Any, but: Collection[str] = ()) -> None:
@@ -173,7 +154,7 @@ class Runtime(Settings):
     """How models are loaded."""
 
     device: str = "auto"
-    """Where the models run: cpu, cuda, cuda:N or mps. auto takes a CUDA GPU if there is one."""
+    """Where the models run: cpu, cuda, cuda:N or mps. auto takes a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The precision of frozen weights and of products. auto follows accelerate's mixed_precision,
     or else takes bfloat16 on a GPU and float32 elsewhere."""
