@@ -7,14 +7,14 @@ from os.path import isdir
 from secrets import token_hex
 from typing import Any, NamedTuple
 
+from pydantic import NonNegativeInt
 from transformers import GenerationConfig, PreTrainedConfig
 
 from valuetree.config.settings import ModelSettings
 from valuetree.data.prompts import Prompt
-from valuetree.decode.policies.remote import dialects
-from valuetree.decode.policies.remote.dialects import Dialect, Server
+from valuetree.decode.policies.remote.dialects import HABITS, Habits, LlamaServer, Server
 from valuetree.decode.policies.remote.policy import RemotePolicy, TokenPolicy
-from valuetree.decode.policies.remote.replies import Card, cards_in, fields
+from valuetree.decode.policies.remote.responses import Card, cards_in, field
 from valuetree.decode.policies.remote.text_only import OllamaPolicy, TextPolicy, chat_fields
 from valuetree.errors import ValuetreeError
 from valuetree.models.loading import load_generation_config, load_tokenizer
@@ -42,14 +42,6 @@ class Connection(NamedTuple):
     log-probabilities after a test sentence, which rounding changes a little each time."""
 
 
-class _Candidate(NamedTuple):
-    """A tokenizer that may be the server's."""
-
-    tokenization: Tokenization
-    is_named: bool
-    """Whether it goes by the model's name or by --tokenizer, rather than being a small model's."""
-
-
 def connect(settings: ModelSettings, tokenizer: Any, guesses: Sequence[str]) -> Connection:
     """`tokenizer` is one in memory, or None. `guesses` name those of the proxy and the critic."""
     endpoint = Endpoint(
@@ -58,36 +50,37 @@ def connect(settings: ModelSettings, tokenizer: Any, guesses: Sequence[str]) -> 
     card = _card(endpoint, settings.model)
     name = settings.model or card.id
     server = _server(endpoint, name, card)
-    fingerprint = " ".join(str(each) for each in (name, card.root, card.meta.size) if each)
-    weights: str | list[float] | None = card.system_fingerprint
-    if card.owned_by == "ollama":
-        weights = f"changed at {card.created}"
+    fingerprint = " ".join(str(each) for each in (name, card.root, card.size) if each)
+    is_ollama = card.owned_by == "ollama"
+    weights = f"changed at {card.created}" if is_ollama else card.system_fingerprint
 
     named = None
     why = "its tokenizer is not known: give --tokenizer ID"
-    for tokenization, is_named in _candidates(settings, card, tokenizer, guesses):
+    for own, generation, is_named in _tokenizers(settings, card, tokenizer, guesses):
+        config = PreTrainedConfig(max_position_embeddings=card.max_model_len or card.n_ctx)
+        rows = max(own.get_vocab().values()) + 1
+        tokenization = Tokenization.from_configs(
+            own, config, generation or GenerationConfig(), rows
+        )
         named = named or (tokenization if is_named else None)
-        ours = tokenization.tokenizer(_PROBE, add_special_tokens=False).input_ids
-        dialect: Dialect = dialects.VllmDialect(server)
-        if card.owned_by == "llamacpp":
-            dialect = dialects.LlamaDialect(server, plain_token=ours[-1])
+        ours = own(_PROBE, add_special_tokens=False).input_ids
         try:
-            theirs = dialect.tokenize(_PROBE)
+            theirs = server.tokenize(_PROBE)
         except (RefusedError, ForbiddenError) as error:
             why = f"{_ONLY_TEXT} ({error})" if isinstance(error, RefusedError) else str(error)
             break
-        if _holds(theirs, ours):
+        if any(theirs[start : start + len(ours)] == ours for start in range(len(theirs))):
             if not is_named:
-                borrowed = tokenization.tokenizer
-                borrowed.chat_template = "the server's"
-                borrowed.apply_chat_template = partial(_in_servers_template, dialect, borrowed)
-            policy = TokenPolicy(server, dialect, tokenization.size)
-            weights = weights or _after_probe(dialect, ours)
-            return Connection(policy, name, fingerprint, tokenization, weights)
+                own.chat_template = "the server's"
+                own.apply_chat_template = partial(_in_servers_template, server, own)
+            policy = TokenPolicy(server, tokenization.size)
+            return Connection(
+                policy, name, fingerprint, tokenization, weights or _top(server, ours)
+            )
         if tokenizer or settings.tokenizer:
             raise ValuetreeError(f"--tokenizer is not that of the server's {name}: name its own")
 
-    text_policy = (OllamaPolicy if card.owned_by == "ollama" else TextPolicy)(server, named, why)
+    text_policy = (OllamaPolicy if is_ollama else TextPolicy)(server, named, why)
     if settings.proxy:
         raise text_policy.no_tokens("--proxy")
     return Connection(text_policy, name, fingerprint, named, weights)
@@ -101,7 +94,7 @@ def _card(endpoint: Endpoint, name: str | None) -> Card:
         if name is None and isinstance(error, ForbiddenError):
             raise
         cards = []
-    # Ours lists the unsteered model first, and then its methods.
+    # Ours lists the model's own name first, and then its methods.
     has_one_model = len(cards) == 1 or bool(cards and cards[0].owned_by == "valuetree")
     if name is None and not has_one_model:
         listed = ", ".join(card.id for card in cards[:5])
@@ -109,42 +102,43 @@ def _card(endpoint: Endpoint, name: str | None) -> Card:
     own = [card for card in cards if card.id in (name, f"{name}:latest")]
     card = own[0] if own else cards[0] if has_one_model else Card(id=str(name))
     # Ollama does not name itself, but each of its models has a tag.
-    if cards and all(":" in each.id for each in cards) and card.owned_by not in dialects.HABITS:
+    if cards and all(":" in each.id for each in cards) and card.owned_by not in HABITS:
         with suppress(RefusedError, ForbiddenError):
-            if "version" in endpoint.ask("/api/version", fields):
+            if endpoint.ask("/api/version", partial(field, "version", Any)):
                 card.owned_by = "ollama"
     return card
 
 
 def _server(endpoint: Endpoint, name: str, card: Card) -> Server:
-    habits = dialects.HABITS.get(card.owned_by or "", dialects.Habits(neutral={}))
+    habits = HABITS.get(card.owned_by or "", Habits(neutral={}))
     if card.owned_by == "valuetree":  # Or it might read each whole text again for every token.
         salted = habits._replace(neutral={**habits.neutral, "cache_salt": token_hex(16)})
         return Server(endpoint, name, salted, card.system_fingerprint)
-    if card.owned_by == "llamacpp":  # It would do that with more texts than slots.
-        with suppress(RefusedError):
-            slots = endpoint.ask("/props", fields).get("total_slots")
-            if isinstance(slots, int):
-                endpoint.concurrency = min(endpoint.concurrency, max(slots, 1))
-    return Server(endpoint, name, habits)
+    if card.owned_by != "llamacpp":
+        return Server(endpoint, name, habits)
+    with suppress(RefusedError):  # It would do that with more texts than slots.
+        slots = endpoint.ask("/props", partial(field, "total_slots", NonNegativeInt | None))
+        endpoint.concurrency = min(endpoint.concurrency, slots or endpoint.concurrency)
+    return LlamaServer(endpoint, name, habits)
 
 
-def _after_probe(dialect: Dialect, ids: list[int]) -> list[float] | None:
+def _top(server: Server, ids: list[int]) -> list[float] | None:
+    """The five largest log-probabilities after a text."""
     try:
-        found = dialect.likeliest([ids], 5)[0]
+        [found] = server.likeliest([ids], 5)
     except RefusedError:
         return None
     return sorted((round(logprob, 3) for logprob in found.values()), reverse=True)[:5]
 
 
 def _in_servers_template(
-    dialect: Dialect, tokenizer: Any, messages: Any, tokenize: bool, **options: Any
+    server: Server, tokenizer: Any, messages: Any, tokenize: bool, **options: Any
 ) -> str:
     """A small model may share the large one's vocabulary, and yet have another chat template."""
     turn = ("add_generation_prompt", "continue_final_message")
     flags = {name: options.pop(name, False) for name in turn}
     try:
-        ids = dialect.tokenize_chat(chat_fields(Prompt(messages, template_options=options)) | flags)
+        ids = server.tokenize_chat(chat_fields(Prompt(messages, template_options=options)) | flags)
     except RefusedError as error:
         raise RefusedError(f"give --tokenizer ID, since {error}") from None
     text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
@@ -153,38 +147,28 @@ def _in_servers_template(
     return text
 
 
-def _candidates(
-    settings: ModelSettings, card: Card, tokenizer: Any, guesses: Sequence[str]
-) -> Iterator[_Candidate]:
-    window = card.max_model_len or card.meta.n_ctx
-    if tokenizer:
-        yield _Candidate(_tokenization(tokenizer, None, window), True)
-        return
-    if settings.tokenizer:
-        yield _Candidate(_load(settings.tokenizer, settings, window), True)
-        return
-    # The server must not get to choose code that runs here.
-    untrusting = settings.model_copy(update={"trust_remote_code": False})
-    names = {settings.model: settings}
-    names.setdefault(card.root or card.id, untrusting)
-    for name, loading in names.items():
-        if name and (isdir(name) or ("/" in name and not name.endswith(".gguf"))):
+def _tokenizers(
+    settings: ModelSettings, card: Card, given: Any, guesses: Sequence[str]
+) -> Iterator[tuple[Any, Any, bool]]:
+    """Those that may be the server's, each with its generation config and whether it is named.
+
+    One that is not named, by --tokenizer or as the model, is borrowed from a small model.
+    """
+    if given:
+        yield given, None, True
+    elif name := settings.tokenizer:
+        yield load_tokenizer(name, settings), load_generation_config(name), True
+    else:
+        # The server must not get to choose code that runs here.
+        untrusting = settings.model_copy(update={"trust_remote_code": False})
+        models = {settings.model or "": settings}
+        models.setdefault(card.root or card.id, untrusting)
+        named = [each for each in models if isdir(each) or _is_on_hub(each)]
+        for number, name in enumerate([*named, *guesses]):
             with suppress(ValuetreeError):
-                yield _Candidate(_load(name, loading, window), True)
-    for name in guesses:
-        with suppress(ValuetreeError):
-            yield _Candidate(_load(name, settings, window), False)
+                tokenizer = load_tokenizer(name, models.get(name, settings))
+                yield tokenizer, load_generation_config(name), number < len(named)
 
 
-def _load(name: str, settings: ModelSettings, window: int | None) -> Tokenization:
-    return _tokenization(load_tokenizer(name, settings), load_generation_config(name), window)
-
-
-def _tokenization(tokenizer: Any, generation: Any, window: int | None) -> Tokenization:
-    config = PreTrainedConfig(max_position_embeddings=window)
-    rows = max(tokenizer.get_vocab().values()) + 1
-    return Tokenization.from_configs(tokenizer, config, generation or GenerationConfig(), rows)
-
-
-def _holds(whole: list[int], part: list[int]) -> bool:
-    return any(whole[start : start + len(part)] == part for start in range(len(whole)))
+def _is_on_hub(name: str) -> bool:
+    return "/" in name and not name.endswith(".gguf")

@@ -197,7 +197,7 @@ def _for_server(policy: RemotePolicy, settings: JobSettings, tasks: Sequence[Tas
             query = OptionsQuery(query.params.top_k if isinstance(query, BlockQuery) else 0)
         is_exact = isinstance(settings.method, Guided)
         query = OptionsQuery(query.k if is_exact else max(query.k, CANDIDATES))
-    policy.check([query] if query else [], tasks, settings.banned)
+    policy.check(query, tasks, settings.banned)
     room = max(1, policy.endpoint.concurrency // texts)
     return replace(
         settings,

@@ -42,7 +42,7 @@ class ForbiddenError(UnavailableError):
 
 
 class BrokenError(Exception):
-    """A reply with the status 200 is no whole answer. The request is repeated."""
+    """A response with the status 200 is no whole answer. The request is repeated."""
 
 
 class Endpoint:

@@ -1,17 +1,29 @@
 """How servers differ: in their own defaults, and in how they take and give token ids."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
 
-from valuetree.decode.policies.remote import replies
-from valuetree.decode.policies.remote.replies import Choice, Completions, LlamaCompletion, Tokens
+from pydantic import TypeAdapter
+
+from valuetree.decode.policies.remote.responses import (
+    Choice,
+    Completions,
+    LlamaCompletion,
+    Token,
+    field,
+    has_ended,
+)
 from valuetree.decode.queries import BlockQuery, SamplingParams
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.endpoint import BrokenError, Endpoint, Json, RefusedError
 
+T = TypeVar("T")
 Likeliest = dict[int, float]
 """The log-probabilities of some tokens, at temperature 1 and before any is banned."""
+Sampled = tuple[list[int], bool, list[Likeliest]]
+"""Some tokens, whether the model then ended its text, and the likeliest before each."""
 
 
 class Habits(NamedTuple):
@@ -31,25 +43,33 @@ _LLAMA_SAMPLERS = ["temperature", "top_k", "top_p", "min_p", "typ_p"]  # In the 
 HABITS = {
     "vllm": Habits(_VLLM, ["typical_p"], "--max-logprobs"),
     "sglang": Habits(_VLLM, ["typical_p"]),
-    "valuetree": Habits(_VLLM | {"server_defaults": False}, [], "--max_logprobs"),
+    "valuetree": Habits(_VLLM | {"typical_p": 1.0, "server_defaults": False}, [], "--max_logprobs"),
     "llamacpp": Habits(
         _LLAMA | {"samplers": _LLAMA_SAMPLERS, "mirostat": 0, "stop": [], "ignore_eos": False}
     ),
     "ollama": Habits(_LLAMA | {"presence_penalty": 0.0, "frequency_penalty": 0.0}, ["typical_p"]),
 }
+_tokens = partial(field, "tokens", list[Token])
+_llama_completions = TypeAdapter(list[LlamaCompletion]).validate_json
 
 
 @dataclass
 class Server:
-    """One model on a server."""
+    """One model on a server, which may have vLLM's additions to OpenAI's API for token ids."""
 
     endpoint: Endpoint
     model: str
     habits: Habits
     fingerprint: str | None = None
-    """Of its weights, if every reply states that."""
+    """Of its weights, if every response states that."""
     _answering: str | None = None
-    """The model that its first reply named. A gateway may fall back on another."""
+    """The model that its first response named. A gateway may fall back on another."""
+
+    def post(
+        self, route: str, body: Json, read: Callable[[bytes], T], spare: Json | None = None
+    ) -> T:
+        """`Endpoint.post` for this model."""
+        return self.endpoint.post(route, {"model": self.model, **body}, read, spare or {})
 
     def sampling(self, params: SamplingParams, seed: int) -> tuple[dict[str, Any], dict[str, Any]]:
         """The fields that a request needs, and those that it can spare."""
@@ -60,191 +80,127 @@ class Server:
         return needed, {"temperature": 1.0, "seed": seed, **self.habits.neutral}
 
     def completions(self, content: bytes) -> Completions:
-        """A reply, provided that it comes from the same model as the earlier ones."""
-        reply = Completions.model_validate_json(content)
-        self._answering = self._answering or reply.model
-        has_other_weights = self.fingerprint and reply.system_fingerprint != self.fingerprint
-        if has_other_weights or (reply.model and reply.model != self._answering):
+        """A response, provided that it comes from the same model as the earlier ones."""
+        found = Completions.model_validate_json(content)
+        self._answering = self._answering or found.model
+        has_other_weights = self.fingerprint and found.system_fingerprint != self.fingerprint
+        if has_other_weights or (found.model and found.model != self._answering):
             raise BrokenError("it now has other weights than at the start: restore those")
-        return reply
-
-
-class Completion(NamedTuple):
-    """Sampled tokens."""
-
-    tokens: list[int]
-    has_ended: bool
-    """Whether the model ended its text, rather than run out of tokens."""
-    likeliest: list[Likeliest]
-    """Before each token, if they were asked for. A server may leave some out."""
-
-
-class Dialect(Protocol):
-    """A way to take and give token ids, which OpenAI's API does not define."""
+        return found
 
     def tokenize(self, text: str) -> list[int]:
-        """The server's ids for a text, perhaps with special tokens around them."""
+        """Its ids for a text, perhaps among special ones. A server that gives none is refused."""
+
+        def read(content: bytes) -> list[int]:
+            choice = self.completions(content).choices[0]
+            if choice.prompt_token_ids is None:
+                has_ended(choice.finish_reason, 1, 1)  # A failure shows nothing.
+                raise RefusedError("it ignores return_token_ids")
+            return choice.prompt_token_ids
+
+        return self.post("completions", self._body(text, 1, listed=0), read)
 
     def tokenize_chat(self, chat: Json) -> list[int]:
         """The ids of a chat in the server's template. `chat` is the body of vLLM's /tokenize."""
+        spare = {key: False for key in self.habits.neutral if key == "server_defaults"}
+        return self.post("/tokenize", chat, _tokens, spare)
 
     def likeliest(self, prompts: Sequence[Sequence[int]], count: int) -> list[Likeliest]:
         """The likeliest tokens after each prompt, by one request, so that they share a pass."""
 
+        def read(content: bytes) -> list[Likeliest]:
+            choices = {choice.index: choice for choice in self.completions(content).choices}
+            return [_listed(choices[index])[0] for index in range(len(prompts))]
+
+        body = self._body(prompts if len(prompts) > 1 else prompts[0], 1, count)
+        return self.post("completions", body | {"temperature": 0}, read, self.habits.neutral)
+
     def complete(
         self, prompt: Sequence[int], length: int, query: BlockQuery, seed: int, listed: int
-    ) -> Completion:
+    ) -> Sampled:
         """Up to `length` tokens, with the `listed` likeliest before each."""
 
-
-@dataclass(frozen=True)
-class VllmDialect:
-    """vLLM's additions to OpenAI's completions, which `valuetree serve` and SGLang have too."""
-
-    server: Server
-
-    def tokenize(self, text: str) -> list[int]:
-        """By a request that shows, too, whether the server has these additions."""
-
-        def read(content: bytes) -> list[int]:
-            choice = self.server.completions(content).choices[0]
-            if choice.prompt_token_ids is None:
-                replies.has_ended(choice.finish_reason, 1, 1)  # A failure shows nothing.
-                raise RefusedError("it ignores return_token_ids")
-            return choice.prompt_token_ids
-
-        return self.server.endpoint.ask("completions", read, self._body(text, 1, listed=0))
-
-    def tokenize_chat(self, chat: Json) -> list[int]:
-        """No model runs for this."""
-        body = {"model": self.server.model, **chat}
-        spare = {key: False for key in self.server.habits.neutral if key == "server_defaults"}
-        return self.server.endpoint.post("/tokenize", body, _tokens, spare)
-
-    def likeliest(self, prompts: Sequence[Sequence[int]], count: int) -> list[Likeliest]:
-        """Those before a token that is then thrown away."""
-
-        def read(content: bytes) -> list[Likeliest]:
-            choices = {choice.index: choice for choice in self.server.completions(content).choices}
-            return [self._listed(choices[index])[0] for index in range(len(prompts))]
-
-        body = self._body(prompts if len(prompts) > 1 else prompts[0], 1, count) | {
-            "temperature": 0
-        }
-        return self.server.endpoint.post("completions", body, read, self.server.habits.neutral)
-
-    def complete(
-        self, prompt: Sequence[int], length: int, query: BlockQuery, seed: int, listed: int
-    ) -> Completion:
-        """Neutral settings are sent too, or the model's own generation config would apply."""
-
-        def read(content: bytes) -> Completion:
-            [choice] = self.server.completions(content).choices
+        def read(content: bytes) -> Sampled:
+            [choice] = self.completions(content).choices
             tokens = choice.token_ids or []
-            has_ended = replies.has_ended(choice.finish_reason, len(tokens), length)
+            is_whole = has_ended(choice.finish_reason, len(tokens), length)
             if choice.token_ids is None or len(tokens) > length:
                 raise ValueError("these are not the text's tokens")
-            if has_ended and (query.banned or isinstance(choice.stop_reason, str)):
+            if is_whole and (query.banned or isinstance(choice.stop_reason, str)):
                 raise BrokenError("it ended a text by a stop text or an end token of its own")
-            return Completion(tokens, has_ended, self._listed(choice) if listed else [])
+            return tokens, is_whole, _listed(choice) if listed else []
 
-        needed, spare = self.server.sampling(query.params, seed)
+        needed, spare = self.sampling(query.params, seed)
         if query.banned:
             needed["logit_bias"] = dict.fromkeys(map(str, sorted(query.banned)), -100)
             spare["ignore_eos"] = True  # It may know of more end tokens than we do.
         body = self._body(prompt, length, listed) | needed
-        return self.server.endpoint.post("completions", body, read, _VLLM | spare)
+        return self.post("completions", body, read, _VLLM | spare)
 
     def _body(self, prompt: Any, length: int, listed: int) -> dict[str, Any]:
-        body = {"model": self.server.model, "prompt": prompt, "max_tokens": length}
-        body["return_token_ids"] = True
-        if listed:
-            body |= {"logprobs": listed, "return_tokens_as_token_ids": True}
-        return body
-
-    @staticmethod
-    def _listed(choice: Choice) -> list[Likeliest]:
-        replies.has_ended(choice.finish_reason, 1, 1)
-        places = choice.logprobs.top_logprobs if choice.logprobs else None
-        if places is None:
-            raise RefusedError("it gives no log-probabilities")
-        if not all(name.startswith("token_id:") for top in places for name in top):
-            raise RefusedError("it names them by their text, and not by their ids")
-        return [{_id(name): value for name, value in top.items()} for top in places]
+        body = {"prompt": prompt, "max_tokens": length, "return_token_ids": True}
+        return body | ({"logprobs": listed, "return_tokens_as_token_ids": True} if listed else {})
 
 
-@dataclass(frozen=True)
-class LlamaDialect:
+def _listed(choice: Choice) -> list[Likeliest]:
+    has_ended(choice.finish_reason, 1, 1)
+    if choice.top_logprobs is None:
+        raise RefusedError("it gives no log-probabilities")
+    if not all(name.startswith("token_id:") for top in choice.top_logprobs for name in top):
+        raise RefusedError("it names them by their text, and not by their ids")
+    return [{int(name.partition(":")[2]): top[name] for name in top} for top in choice.top_logprobs]
+
+
+class LlamaServer(Server):
     """llama-server's own routes, since its OpenAI ones lose the ids of parts of characters."""
-
-    server: Server
-    plain_token: int
-    """Any token that is a whole character."""
 
     def tokenize(self, text: str) -> list[int]:
         """With the start token, if the model has one."""
-        body = {"model": self.server.model, "content": text, "add_special": True}
-        return self.server.endpoint.ask("/tokenize", _tokens, body)
+        return self.post("/tokenize", {"content": text, "add_special": True}, _tokens)
 
     def tokenize_chat(self, chat: Json) -> list[int]:
         """It always goes on from an assistant's last message, so another must close that."""
-        body = {"model": self.server.model, **chat}
         if not (chat.get("add_generation_prompt") or chat.get("continue_final_message")):
-            body["messages"] = [*chat["messages"], {"role": "user", "content": "."}]
-        text = self.server.endpoint.ask("/apply-template", replies.rendered, body)
-        return self.tokenize(text)
+            chat = {**chat, "messages": [*chat["messages"], {"role": "user", "content": "."}]}
+        return self.tokenize(self.post("/apply-template", chat, partial(field, "prompt", str)))
 
     def likeliest(self, prompts: Sequence[Sequence[int]], count: int) -> list[Likeliest]:
         """It lists none if it samples part of a character, so it is made to take a whole one."""
 
         def read(content: bytes) -> list[Likeliest]:
-            found = replies.llama_completions(content if len(prompts) > 1 else b"[%b]" % content)
+            found = _llama_completions(content if len(prompts) > 1 else b"[%b]" % content)
             results = {each.index: each for each in found}
-            return [self._listed(results[index])[0] for index in range(len(prompts))]
+            return [_llama_listed(results[index])[0] for index in range(len(prompts))]
 
-        forced = {"samplers": ["top_k"], "top_k": 1, "logit_bias": [[self.plain_token, 1000]]}
+        forced = {"samplers": ["top_k"], "top_k": 1, "logit_bias": [[self._full_stop, 1000]]}
         body = self._body(prompts, 1, count) | forced
-        return self.server.endpoint.post("/completion", body, read, self.server.habits.neutral)
+        return self.post("/completion", body, read, self.habits.neutral)
 
     def complete(
         self, prompt: Sequence[int], length: int, query: BlockQuery, seed: int, listed: int
-    ) -> Completion:
+    ) -> Sampled:
         """Its samplers are put in the order of ours. By default, its temperature comes last."""
 
-        def read(content: bytes) -> Completion:
+        def read(content: bytes) -> Sampled:
             found = LlamaCompletion.model_validate_json(content)
-            has_ended = replies.has_ended(found.stop_type, len(found.tokens), length)
-            return Completion(found.tokens, has_ended, self._listed(found))
+            is_whole = has_ended(found.stop_type, len(found.tokens), length)
+            return found.tokens, is_whole, _llama_listed(found)
 
-        needed, spare = self.server.sampling(query.params, seed)
+        needed, spare = self.sampling(query.params, seed)
         needed["logit_bias"] = [[token, False] for token in sorted(query.banned)]
         needed["ignore_eos"] = bool(query.banned)  # It may know of more end tokens than we do.
-        body = self._body(prompt, length, listed) | needed
-        return self.server.endpoint.post("/completion", body, read, spare)
+        return self.post("/completion", self._body(prompt, length, listed) | needed, read, spare)
+
+    @cached_property
+    def _full_stop(self) -> int:
+        return self.post("/tokenize", {"content": "."}, _tokens)[-1]
 
     def _body(self, prompt: Any, length: int, listed: int) -> dict[str, Any]:
-        return {
-            "model": self.server.model,
-            "prompt": prompt,
-            "n_predict": length,
-            "n_probs": listed,
-            "cache_prompt": True,
-            "return_tokens": True,
-            "response_fields": ["index", "tokens", "stop_type", "completion_probabilities"],
-        }
-
-    @staticmethod
-    def _listed(result: LlamaCompletion) -> list[Likeliest]:
-        places = result.completion_probabilities
-        return [{each.id: each.logprob for each in place.top_logprobs} for place in places]
+        body = {"prompt": prompt, "n_predict": length, "n_probs": listed, "cache_prompt": True}
+        wanted = ["index", "tokens", "stop_type", "completion_probabilities"]
+        return body | {"return_tokens": True, "response_fields": wanted}
 
 
-def _tokens(content: bytes) -> list[int]:
-    return Tokens.model_validate_json(content).tokens
-
-
-def _id(name: str) -> int:
-    token = int(name.removeprefix("token_id:"))
-    if token < 0:
-        raise ValueError("no token has this id")
-    return token
+def _llama_listed(result: LlamaCompletion) -> list[Likeliest]:
+    places = result.completion_probabilities
+    return [{each.id: each.logprob for each in place.top_logprobs} for place in places]

@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from math import exp, log
 from typing import Self
 
 from valuetree.decode.caches import Cache
 from valuetree.decode.policies.base import PolicyAbility
-from valuetree.decode.policies.remote.dialects import Dialect, Likeliest, Server
+from valuetree.decode.policies.remote.dialects import Likeliest, Server
 from valuetree.decode.queries import (
     KL_CANDIDATES,
     Block,
@@ -64,19 +64,14 @@ class RemotePolicy(ABC):
             prefix.answers[key].wait()
         return [prefix.answers[key].get() for prefix, key in rows]
 
-    def check(self, asked: Sequence[Query], tasks: Sequence[Task], banned: frozenset[int]) -> None:
-        """Refuse a method that would put these queries, if the server could not answer them."""
-        for query in asked:
-            if isinstance(query, BlockQuery):
-                self.server.sampling(query.params, seed=0)
+    def check(self, query: Query | None, tasks: Sequence[Task], banned: frozenset[int]) -> None:
+        """Refuse a method that would put this query, if the server could not answer it."""
+        if isinstance(query, BlockQuery):
+            self.server.sampling(query.params, seed=0)
 
-    @abstractmethod
     def can_measure_kl(self) -> bool:
         """Whether the server gives the log-probabilities for that."""
-
-    @abstractmethod
-    def send_for(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> None:
-        """Ask for options now, without waiting for them."""
+        return False
 
     @abstractmethod
     def options(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> list[Options]:
@@ -94,19 +89,17 @@ class TokenPolicy(RemotePolicy):
 
     abilities: frozenset[PolicyAbility] = frozenset({"options", "blocks"})
 
-    def __init__(self, server: Server, dialect: Dialect, vocabulary: int) -> None:
+    def __init__(self, server: Server, vocabulary: int) -> None:
         """The ids from `vocabulary` up only pad the model's output layer."""
         super().__init__(server)
-        self._dialect = dialect
         self._vocabulary = vocabulary
-        self._most_listed = 0
+        self._confirm = cache(lambda count: self._likeliest([[0]], count))
 
-    def check(self, asked: Sequence[Query], tasks: Sequence[Task], banned: frozenset[int]) -> None:
+    def check(self, query: Query | None, tasks: Sequence[Task], banned: frozenset[int]) -> None:
         """One small request shows whether it lists enough tokens."""
-        super().check(asked, tasks, banned)
-        listings = [query for query in asked if isinstance(query, OptionsQuery)]
-        if listings:
-            self._confirm(max(self._count(query._replace(banned=banned)) for query in listings))
+        super().check(query, tasks, banned)
+        if isinstance(query, OptionsQuery):
+            self._confirm(self._count(query._replace(banned=banned)))
 
     def can_measure_kl(self) -> bool:
         """Unless it was started with a lower limit than usual."""
@@ -146,11 +139,6 @@ class TokenPolicy(RemotePolicy):
             )
         return min(query.k + len(query.banned), self._vocabulary)
 
-    def _confirm(self, count: int) -> None:
-        if count > self._most_listed:
-            self._likeliest([[0]], count)
-            self._most_listed = count
-
     def _likeliest(self, prompts: Sequence[Sequence[int]], count: int) -> list[Likeliest]:
         size = self.endpoint.concurrency
         parts = (prompts[start : start + size] for start in range(0, len(prompts), size))
@@ -158,7 +146,7 @@ class TokenPolicy(RemotePolicy):
         flag = self.server.habits.more_logprobs
         fix = f"start it with {flag} {count}" if flag else "lower --branching"
         try:
-            found = [listed for part in parts for listed in self._dialect.likeliest(part, count)]
+            found = [listed for part in parts for listed in self.server.likeliest(part, count)]
         except RefusedError as error:
             if "logprobs" in error.said:
                 raise RefusedError(f"{needs}: {fix} ({error})") from None
@@ -169,7 +157,7 @@ class TokenPolicy(RemotePolicy):
         return found
 
     def _as_options(self, listed: Likeliest, query: OptionsQuery) -> Options:
-        allowed = [each for each in listed if each < self._vocabulary and each not in query.banned]
+        allowed = [each for each in listed.keys() - query.banned if 0 <= each < self._vocabulary]
         tokens = sorted(allowed, key=lambda token: (-listed[token], token))[: query.k]
         # The banned tokens' share goes to the rest. Rounding must not take it past what they hold.
         banned = sum(exp(listed[token]) for token in listed.keys() & query.banned)
@@ -180,28 +168,23 @@ class TokenPolicy(RemotePolicy):
     def _call(
         self, prefix: Prefix, length: int, query: BlockQuery, seed: int
     ) -> Callable[[], Block]:
-        prompt = _ids(prefix)
-        ends = prefix.task.stop
+        return partial(self._write, _ids(prefix), prefix.task.stop, length, query, seed)
 
-        def call() -> Block:
-            listed = min(KL_CANDIDATES, self._vocabulary) if query.keep_options else 0
-            found = self._dialect.complete(prompt, length, query, seed, listed)
-            tokens = [token for token in found.tokens if token < self._vocabulary]
-            options = []
-            if len(found.likeliest) == len(tokens):
-                asked = OptionsQuery(KL_CANDIDATES, 1.0, query.banned)
-                options = [self._as_options(each, asked) for each in found.likeliest]
-            if found.has_ended and ends.isdisjoint(tokens[-1:]):
-                if not ends:
-                    raise ValuetreeError(
-                        "the server ended a text, but --tokenizer has no end token"
-                    )
-                tokens.append(min(ends))
-            if not tokens:
-                raise ValuetreeError("the server wrote only tokens that --tokenizer does not have")
-            return Block(tokens, options)
-
-        return call
+    def _write(
+        self, prompt: list[int], ends: frozenset[int], length: int, query: BlockQuery, seed: int
+    ) -> Block:
+        count = min(KL_CANDIDATES, self._vocabulary) if query.keep_options else 0
+        written, has_ended, listed = self.server.complete(prompt, length, query, seed, count)
+        tokens = [token for token in written if token < self._vocabulary]
+        asked = OptionsQuery(KL_CANDIDATES, 1.0, query.banned)
+        options = [self._as_options(each, asked) for each in listed if len(listed) == len(tokens)]
+        if has_ended and ends.isdisjoint(tokens[-1:]):
+            if not ends:
+                raise ValuetreeError("the server ended a text, but --tokenizer has no end token")
+            tokens.append(min(ends))
+        if not tokens:
+            raise ValuetreeError("the server wrote only tokens that --tokenizer does not have")
+        return Block(tokens, options)
 
 
 def _ids(prefix: Prefix) -> list[int]:

@@ -11,7 +11,7 @@ from valuetree.decode.policies.base import PolicyAbility
 from valuetree.decode.policies.remote import pieces
 from valuetree.decode.policies.remote.dialects import Server
 from valuetree.decode.policies.remote.policy import RemotePolicy
-from valuetree.decode.policies.remote.replies import OllamaCompletion, has_ended
+from valuetree.decode.policies.remote.responses import OllamaCompletion, has_ended
 from valuetree.decode.queries import Block, BlockQuery, Options, OptionsQuery, Query
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Prefix
@@ -33,39 +33,28 @@ class TextPolicy(RemotePolicy):
         self._tokenization = tokenization
         self._why = why
 
-    def no_tokens(self, what: str = "this method") -> ValuetreeError:
+    def no_tokens(self, what: str) -> ValuetreeError:
         """The error for something that needs more than text."""
         return ValuetreeError(f"{what} needs the server's tokens, but {self._why}")
 
-    def check(self, asked: Sequence[Query], tasks: Sequence[Task], banned: frozenset[int]) -> None:
+    def check(self, query: Query | None, tasks: Sequence[Task], banned: frozenset[int]) -> None:
         """It can only sample, and it can go on from within an answer only by a chat template."""
-        super().check(asked, tasks, banned)
-        if any(isinstance(query, OptionsQuery) for query in asked):
-            raise self.no_tokens()
-        if banned:
-            raise self.no_tokens("--ban_eos")
-        pauses = any(getattr(query, "length", 1) for query in asked)
+        super().check(query, tasks, banned)
+        if isinstance(query, OptionsQuery) or banned:
+            raise self.no_tokens("--ban_eos" if banned else "this method")
         for task in tasks:
-            if pauses or task.prompt.ends_with_assistant:
+            if (query and query.length) or task.prompt.ends_with_assistant:
                 self._as_text(task.prompt)
-
-    def can_measure_kl(self) -> bool:
-        """It cannot."""
-        return False
-
-    def send_for(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> None:
-        """Refused, for a method that `check` has not caught."""
-        raise self.no_tokens()
 
     def options(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> list[Options]:
         """Refused, for a method that `check` has not caught."""
-        raise self.no_tokens()
+        raise self.no_tokens("this method")
+
+    send_for = options
 
     def _call(
         self, prefix: Prefix, length: int, query: BlockQuery, seed: int
     ) -> Callable[[], Block]:
-        if query.banned:
-            raise self.no_tokens("--ban_eos")
         task = prefix.task
         needed, spare = self.server.sampling(query.params, seed)
         if task.stop_texts:  # The search finds these itself too, and any others.
@@ -79,17 +68,17 @@ class TextPolicy(RemotePolicy):
 
     def _write(self, prompt: Prompt, length: int, needed: Json, spare: Json) -> Block:
         def read(content: bytes) -> Block:
-            reply = self.server.completions(content)
-            choice = reply.choices[0]
+            response = self.server.completions(content)
+            choice = response.choices[0]
             text = choice.message.text if choice.message else choice.text
             if text is None:
-                raise ValueError("the reply has no text")
-            return _as_block(text, choice.finish_reason, reply.tokens_written, length)
+                raise ValueError("the response has no text")
+            return _as_block(text, choice.finish_reason, response.tokens_written, length)
 
-        body = {"model": self.server.model, "max_tokens": length, **needed}
+        body = {"max_tokens": length, **needed}
         if isinstance(prompt.content, str):
-            return self.endpoint.post("completions", body | {"prompt": prompt.content}, read, spare)
-        return self.endpoint.post("chat/completions", body | chat_fields(prompt), read, spare)
+            return self.server.post("completions", body | {"prompt": prompt.content}, read, spare)
+        return self.server.post("chat/completions", body | chat_fields(prompt), read, spare)
 
     def _as_text(self, prompt: Prompt) -> str:
         if isinstance(prompt.content, str):
@@ -110,22 +99,21 @@ class OllamaPolicy(TextPolicy):
 
     def _write(self, prompt: Prompt, length: int, needed: Json, spare: Json) -> Block:
         def read(content: bytes) -> Block:
-            reply = OllamaCompletion.model_validate_json(content)
-            text = reply.response or reply.message.text
-            return _as_block(text, reply.done_reason, reply.eval_count, length)
+            found = OllamaCompletion.model_validate_json(content)
+            text = found.response or found.message.text
+            return _as_block(text, found.done_reason, found.eval_count, length)
 
-        options = {**spare, **needed, "num_predict": length}
-        body = {"model": self.server.model, "stream": False, "options": options}
+        body = {"stream": False, "options": {**spare, **needed, "num_predict": length}}
         if isinstance(prompt.content, str) or self._tokenization:
             text = {"prompt": self._as_text(prompt), "raw": True}
-            return self.endpoint.ask("/api/generate", read, body | text)
+            return self.server.post("/api/generate", body | text, read)
         if prompt.template_options:
             raise ValuetreeError(
                 f"{prompt.where} has tools or options for the chat template, which on Ollama need "
                 "the model's own: give --tokenizer ID"
             )
         with suppress(RefusedError):  # A gateway before it may pass on only OpenAI's chats.
-            return self.endpoint.ask("/api/chat", read, body | {"messages": prompt.content})
+            return self.server.post("/api/chat", body | {"messages": prompt.content}, read)
         return super()._write(prompt, length, needed, spare)
 
 

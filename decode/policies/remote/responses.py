@@ -1,8 +1,8 @@
-"""What a server's replies must hold. One that does not fit is a failure, and never an answer."""
+"""What a server's responses must hold. One that does not fit is a failure, and never an answer."""
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, TypeAdapter
+from pydantic import AliasPath, BaseModel, Field, NonNegativeInt, TypeAdapter
 
 from valuetree.runtime.endpoint import BrokenError, RefusedError
 
@@ -32,9 +32,8 @@ def has_ended(reason: str | None, count: int | None, asked: int) -> bool:
     return False
 
 
-class _Sizes(BaseModel):
-    size: int | None = None
-    n_ctx: NonNegativeInt | None = None
+def _within(outer: str, name: str) -> Any:
+    return Field(None, validation_alias=AliasPath(outer, name))
 
 
 class Card(BaseModel, coerce_numbers_to_str=True):
@@ -45,7 +44,8 @@ class Card(BaseModel, coerce_numbers_to_str=True):
     root: str | None = None
     created: Any = None
     max_model_len: NonNegativeInt | None = None
-    meta: Annotated[_Sizes, BeforeValidator(lambda given: given or {})] = _Sizes()
+    n_ctx: NonNegativeInt | None = _within("meta", "n_ctx")
+    size: int | None = _within("meta", "size")
     system_fingerprint: str | None = None
 
 
@@ -75,10 +75,6 @@ class _Message(BaseModel):
         return self.content or self.refusal or ""
 
 
-class _Logprobs(BaseModel):
-    top_logprobs: list[dict[str, Logprob]] | None = None
-
-
 class Choice(BaseModel):
     """One completion, with vLLM's additions."""
 
@@ -89,20 +85,16 @@ class Choice(BaseModel):
     message: _Message | None = None
     token_ids: list[Token] | None = None
     prompt_token_ids: list[Token] | None = None
-    logprobs: _Logprobs | None = None
-
-
-class _Usage(BaseModel):
-    prompt_tokens: NonNegativeInt | None = None
-    completion_tokens: NonNegativeInt | None = None
-    total_tokens: NonNegativeInt | None = None
+    top_logprobs: list[dict[str, Logprob]] | None = _within("logprobs", "top_logprobs")
 
 
 class Completions(BaseModel):
     """Of both of OpenAI's routes."""
 
     choices: Annotated[list[Choice], Field(min_length=1)]
-    usage: _Usage | None = None
+    prompt_tokens: NonNegativeInt | None = _within("usage", "prompt_tokens")
+    completion_tokens: NonNegativeInt | None = _within("usage", "completion_tokens")
+    total_tokens: NonNegativeInt | None = _within("usage", "total_tokens")
     model: str | None = None
     system_fingerprint: str | None = None
     error: None = None
@@ -110,16 +102,9 @@ class Completions(BaseModel):
     @property
     def tokens_written(self) -> int | None:
         """Some servers count a model's thoughts only in the total, and some count nothing."""
-        usage = self.usage or _Usage()
-        if usage.prompt_tokens and usage.total_tokens:
-            return max(usage.total_tokens - usage.prompt_tokens, usage.completion_tokens or 0)
-        return usage.completion_tokens or None
-
-
-class Tokens(BaseModel):
-    """Of /tokenize."""
-
-    tokens: list[Token]
+        if self.prompt_tokens and self.total_tokens:
+            return max(self.total_tokens - self.prompt_tokens, self.completion_tokens or 0)
+        return self.completion_tokens or None
 
 
 class _Listed(BaseModel):
@@ -131,10 +116,11 @@ class _Place(BaseModel):
     top_logprobs: list[_Listed]
 
 
-class LlamaCompletion(Tokens):
+class LlamaCompletion(BaseModel):
     """Of llama-server's /completion."""
 
     index: int = 0
+    tokens: list[Token]
     stop_type: str
     completion_probabilities: list[_Place] = []
 
@@ -148,14 +134,7 @@ class OllamaCompletion(BaseModel):
     eval_count: NonNegativeInt | None = None
 
 
-class _Rendered(BaseModel):
-    prompt: str
-
-
-def rendered(content: bytes) -> str:
-    """Of llama-server's /apply-template."""
-    return _Rendered.model_validate_json(content).prompt
-
-
-llama_completions = TypeAdapter(list[LlamaCompletion]).validate_json
-fields = TypeAdapter(dict[str, Any]).validate_json
+def field(name: str, kind: Any, content: bytes) -> Any:
+    """One field of a response, which must be of this type."""
+    fields = TypeAdapter(dict[str, Any]).validate_json(content)
+    return TypeAdapter(kind).validate_python(fields.get(name))
