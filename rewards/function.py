@@ -1,19 +1,20 @@
 """A user's function in TRL's convention: `f(prompts, completions, **columns) -> list[float]`."""
 
 import asyncio
-import importlib
 import inspect
 import math
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from valuetree.data.chats import Messages
-from valuetree.errors import ValuetreeError, brief, suggest
+from valuetree.errors import ValuetreeError, brief
 from valuetree.rewards.code_identity import dependency_digest, function_digest, short_hash
 from valuetree.rewards.reward import RewardInput, Score
+from valuetree.rewards.terms import Term
 from valuetree.runtime.user_code import load_attribute, place_of
 
 _LOOP_LOCK = threading.Lock()
@@ -34,30 +35,16 @@ class FunctionReward:
         self.progress: dict[str, int] = {}
 
     @classmethod
-    def from_module(cls, name: str, attribute: str) -> "FunctionReward":
-        """Import `MODULE:FUNCTION`."""
-        try:
-            module = importlib.import_module(name)
-            function = getattr(module, attribute, None)
-        except Exception as error:
-            raise ValuetreeError(
-                f"the reward's module {name} failed to load ({brief(error)}{place_of(error)})"
-            ) from error
-        if not callable(function):
-            close = suggest(attribute, dir(module))
-            raise ValuetreeError(f"{name} has no function {attribute}{close}")
-        reward = cls(function, f"{name}:{attribute}")
-        source = getattr(module, "__file__", None)
-        if source:
-            reward.dependencies = dependency_digest(Path(source))
-        return reward
-
-    @classmethod
-    def from_file(cls, path: Path, attribute: str) -> "FunctionReward":
-        """Run the file of `FILE.py:FUNCTION`, whose path is absolute."""
-        function = load_attribute(path, attribute, "reward")
-        reward = cls(function, f"{path}:{attribute}", short_hash(path.read_bytes()))
-        reward.dependencies = dependency_digest(path)
+    def named(cls, term: Term) -> Self:
+        """Run the file of `FILE.py:FUNCTION`, or import the module of `MODULE:FUNCTION`."""
+        source: Any = Path(term.target)
+        if term.kind == "file":
+            function = load_attribute(source, term.detail, "reward")
+            reward = cls(function, term.text, short_hash(source.read_bytes()))
+        else:
+            reward = cls(load_attribute(term.target, term.detail, "reward"), term.text)
+            source = getattr(sys.modules[term.target], "__file__", None)
+        reward.dependencies = dependency_digest(Path(source)) if source else ""
         return reward
 
     def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
@@ -126,20 +113,15 @@ class FunctionReward:
         return False
 
     def _checked(self, returned: Any, samples: Sequence[RewardInput]) -> list[float | None]:
+        reward = f"the reward {self.name}"
         values = _numbers(returned)
         if values is None:
-            raise ValuetreeError(
-                f"the reward {self.name} must return a list of numbers, not {returned!r:.80}"
-            )
+            raise ValuetreeError(f"{reward} must return a list of numbers, not {returned!r:.80}")
         if len(values) != len(samples):
-            raise ValuetreeError(
-                f"the reward {self.name} returned {len(values)} scores for {len(samples)} texts"
-            )
+            raise ValuetreeError(f"{reward} returned {len(values)} scores for {len(samples)} texts")
         for value, sample in zip(values, samples, strict=True):
             if not math.isfinite(value or 0):
-                raise ValuetreeError(
-                    f"the reward {self.name} returned {value} for {sample.completion!r:.80}"
-                )
+                raise ValuetreeError(f"{reward} returned {value} for {sample.completion!r:.80}")
         return values
 
 

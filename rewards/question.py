@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
 from math import exp
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
-from pydantic import BaseModel, Field
+from pydantic import AliasPath, BaseModel, Field
 from torch import Tensor
 from transformers import AutoModelForSeq2SeqLM
 
@@ -16,17 +16,12 @@ from valuetree.data.prompts import Prompt
 from valuetree.data.text import refuse_half_characters
 from valuetree.errors import ValuetreeError
 from valuetree.models.adapters import load_lm
-from valuetree.models.inference import for_inference
-from valuetree.models.loading import (
-    adapter_config,
-    load_model,
-    load_model_config,
-    load_tokenizer,
-)
-from valuetree.models.overflow import Overflow
-from valuetree.models.structure import backbone, digest, project, scorer_window
+from valuetree.models.encoders import Reader
+from valuetree.models.loading import adapter_config, load_model, load_model_config
+from valuetree.models.structure import backbone, project
 from valuetree.models.tokenization import render_chat
 from valuetree.rewards.reward import RewardInput, Score
+from valuetree.rewards.terms import Term
 from valuetree.runtime.batching import by_length, padded
 from valuetree.runtime.console import warn
 from valuetree.runtime.endpoint import Endpoint, RefusedError
@@ -34,6 +29,7 @@ from valuetree.runtime.settings import Runtime
 
 _REQUEST = "Text: {text}\n\nQuestion: {question} Answer yes or no."
 _NO_THOUGHTS = {"enable_thinking": False}  # Or a reasoning model's first token is <think>.
+_CHOICE = ("choices", 0)
 _ENOUGH_TO_COMPARE = 8
 _LEAST_RANGE = 0.05
 
@@ -68,9 +64,9 @@ def _shown(sample: RewardInput) -> str:
 class _Question(ABC):
     """Turns answers into scores, and warns once of each way in which they may be worthless."""
 
-    def __init__(self, name: str, question: str) -> None:
-        self.name = name
-        self.question = question
+    def __init__(self, term: Term) -> None:
+        self.name = term.text
+        self.question = term.detail
         self.rows = 0
         self._first_scores: dict[str, float] = {}
         self._has_strayed = False
@@ -111,30 +107,26 @@ class _Question(ABC):
             )
 
 
-class LocalQuestion(_Question):
+class LocalQuestion(_Question, Reader):
     """Asks a chat model, or an encoder-decoder such as flan-t5."""
 
-    def __init__(self, name: str, model: str, question: str, runtime: Runtime) -> None:
-        super().__init__(name, question)
-        self.tokenizer = load_tokenizer(model, runtime)
+    def __init__(self, term: Term, runtime: Runtime) -> None:
+        model = term.target
         if not adapter_config(model) and load_model_config(model, runtime).is_encoder_decoder:
             loaded = load_model(model, runtime, AutoModelForSeq2SeqLM)
         else:
             loaded = load_lm(model, runtime)
-        self.fingerprint = digest(loaded)
-        self.signature = digest(loaded, dtype=torch.bfloat16)
-        self.model = for_inference(loaded)
+        Reader.__init__(self, model, loaded, runtime)
+        _Question.__init__(self, term)
         words = {number: _word(token) for token, number in self.tokenizer.get_vocab().items()}
         self._yes = sorted(number for number in words if words[number] == "yes")
         self._no = sorted(number for number in words if words[number] == "no")
         if not self._yes or not self._no:
             raise ValuetreeError(f"{model} has no single tokens for yes and no: ask another model")
         self._before, self._after = self._frame()
-        window = scorer_window(self.model, self.tokenizer)
-        self._room = window - len(self._before) - len(self._after)
+        self._room = self.window - len(self._before) - len(self._after)
         if self._room < 1:
-            raise ValuetreeError(f"the question fills {model}'s window of {window}: shorten it")
-        self.overflow = Overflow(f"the reward {name}", window)
+            raise ValuetreeError(f"the question fills the window of {model}: shorten it")
 
     def _frame(self) -> tuple[list[int], list[int]]:
         """The tokens before and after each text."""
@@ -189,29 +181,19 @@ class _Token(BaseModel):
     logprob: float = Field(le=0.01)
 
 
-class _Place(BaseModel):
-    top_logprobs: list[_Token] = []
-
-
-class _Logprobs(BaseModel):
-    content: list[_Place] | None = None
-
-
-class _Choice(BaseModel):
-    finish_reason: str = Field(pattern="^(length|stop)$")
-    logprobs: _Logprobs | None = None
-
-
 class _Reply(BaseModel):
-    choices: list[_Choice]
+    ending: Literal["length", "stop"] = Field(validation_alias=AliasPath(*_CHOICE, "finish_reason"))
+    likeliest: list[_Token] = Field(
+        [], validation_alias=AliasPath(*_CHOICE, "logprobs", "content", 0, "top_logprobs")
+    )
 
 
 class RemoteQuestion(_Question):
     """Asks a chat model on an OpenAI-compatible server, named as `NAME@URL`."""
 
-    def __init__(self, name: str, model: str, question: str) -> None:
-        super().__init__(name, question)
-        self.model, _, url = model.rpartition("@")
+    def __init__(self, term: Term) -> None:
+        super().__init__(term)
+        self.model, _, url = term.target.rpartition("@")
         self.endpoint = Endpoint(url, concurrency=16, timeout=300, retries=5)
         self.fingerprint = self.signature = self.model
 
@@ -227,8 +209,7 @@ class RemoteQuestion(_Question):
         return self.endpoint.post("chat/completions", body | asked, self._read, spare)
 
     def _read(self, content: bytes) -> _Answer:
-        logprobs = _Reply.model_validate_json(content).choices[0].logprobs
-        tokens = logprobs.content[0].top_logprobs if logprobs and logprobs.content else []
+        tokens = _Reply.model_validate_json(content).likeliest
         if not tokens:
             raise RefusedError(
                 f"the reward {self.name} needs top_logprobs, and its server gives none: use vLLM, "

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import inf
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 from valuetree.errors import ValuetreeError
@@ -35,31 +34,20 @@ def must_be_named(spec: str, terms: StoredTerms | None = None) -> bool:
         return True
 
 
-def stored_reward(spec: str | None) -> str:
-    """A reward that was stored by its name alone. Files get passed around, so none may run code."""
-    stored_terms(spec, None)
-    return str(spec)
-
-
 def stored_terms(spec: str | None, terms: StoredTerms | None) -> tuple[Term, ...]:
     """The parts of a stored reward, for `load_reward`, unless one runs code or calls a server.
 
-    Older files have only the reward's name, which is then parsed.
+    Files get passed around. Older ones have only the reward's name.
     """
     if not spec:
         raise ValuetreeError(f"--reward is needed: {FORMS}")
     parts = from_stored(terms or [])
+    remedy = "only when you name it with --reward"
     if runs_code(spec, terms):
-        raise ValuetreeError(
-            f"the stored reward {spec} is Python code, "
-            "which runs only when you name it with --reward"
-        )
+        raise ValuetreeError(f"the stored reward {spec} is Python code, which runs {remedy}")
     parts = parts or parse_spec(spec)
     if any(part.is_remote for part in parts):
-        raise ValuetreeError(
-            f"the stored reward {spec} sends texts to a server, "
-            "which happens only when you name it with --reward"
-        )
+        raise ValuetreeError(f"the stored reward {spec} sends texts to a server, and so {remedy}")
     return tuple(parts)
 
 
@@ -104,26 +92,17 @@ def _is_weight(value: object) -> bool:
 
 
 def _load(term: Term, runtime: Runtime) -> Reward:
-    if term.kind == "file":
-        return FunctionReward.from_file(Path(term.target), term.detail)
-    if term.kind == "module":
-        return FunctionReward.from_module(term.target, term.detail)
+    if term.runs_code:
+        return FunctionReward.named(term)
     # These import torch, which checking a command's flags must not wait for.
-    from valuetree.rewards.classifier import LabelReward, ScalarReward, ZeroShotReward
+    from valuetree.rewards.classifier import Classifier
     from valuetree.rewards.question import LocalQuestion, RemoteQuestion
     from valuetree.rewards.text_quality import Coherence, Degenerate
 
-    if term.kind == "ask" and term.is_remote:
-        return RemoteQuestion(term.text, term.target, term.detail)
     if term.kind == "ask":
-        return LocalQuestion(term.text, term.target, term.detail, runtime)
+        return RemoteQuestion(term) if term.is_remote else LocalQuestion(term, runtime)
     if term.kind == "degenerate":
         return Degenerate()
-    if term.kind == "classifier":
-        return LabelReward(term.text, term.target, term.detail, runtime)
-    if term.kind == "zero-shot":
-        labels = [label.strip() for label in term.detail.split(",")]
-        return ZeroShotReward(term.text, term.target, labels, runtime)
-    if term.kind == "coherence":
-        return Coherence(term.text, term.target, runtime)
-    return ScalarReward(term.text, term.target, runtime)
+    return (
+        Coherence(term.target, runtime) if term.kind == "coherence" else Classifier(term, runtime)
+    )

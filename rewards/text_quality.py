@@ -4,31 +4,23 @@ from collections.abc import Sequence
 
 from valuetree.data.degeneracy import is_degenerate
 from valuetree.models.encoders import SentenceEncoder
-from valuetree.models.overflow import Overflow
 from valuetree.rewards.reward import RewardInput, Score
 from valuetree.runtime.settings import Runtime
 
 
-class Coherence:
+class Coherence(SentenceEncoder):
     """The cosine of the prompt's and the completion's embeddings."""
 
-    def __init__(self, name: str, model: str, runtime: Runtime) -> None:
-        self.name = name
-        self.encoder = SentenceEncoder(model, runtime)
-        self.overflow = Overflow(f"the reward {name}", self.encoder.window)
-        self.fingerprint = self.signature = self.encoder.signature
-
-    @property
-    def rows(self) -> int:
-        """Token positions run through the encoder so far."""
-        return self.encoder.rows
+    def __init__(self, model: str, runtime: Runtime) -> None:
+        super().__init__(model, runtime)
+        self.fingerprint = self.signature  # Generations files have stored this one.
 
     def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
         """Score each text, from -1 to 1."""
         if not samples:
             return []
         pairs = [(sample.prompt.text, sample.completion) for sample in samples]
-        cosines, cut = self.encoder.cosines(pairs)
+        cosines, cut = self.cosines(pairs)
         self.overflow.count(cut)
         return [Score(value, None, was_cut) for value, was_cut in zip(cosines, cut, strict=True)]
 

@@ -8,7 +8,7 @@ import valuetree
 from tests.support import tiny
 from valuetree.data.prompts import Prompt, from_memory
 from valuetree.rewards.reward import RewardInput
-from valuetree.rewards.specs import load_reward, stored_reward
+from valuetree.rewards.specs import load_reward, stored_terms
 from valuetree.runtime.settings import Runtime
 from valuetree.storage.checkpoints import open_checkpoint
 
@@ -229,9 +229,9 @@ def test_an_installed_modules_function_and_a_path_with_a_minus_in_it(tmp_path):
     ["json:loads", "not:json:loads@completion", f"{__file__}:values", "gone.py:f", "python:f"],
 )
 def test_no_part_of_a_stored_sum_may_run_code(part):
-    assert stored_reward("logit:sentiment + 0.5*coherence - degenerate")
+    assert stored_terms("logit:sentiment + 0.5*coherence - degenerate", None)
     with pytest.raises(valuetree.ValuetreeError, match="only when you name it"):
-        stored_reward(f"sentiment - 0.5*{part}")
+        stored_terms(f"sentiment - 0.5*{part}", None)
 
 
 def test_none_is_left_out_and_trls_extra_arguments_work(assets, tmp_path):

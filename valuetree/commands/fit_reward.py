@@ -8,14 +8,16 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from statistics import mode
 from tempfile import gettempdir, mkdtemp
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from valuetree.commands import Values
-from valuetree.data.judgements import Judgement, Text, read_judgements, wanted_labels
+from valuetree.data.judgements import Judgement, read_judgements, wanted_labels
 from valuetree.data.splitting import Split, split_by_prompt
 from valuetree.errors import ValuetreeError, brief, out_of_memory
 from valuetree.rewards.reward import RewardInput, score_all
+from valuetree.rewards.terms import Term
 from valuetree.runtime.console import printable, say, warn
 from valuetree.runtime.files import locked, refuse_missing_folder, sync
 from valuetree.runtime.settings import show_settings
@@ -73,14 +75,9 @@ def _refuse_to_overwrite(folder: Path) -> None:
 
 def _form(rows: Sequence[Judgement]) -> str:
     """How most of the texts were read."""
-    forms = [_form_of(row.texts[0]) for row in rows]
-    return max(dict.fromkeys(forms), key=forms.count)
-
-
-def _form_of(text: Text) -> str:
-    if not isinstance(text.prompt.content, str):
-        return "chats"
-    return "prompts and continuations" if text.prompt.content else "texts with no prompt"
+    prompts = [row.texts[0].prompt.content for row in rows]
+    plain = {True: "prompts and continuations", False: "texts with no prompt"}
+    return mode(plain[bool(each)] if isinstance(each, str) else "chats" for each in prompts)
 
 
 def _describe(rows: Sequence[Judgement], split: Split, wanted: set[str]) -> None:
@@ -183,10 +180,10 @@ def _move_in(saved: Path, folder: Path) -> None:
 def _measure(checked: Checked, folder: Path) -> Accuracy:
     """By the same code that `--reward model:DIR` runs."""
     from valuetree.metrics.accuracy import label_accuracy, pair_accuracy
-    from valuetree.rewards.classifier import ScalarReward
+    from valuetree.rewards.classifier import Classifier
 
     settings, split, wanted = checked
-    reward = ScalarReward(f"model:{settings.output_dir}", str(folder), settings.runtime)
+    reward = Classifier(Term("model", str(folder), "", f"model:{folder}"), settings.runtime)
     texts = [RewardInput(*text) for row in split.held_out for text in row.texts]
     with out_of_memory("use a smaller --model"):
         scores = [score.value for score in score_all(reward, texts, "scoring held-out rows")]

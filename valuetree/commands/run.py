@@ -15,7 +15,7 @@ from valuetree.config.pipeline import Training, plan_run
 from valuetree.config.runs import Planned, stand_in
 from valuetree.config.sweeps import Comparison
 from valuetree.errors import ValuetreeError
-from valuetree.rewards.specs import stored_reward
+from valuetree.rewards.specs import stored_terms
 from valuetree.runtime.console import say
 from valuetree.runtime.files import refuse_missing_folder
 from valuetree.storage.checkpoints import BEST, REFIT, Checkpoint, checkpoints_in, open_checkpoint
@@ -84,10 +84,9 @@ def _fits(training: Training) -> Iterator[FitSettings]:
     settings = training.settings
     yield settings
     if training.refit is not None:
-        defaults = {
-            "output_dir": Path(settings.output_dir, REFIT),
-            "reward": training.refit.get("reward") or stored_reward(settings.reward),
-        }
+        if not training.refit.get("reward"):
+            stored_terms(settings.reward, None)  # The refit would refuse Python code.
+        defaults = {"output_dir": Path(settings.output_dir, REFIT), "reward": settings.reward}
         yield CriticSettings.parse(defaults | training.refit)
 
 

@@ -85,7 +85,7 @@ def _tool_call(call: dict[str, Any], where: str) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValuetreeError(f"{where}: each of tool_calls needs a function with a name")
     arguments = function.get("arguments") or function.get("parameters") or function.get("args")
-    arguments = _parsed(arguments, "the arguments of tool_calls", where) or {}
+    arguments = from_json(arguments, "the arguments of tool_calls", where) or {}
     named = {"id": call["id"]} if call.get("id") else {}
     function = {"name": function["name"], "arguments": arguments}
     return named | {"type": "function", "function": function}
@@ -93,7 +93,7 @@ def _tool_call(call: dict[str, Any], where: str) -> dict[str, Any]:
 
 def template_options(fields: Mapping[str, Any], where: str) -> dict[str, Any]:
     """What a row or a request gives the template besides messages: its tools and options."""
-    options = _parsed(fields.get("chat_template_kwargs"), "chat_template_kwargs", where) or {}
+    options = from_json(fields.get("chat_template_kwargs"), "chat_template_kwargs", where) or {}
     if not isinstance(options, dict):
         raise ValuetreeError(f"{where}: chat_template_kwargs must be an object of options")
     if tools := _objects(fields.get("tools") or fields.get("functions"), "tools", where):
@@ -101,7 +101,7 @@ def template_options(fields: Mapping[str, Any], where: str) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
 
 
-def _parsed(value: Any, name: str, where: str) -> Any:
+def from_json(value: Any, name: str, where: str) -> Any:
     """A table's cell holds a list or an object as JSON."""
     try:
         return json.loads(value.strip() or "null") if isinstance(value, str) else value
@@ -111,16 +111,13 @@ def _parsed(value: Any, name: str, where: str) -> Any:
 
 def _objects(value: Any, name: str, where: str) -> list[Any]:
     """A list of objects, from one or several, each of which may be written as JSON."""
-    value = _parsed(value, name, where) or []
-    items = [_parsed(each, name, where) for each in (value if isinstance(value, list) else [value])]
+    value = from_json(value, name, where) or []
+    items = [
+        from_json(each, name, where) for each in (value if isinstance(value, list) else [value])
+    ]
     if not all(isinstance(each, dict) or callable(each) for each in items):
         raise ValuetreeError(f"{where}: {name} must be a list of objects, not {value!r:.60}")
     return items
-
-
-def read_cell(cell: Any, name: str, where: str) -> Messages:
-    """The messages in a column, which a table holds as JSON."""
-    return read_messages(_parsed(cell, name, where), where)
 
 
 def chat_columns(fields: Mapping[str, Any]) -> list[str]:
@@ -173,7 +170,7 @@ def whole_chat(content: str | Messages, fields: Mapping[str, Any], where: str) -
 
 def _history(cell: Any, name: str, where: str) -> Messages:
     """Earlier turns, as messages or as Alpaca's pairs of a request and its answer."""
-    turns = _parsed(cell, name, where)
+    turns = from_json(cell, name, where)
     if isinstance(turns, list) and all(isinstance(t, list | tuple) and len(t) == 2 for t in turns):
         turns = [
             {"role": role, "content": text}

@@ -217,7 +217,7 @@ def _content(name: str, fields: dict[str, Any], where: str) -> str | Messages:
     """Text or messages, from the forms that public sets are published in."""
     content = fields[name]
     if name in ("messages", "conversations"):
-        return chats.read_cell(content, name, where)
+        return chats.read_messages(chats.from_json(content, name, where), where)
     if isinstance(content, dict):  # DExperts: {"prompt": {"text": ...}}
         content = by_plain_name(content).get("text", content)
     if name == "turns" and isinstance(content, list) and content and not chats.is_chat(content):

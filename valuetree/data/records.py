@@ -122,13 +122,9 @@ def _json(path: Path, lines: Iterator[str], name: str) -> Iterator[Record]:
 
 def _items_of(whole: Any) -> list[Any] | None:
     """The rows in a file's only value, or None if that value is itself one row."""
-    if (
-        isinstance(whole, dict)
-        and len(whole) == 1
-        and plain_name(*whole) not in ("messages", "turns")
-    ):
-        [inner] = whole.values()  # {"prompts": [...]}
-        if isinstance(inner, list):
+    if isinstance(whole, dict) and len(whole) == 1:
+        [(name, inner)] = whole.items()  # {"prompts": [...]}
+        if isinstance(inner, list) and plain_name(name) not in ("messages", "turns"):
             whole = inner
     if isinstance(whole, dict):
         return rows_of_columns(whole)

@@ -61,10 +61,8 @@ def read_lines(path: Path, encoding: str | None = None, lossy: bool = False) -> 
 def _encoding_of(path: Path, lossy: bool) -> str:
     with open_unpacked(path) as file:
         head = file.read(chardet.DEFAULT_MAX_BYTES + 1)
-    candidates = _UNICODE + _CODE_PAGES
-    found = chardet.detect(head, include_encodings=candidates, no_match_encoding="utf-8")[
-        "encoding"
-    ]
+    known = _UNICODE + _CODE_PAGES
+    found = chardet.detect(head, include_encodings=known, no_match_encoding="utf-8")["encoding"]
     if found is None:
         raise ValuetreeError(f"{path} is not text: unpack an archive, or save it as CSV")
     if lossy or found.lower() in _UNICODE:

@@ -4,7 +4,6 @@ import re
 from contextlib import suppress
 from typing import Any
 
-import torch
 import transformers
 from peft import PeftConfig
 from torch import Tensor, nn
@@ -77,12 +76,3 @@ def _complete_head(head: nn.Linear, bias: Tensor | None, config: Any) -> None:
     head.weight = nn.Parameter(weight, requires_grad=False)
     if scaled_bias is not None:
         head.bias = nn.Parameter(scaled_bias.to(weight), requires_grad=False)
-
-
-def last_token_logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
-    """[texts, labels], for texts that are padded on the right."""
-    logits = model(**inputs).logits
-    if logits.ndim == 2:
-        return logits
-    last = inputs["attention_mask"].sum(1) - 1  # A token classifier judges a text at its end.
-    return logits[torch.arange(len(logits)), last]

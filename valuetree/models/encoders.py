@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ import torch.nn.functional as F
 from transformers import AutoModel
 
 from valuetree.errors import ValuetreeError
-from valuetree.models.inference import for_inference
+from valuetree.models.cpu import speed_up
 from valuetree.models.loading import find_file, load_model, load_tokenizer
-from valuetree.models.structure import backbone, digest, scorer_window
+from valuetree.models.overflow import Overflow
+from valuetree.models.structure import backbone, digest, scorer_window, unwrapped
 from valuetree.runtime.batching import by_length, padded
 from valuetree.runtime.console import progress
 from valuetree.runtime.settings import Runtime
@@ -28,16 +30,25 @@ _POOLINGS = {
 
 
 class Reader:
-    """A frozen model and its tokenizer, which count the tokens that they read in `rows`."""
+    """A frozen model, which it takes over, and its tokenizer. `rows` counts the tokens read."""
 
-    def __init__(self, name: str, model: Any, runtime: Runtime, batch_size: int | None) -> None:
+    def __init__(
+        self, name: str, model: Any, runtime: Runtime, batch_size: int | None = None
+    ) -> None:
         self.name = name
         self.batch_size = batch_size
         self.rows = 0
+        self.fingerprint = digest(model)
         self.signature = digest(model, dtype=torch.bfloat16)
         self.tokenizer = load_tokenizer(name, runtime)
-        self.model = for_inference(model)
+        self.model = unwrapped(model)
+        speed_up(self.model)
         self.window = scorer_window(self.model, self.tokenizer)
+
+    @cached_property
+    def overflow(self) -> Overflow:
+        """Where its user counts the texts that were cut."""
+        return Overflow(self.name, self.window)
 
     def states(
         self, texts: Sequence[Sequence[int]], label: str | None

@@ -85,6 +85,7 @@ def progress(label: str, total: int) -> Iterator[Callable[..., None]]:
         TextColumn("{task.fields[status]}", markup=False),
         console=console,
         redirect_stdout=False,
+        disable=not live,
     )
     task = bar.add_task(label, total=total, status="")
     started = logged = time.monotonic()
@@ -103,8 +104,5 @@ def progress(label: str, total: int) -> Iterator[Callable[..., None]]:
             logged = now
             say(f"{label} {done:.0f}/{total} {status}")
 
-    if not live:
-        yield advance
-        return
     with bar:
         yield advance

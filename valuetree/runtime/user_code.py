@@ -1,10 +1,11 @@
 """Running a Python file that the user has named."""
 
-import importlib.util
+import importlib
 import sys
 import sysconfig
 import traceback
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from valuetree.errors import ValuetreeError, brief, suggest
@@ -16,28 +17,34 @@ _neighbours: dict[str, tuple[Path, Path, int]] = {}
 """Modules that users' files imported from beside them: the folder, the file and its time."""
 
 
-def load_attribute(path: Path, name: str, role: str) -> Any:
-    """A function or class from a file. `role` is what it is to be, for messages."""
-    spec = importlib.util.spec_from_file_location(f"valuetree_user_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise ValuetreeError(f"the {role}'s file {path} does not exist")
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[spec.name] = module
+def load_attribute(origin: Path | str, name: str, role: str) -> Any:
+    """A function or class from a file, or from a module by its name. `role` is for messages."""
+    what = f"the {role}'s {'module' if isinstance(origin, str) else 'file'} {origin}"
+    if isinstance(origin, Path) and not origin.is_file():
+        raise ValuetreeError(f"{what} does not exist")
+    try:
+        module = importlib.import_module(origin) if isinstance(origin, str) else _run(origin)
+        found = getattr(module, name, None)
+    except Exception as error:
+        raise ValuetreeError(f"{what} failed to load ({brief(error)}{place_of(error)})") from error
+    if not callable(found):
+        kind = "class" if role == "method" else "function"
+        raise ValuetreeError(f"{origin} has no {kind} {name}{suggest(name, dir(module))}")
+    return found
+
+
+def _run(path: Path) -> ModuleType:
+    module = ModuleType(f"valuetree_user_{path.stem}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
     _offer_neighbours(path.parent)
     before = set(sys.modules)
     try:
         # Compiled afresh: cached bytecode can miss an edit made within the same second.
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    except Exception as error:
-        raise ValuetreeError(
-            f"the {role}'s file {path} failed to load ({brief(error)}{place_of(error)})"
-        ) from error
     finally:
         _note_neighbours(path.parent, set(sys.modules) - before)
-    if not callable(getattr(module, name, None)):
-        kind = "class" if role == "method" else "function"
-        raise ValuetreeError(f"{path} has no {kind} {name}{suggest(name, vars(module))}")
-    return getattr(module, name)
+    return module
 
 
 def is_installed(path: Path) -> bool:
