@@ -8,7 +8,7 @@ from torch import Tensor
 
 from valuetree.decode.backends.runner import Runner
 from valuetree.decode.text.task import Task
-from valuetree.decode.tree import Node
+from valuetree.decode.tree import Node, Prefix
 from valuetree.errors import ValuetreeError
 from valuetree.models.structure import (
     backbone,
@@ -26,16 +26,17 @@ from valuetree.runtime.settings import MAX_TOKENS
 _TEXTS = [[3, 1, 4, 1, 5], [3, 1, 4, 2, 6], [2, 7, 1, 8, 2, 8, 1, 8, 2, 8, 4], [1, 6, 1, 8, 3, 3]]
 _COMMON = 3  # How many tokens the first two share.
 _LEAD_IN = 300
-_NARROW_WINDOW = 4
+_CROWD = 256  # Rows: a kernel is compiled in other ways for many than for few.
 _FP32_TOLERANCE = 5e-3  # Of the outputs' size.
 _NOISE_TOLERANCE = 3  # In half precision: times what rounding is seen to move an output.
 
 
-def with_narrow_window(model: Any) -> Any:
-    """A twin whose sliding window the test's short texts outrun. The model, if it has none."""
+def with_narrow_window(model: Any, long: bool = False) -> Any:
+    """A twin whose sliding window a `Check`'s texts outrun. The model, if it has none."""
+    width = 2 * _LEAD_IN // 3 if long else 4
     config = backbone(model).config
     window = getattr(config, "sliding_window", None)
-    if not isinstance(window, int) or window <= _NARROW_WINDOW:
+    if not isinstance(window, int) or window <= width:
         return model
     if window >= getattr(config, "max_position_embeddings", window + 1):
         return model  # No text meets this window.
@@ -43,7 +44,7 @@ def with_narrow_window(model: Any) -> Any:
     body = backbone(narrow)
     for holder in (body.config, *body.modules()):
         if getattr(holder, "sliding_window", None) == window:
-            holder.sliding_window = _NARROW_WINDOW
+            holder.sliding_window = width
     return narrow
 
 
@@ -83,10 +84,11 @@ class Check:
                 "since later tokens change earlier ones"
             )
 
-    def passes(self, runner: Runner) -> bool:
+    def passes(self, runner: Runner, crowded: bool = False) -> bool:
         """Whether the runner gives the same, token by token. Its pool is left to be cleared.
 
-        Its last two passes have one shape, so a graph that the first captures is replayed.
+        Its last two passes have one shape, so a graph that the first captures is replayed. If
+        `crowded`, the last is then made again with many copies of each row.
         """
         runner.reserve(len(_TEXTS) * (len(self._lead_in) + max(map(len, _TEXTS))))
         roots = [Node.root(Task(self._lead_in + text[:-2], 3)) for text in _TEXTS[1:]]
@@ -96,7 +98,14 @@ class Check:
             runner.run([node.prefix for node in nodes])
             nodes = [node.child(text[place]) for node, text in zip(nodes, _TEXTS, strict=True)]
         read = runner.hidden if self._is_critic else runner.logits
-        return self._agree(read([node.prefix for node in nodes]).float(), self._expected)
+        last = [node.prefix for node in nodes]
+        agrees = self._agree(read(last).float(), self._expected)
+        if not (agrees and crowded):
+            return agrees
+        copies = last * (_CROWD // len(last))
+        crowd = [Prefix(each.task, each.parent, each.token, each.depth) for each in copies]
+        runner.run(crowd)
+        return self._agree(read(crowd[-len(last) :]).float(), self._expected)
 
     def _read(self, text: list[int]) -> Tensor:
         tokens = torch.tensor([self._lead_in + text], device=input_embeddings(self._own).device)

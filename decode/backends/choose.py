@@ -7,13 +7,15 @@ from typing import Any
 import torch
 
 from valuetree.decode.backends.check import Check, with_narrow_window
-from valuetree.decode.backends.kernels import PLAIN, Kernel
+from valuetree.decode.backends.device_passes import give_way
+from valuetree.decode.backends.graphs import GraphError
+from valuetree.decode.backends.kernels import PLAIN, Kernel, KernelError
 from valuetree.decode.backends.runner import Runner
 from valuetree.decode.backends.stock import MODES, StockRunner
 from valuetree.decode.backends.tree import TreeMode, TreeRunner
 from valuetree.errors import ValuetreeError, brief
 from valuetree.models.critics import CriticModel
-from valuetree.models.structure import input_embeddings, unwrapped
+from valuetree.models.structure import unwrapped
 from valuetree.runtime.console import say, warn
 from valuetree.runtime.devices import avoid_cudnn_attention
 from valuetree.runtime.transfers import has_streams
@@ -44,9 +46,12 @@ def verified(
         is_on_cpu = all(weight.device.type == "cpu" for weight in model.parameters())
         outcome = attempt(partial(TreeRunner, mode=TreeMode(None if is_on_cpu else PLAIN)))
         if isinstance(outcome, TreeRunner):
-            if has_streams(outcome.device):
-                return _sped_up(outcome, model, name, quiet, cuda_graphs)
-            return outcome
+            if not has_streams(outcome.device):
+                return outcome
+            kernel = _triton if outcome.device.type == "cuda" else None
+            return TreeRunner(
+                model, critic, mode=fastest_mode(model, critic, name, kernel, cuda_graphs)
+            )
         if backend == "tree":
             raise ValuetreeError(
                 f"the tree back end cannot run {name}: {outcome}; use --backend stock"
@@ -65,21 +70,35 @@ def verified(
     raise ValuetreeError(f"the engine cannot run {name}: {outcome}")
 
 
-def _sped_up(runner: TreeRunner, model: Any, name: str, quiet: bool, graphs: bool) -> Runner:
+def fastest_mode(
+    model: Any,
+    critic: CriticModel | None,
+    name: str,
+    kernel: Callable[[], Kernel] | None,
+    graphs: bool,
+) -> TreeMode:
     """Add the kernel and then the graphs, each if the model's outputs stay its own."""
-    check = Check(model, runner.critic is not None, name, long=True)
-    faster: dict[str, Callable[[TreeMode], TreeMode]] = {}
-    if input_embeddings(model).is_cuda:
-        faster["the Triton kernel"] = lambda mode: mode._replace(kernel=_triton())
-    if graphs and len({weight.device for weight in model.parameters()}) == 1:
-        faster["CUDA graphs"] = lambda mode: mode._replace(graphs=True)
-    for what, change in faster.items():
-        outcome = _tried(check, partial(runner.on_trial, change))
-        if isinstance(outcome, TreeRunner):
-            runner = outcome
-        elif not quiet:
-            say(f"{name} runs without {what}, which is slower, since {outcome}")
-    return runner
+    tested = with_narrow_window(model, long=True)
+    check = Check(tested, critic is not None, name, long=True)
+
+    def trial(what: str, mode: Callable[[], TreeMode], crowded: bool = False) -> bool:
+        def make() -> Runner:
+            return TreeRunner(tested, critic, mode=mode()._replace(on_trial=True))
+
+        try:
+            outcome = _tried(check, make, crowded)
+        except torch.OutOfMemoryError:
+            outcome = "its test ran out of memory"
+        if isinstance(outcome, str):
+            give_way(name, what, outcome)
+        return not isinstance(outcome, str)
+
+    best = PLAIN
+    if kernel and trial("the Triton kernel", lambda: TreeMode(kernel()), crowded=True):
+        best = kernel()
+    on_one_device = len({weight.device for weight in model.parameters()}) == 1
+    graphs = graphs and on_one_device and trial("CUDA graphs", partial(TreeMode, best, True))
+    return TreeMode(best, graphs)
 
 
 def _triton() -> Kernel:
@@ -88,15 +107,15 @@ def _triton() -> Kernel:
     return TRITON
 
 
-def _tried(check: Check, make: Callable[[], Runner]) -> Runner | str:
+def _tried(check: Check, make: Callable[[], Runner], crowded: bool = False) -> Runner | str:
     """A runner that has passed the check, with an empty pool, or why it will not do."""
     try:
         runner = make()
-        if not check.passes(runner):
+        if not check.passes(runner, crowded):
             return "its output on a test tree is not its own"
     except torch.OutOfMemoryError:
         raise
-    except NotImplementedError as error:
+    except (NotImplementedError, GraphError, KernelError) as error:
         return str(error)
     except Exception as error:
         return f"a test pass failed ({brief(error)})"

@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from valuetree.decode.backends.graphs import BUCKETS, CaptureError, Graphs, refusing_waits
-from valuetree.decode.backends.kernels import Kernel, KernelPass
+from valuetree.decode.backends.graphs import BUCKETS, GraphError, Graphs
+from valuetree.decode.backends.kernels import PLAIN, Kernel, KernelError, KernelPass
 from valuetree.decode.backends.pool import PADDING, Pool
-from valuetree.errors import brief
 from valuetree.models.attention import Pass
 from valuetree.runtime.batching import even_slices
 from valuetree.runtime.console import warn
@@ -23,19 +22,32 @@ Network = Callable[[Tensor, Tensor, Tensor, Pass], None]
 """Reads tokens at their positions, and keeps their states in their slots."""
 
 _TOKEN, _POSITION, _SLOT, _LENGTH, _ANCESTORS = range(5)
+_SHORTEST_PATHS = 64
+_explained: set[tuple[str, str]] = set()
+
+
+def give_way(who: str, what: str, reason: str) -> None:
+    """Say that a faster path is given up. Networks that fail alike get one message."""
+    if (what, reason) not in _explained:
+        _explained.add((what, reason))
+        warn(f"{who} runs without {what}, which is slower: {reason}")
 
 
 class DevicePasses:
-    """Queues a network's passes, each replayed from a graph if it may use those."""
+    """Queues a network's passes, each replayed from a graph if it may use those.
 
-    def __init__(self, pool: Pool, device: torch.device, kernel: Kernel, graphs: bool) -> None:
+    If the kernel or the graphs fail, it goes on without them, unless it is `on_trial`.
+    """
+
+    def __init__(
+        self, pool: Pool, device: torch.device, kernel: Kernel, graphs: bool, on_trial: bool
+    ) -> None:
         self._pool = pool
         self._device = device
         self._kernel = kernel
-        self._graphs = Graphs(device) if graphs else None
+        self._graphs = Graphs(device, on_trial) if graphs else None
+        self._on_trial = on_trial
         self._ancestors = torch.empty(0)
-        self.on_trial = False
-        """If set, a pass that could not be captured raises."""
 
     @property
     def description(self) -> str:
@@ -66,15 +78,49 @@ class DevicePasses:
             self._ancestors = upload(self._pool.ancestors.copy(), self._device)
             if self._graphs:
                 self._graphs.drop()
-        longest = self._pool.longest if self._graphs else int(lengths.max())
+        try:
+            self._run_in_parts(network, tokens, slots, lengths, pending)
+        except (GraphError, KernelError) as error:  # Either has dropped the graphs.
+            if self._on_trial:
+                raise
+            if isinstance(error, GraphError):
+                give_way("decoding", "CUDA graphs", str(error))
+                self._graphs = None
+            else:
+                give_way("decoding", f"the {self._kernel.name}", str(error))
+                self._kernel = PLAIN
+            self.run(network, tokens, slots, lengths, pending)
+
+    def _run_in_parts(
+        self,
+        network: Network,
+        tokens: np.ndarray,
+        slots: np.ndarray,
+        lengths: np.ndarray,
+        pending: Tensor | None,
+    ) -> None:
+        longest = self._path_length(int(lengths.max()))
+        forward = partial(self._forward, network, longest)
         fitting = max(self._kernel.most_positions // longest, 1)
         most_rows = max(bucket for bucket in BUCKETS if bucket <= fitting)
         for part in even_slices(len(slots), most_rows):
             table = self._prepare(tokens[part], slots[part], lengths[part])
             if pending is not None:
                 own = table[_TOKEN]
-                torch.where(own < 0, pending.to(self._device).take(own.clamp(max=0)), own, out=own)
-            self._queue(partial(self._forward, network, longest), table)
+                drawn = pending.to(self._device).flatten()[own.clamp(max=0)]
+                torch.where(own < 0, drawn, own, out=own)
+            if self._graphs:
+                self._graphs.replay((table.shape[1], longest), forward, table)
+            else:
+                forward(table)
+
+    def _path_length(self, longest: int) -> int:
+        """What the paths are padded to. Each length has graphs of its own."""
+        if self._kernel.reads_in_place:  # Padding costs it nothing.
+            return self._pool.longest
+        if self._graphs:
+            return max(2 ** (longest - 1).bit_length(), _SHORTEST_PATHS)
+        return longest
 
     def _prepare(self, tokens: np.ndarray, slots: np.ndarray, lengths: np.ndarray) -> Tensor:
         rows = len(slots)
@@ -92,24 +138,3 @@ class DevicePasses:
         paths = self._kernel.find_paths(self._ancestors, slots, lengths, longest)
         layout = KernelPass(self._kernel, self._pool, slots, paths, lengths)
         network(table[_TOKEN], table[_POSITION], slots, layout)
-
-    def _queue(self, forward: Callable[[Tensor], None], table: Tensor) -> None:
-        if self._graphs is None:
-            forward(table)
-            return
-        self.wait()
-        if self.on_trial:
-            forward(table)  # A first pass may set things up in ways that do wait.
-            with refusing_waits(self._device):
-                forward(table)
-        try:
-            self._graphs.replay(forward, table)
-        except CaptureError as error:
-            if self.on_trial:
-                raise
-            self.wait()
-            self._graphs = None
-            warn(
-                f"a CUDA graph could not be captured, so decoding goes on without ({brief(error)})"
-            )
-            forward(table)

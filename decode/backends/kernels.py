@@ -16,6 +16,10 @@ from valuetree.decode.backends.pool import Pool
 from valuetree.models.attention import Layer, capped, softmax_with_sinks
 
 
+class KernelError(RuntimeError):
+    """A kernel could not be compiled or launched."""
+
+
 class Kernel(NamedTuple):
     """One implementation of this module's two functions."""
 
@@ -24,6 +28,7 @@ class Kernel(NamedTuple):
     attend: Callable[[Layer, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
     most_positions: int
     """A pass's rows times its longest path, which its temporary tensors grow with."""
+    reads_in_place: bool = False
 
 
 def find_paths(ancestors: Tensor, slots: Tensor, lengths: Tensor, longest: int) -> Tensor:

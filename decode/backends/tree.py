@@ -1,16 +1,17 @@
 """The back end for plain and sliding-window attention, which reads each position once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from valuetree.decode.backends.device_passes import DevicePasses
+from valuetree.decode.backends.graphs import group_experts
 from valuetree.decode.backends.kernels import Kernel
 from valuetree.decode.backends.passes import CpuPass, PromptsPass, ResumedPass, Span
 from valuetree.decode.backends.pool import Block
@@ -36,6 +37,8 @@ class TreeMode(NamedTuple):
     kernel: Kernel | None = None
     """With none, the host lays out each pass, which suits only a CPU."""
     graphs: bool = False
+    on_trial: bool = False
+    """If set, a pass raises where it would otherwise go on in a slower way."""
 
 
 class TreeRunner(Runner):
@@ -49,6 +52,8 @@ class TreeRunner(Runner):
         self._windows = layer_windows(backbone(model).config)
         super().__init__(for_inference(model), critic)
         use_our_attention(self.body)
+        if mode.graphs:
+            group_experts(self.body.config)
         self._measure()
         if ("k", len(self._windows) - 1) not in self.pool.stores:
             raise NotImplementedError(
@@ -60,15 +65,6 @@ class TreeRunner(Runner):
     def kind(self) -> BackendFactory:
         """This back end in this mode, for other models of the same architecture."""
         return BackendFactory(partial(TreeRunner, mode=self.mode), self.width, True)
-
-    def on_trial(self, change: Callable[[TreeMode], TreeMode]) -> Self:
-        """A variant in another mode, which raises where it would otherwise fall back."""
-        other = self.variant()
-        other.mode = change(self.mode)
-        other._new_pool()
-        if other._passes:
-            other._passes.on_trial = True
-        return other
 
     @property
     def description(self) -> str:
@@ -133,8 +129,9 @@ class TreeRunner(Runner):
         self._recent = None
         self._passes: DevicePasses | None = None
         super()._new_pool()
-        if self.mode.kernel:
-            self._passes = DevicePasses(self.pool, self.device, self.mode.kernel, self.mode.graphs)
+        kernel, graphs, on_trial = self.mode
+        if kernel:
+            self._passes = DevicePasses(self.pool, self.device, kernel, graphs, on_trial)
 
     def _wait(self) -> None:
         if self._passes:

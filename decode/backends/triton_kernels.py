@@ -1,11 +1,15 @@
 """`kernels.py` in Triton, reading paths in place. No grid depends on a length."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from valuetree.decode.backends.kernels import Kernel
+from valuetree.decode.backends.kernels import Kernel, KernelError
+from valuetree.errors import brief
 from valuetree.models.attention import Layer
 
 _ENOUGH_PROGRAMS = 256  # About twice a large GPU's multiprocessors.
@@ -16,7 +20,7 @@ def find_paths(ancestors: Tensor, slots: Tensor, lengths: Tensor, longest: int) 
     """Paths [R, longest]. Past its length, a row is left unwritten."""
     paths = torch.empty(len(slots), longest, dtype=torch.int32, device=slots.device)
     levels, capacity = ancestors.shape
-    with torch.cuda.device_of(slots):
+    with _launching(slots):
         _find_paths[len(slots), 8](
             ancestors, capacity, slots, lengths, paths, longest, LEVELS=levels, BLOCK=256
         )
@@ -37,7 +41,7 @@ def attend(
         parts = queries.new_empty(rows, heads, splits, shape["V"], dtype=torch.float32)
         log_masses = queries.new_empty(rows, heads, splits, dtype=torch.float32)
     sinks = queries if layer.sinks is None else layer.sinks
-    with torch.cuda.device_of(queries):
+    with _launching(queries):
         _attend[rows, shape["K"], splits](
             queries, keys, values, paths, paths.shape[1], lengths,
             layer.window or _NO_WINDOW, float(layer.cap or 1), sinks, parts, log_masses,
@@ -69,7 +73,17 @@ def shape_of(layer: Layer, queries: Tensor, values: Tensor) -> dict[str, int]:
     }
 
 
-TRITON = Kernel("Triton kernel", find_paths, attend, most_positions=2**26)
+TRITON = Kernel("Triton kernel", find_paths, attend, most_positions=2**26, reads_in_place=True)
+
+
+@contextmanager
+def _launching(like: Tensor) -> Iterator[None]:
+    """On a tensor's GPU. A new shape is compiled at its first launch, so any launch may fail."""
+    try:
+        with torch.cuda.device_of(like):
+            yield
+    except Exception as error:
+        raise KernelError(brief(error)) from error
 
 
 @triton.jit(do_not_specialize=["capacity"])

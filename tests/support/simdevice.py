@@ -2,7 +2,7 @@
 
 Import it before anything is moved. Its tensors are plain torch.Tensors whose storage is host memory
 labelled "sim", so Parameter, .data, views, deepcopy, inference_mode, autograd and safetensors
-behave as they do on a GPU.
+behave as they do on a GPU. It has `simgraph`'s streams and graphs, and tells that of each wait.
 """
 
 import re
@@ -11,12 +11,15 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map
 
+from tests.support import simgraph
 
-class _Module(backend_registration._DummyBackendModule):
+
+class _Module(simgraph.SimCuda, backend_registration._DummyBackendModule):
     def get_amp_supported_dtype(self):
         return [torch.bfloat16, torch.float16]
 
@@ -30,6 +33,7 @@ aten = torch.ops.aten
 Key = torch._C.DispatchKey
 _CPU_KEYS = torch._C.DispatchKeySet(Key.CPU)
 ops = Counter()
+"""Those that were launched outside graphs. A view launches nothing."""
 memory = Counter()
 float64 = set()
 
@@ -64,11 +68,19 @@ def _adopt(host, into=None):
 def _run(op, *args, **kwargs):
     name = op.overloadpacket.__name__
     seen = {}
-    ops[op.name()] += 1
+    if not simgraph.counts["replaying"]:
+        ops[op.name()] += 1
+    if simgraph.has_a_result_for_the_host(op, args):
+        simgraph.host_waits(op)
+    if name == "histc" and not args[0].is_floating_point():  # CUDA's takes integers too.
+        return op(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     # As on CUDA: copies cross devices, indices may be on the host, and so may a 0-d tensor.
     checked = [args, kwargs]
     if name == "copy_":
         checked = []
+        non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking")
+        if args[0].device != args[1].device and not non_blocking:
+            simgraph.host_waits("a blocking copy")
     elif name in ("index", "_index_put_impl_"):
         checked = [args[0], *args[2:]]
     if any(
@@ -126,6 +138,21 @@ for _key in ("PrivateUse1", "AutogradPrivateUse1"):
         lambda one, other: not (one.is_meta or other.is_meta),
         _key,
     )
+
+
+def _to_copy(tensor, non_blocking=False, **options):
+    """A copy to the host that does not block holds nonsense until the host has waited for it."""
+    plain = partial(aten._to_copy.default.redispatch, _CPU_KEYS)
+    if not non_blocking or tensor.device == CPU or options.get("device") != CPU:
+        return plain(tensor, non_blocking=non_blocking, **options)
+    ops["aten::copy_"] += 1
+    values = plain(_host(tensor), **options)
+    target = torch.full_like(values, -1)
+    simgraph.arrivals.append(partial(np.copyto, target.numpy(), values.numpy()))
+    return target
+
+
+_library.impl("_to_copy", _to_copy, "PrivateUse1")
 _clone = (
     torch.UntypedStorage.clone
 )  # deepcopy asks for an allocator, which a Python backend cannot have.

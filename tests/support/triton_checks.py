@@ -1,12 +1,13 @@
 """What test_triton.py runs, each in a process of its own."""
 
 import sys
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from valuetree.decode.backends import kernels, triton_kernels
 from valuetree.decode.backends.pool import Pool
@@ -37,26 +38,32 @@ def interpreted():
             torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 
 
-def compile_for_an_h100(kernel, types, constants):
-    names = [name for name in kernel.arg_names if name not in constants]
-    signature = dict(zip(names, types, strict=True)) | dict.fromkeys(constants, "constexpr")
-    source = ASTSource(kernel, signature, constants)
-    binary = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_stages": 2})
-    assert binary.asm["cubin"]
-    assert binary.metadata.shared < 96 * 1024  # Smaller GPUs have no more.
-
-
 def compiled():
-    types = ["*i32", "i32", "*i64", "*i64", "*i32", "i32"]
-    compile_for_an_h100(triton_kernels._find_paths, types, {"LEVELS": 12, "BLOCK": 256})
-    constants = {"SPLITS": 16, "V": 128, "VP": 128}
-    compile_for_an_h100(triton_kernels._merge, ["*fp32", "*fp32", "*bf16"], constants)
-    for rows, layer in ((1, Layer(0, 9, 30.0, torch.zeros(32))), (256, Layer(0))):  # An 8B Llama's.
-        queries = torch.empty(rows, 32, 128, dtype=torch.bfloat16)
-        shape = triton_kernels.shape_of(layer, queries, queries[:, :8])
-        outputs = ["*fp32" if shape["SPLITS"] > 1 else "*bf16"] * 2
-        types = [*["*bf16"] * 3, "*i32", "i32", "*i64", "i32", "fp32", "*bf16", *outputs]
-        compile_for_an_h100(triton_kernels._attend, types, shape)
+    """Each launch goes as far as it can with no GPU: its arguments are read, and it is compiled."""
+
+    def compile_only(kernel, grid):
+        return lambda *given, **named: binaries.append(kernel.warmup(*given, grid=grid, **named))
+
+    binaries = []
+    h100 = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(h100)
+    triton.JITFunction.__getitem__ = compile_only
+    ancestors = torch.zeros(12, 99, dtype=torch.int32)
+    store = torch.empty(99, 8, 128, dtype=torch.bfloat16)  # An 8B Llama's.
+    for rows, layer in ((1, Layer(0, 9, 30.0, store[0, 0, :32])), (256, Layer(0))):
+        ones = torch.ones(rows, dtype=torch.long)
+        paths = triton_kernels.find_paths(ancestors, ones, ones, 4096)
+        triton_kernels.attend(layer, store.new_empty(rows, 32, 128), store, store, paths, ones)
+    assert len(binaries) == 5
+    assert all(binary.asm["cubin"] for binary in binaries)
+    assert max(binary.metadata.shared for binary in binaries) < 96 * 1024  # As on smaller GPUs.
+    triton_kernels._ENOUGH_PROGRAMS = 1
+    with pytest.raises(kernels.KernelError, match="CompilationError"):
+        triton_kernels.attend(layer, torch.empty(1, 32, 128), store, store, paths, ones)
 
 
 if __name__ == "__main__":

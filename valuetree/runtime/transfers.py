@@ -40,4 +40,6 @@ class Download:
         """The tensors, on the host. Work that was queued after them is not waited for."""
         for event in self._events:
             event.synchronize()
-        return [each.numpy() for each in self._copies]
+        arrays = [each.numpy() for each in self._copies]
+        # Pinned memory is slow to get more of, so a caller must not be left holding it.
+        return [array.copy() for array in arrays] if self._events else arrays
