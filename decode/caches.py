@@ -15,12 +15,20 @@ class Cache(Protocol):
 
     device: torch.device
     counters: Counters
+    vocabulary: int
+    """It can read the token ids below this."""
+    fingerprint: str
+    """Of its weights."""
     position_bytes: int
     """What one position takes."""
     fork_bytes: int
     """What each node that can still grow takes besides: a recurrent model's state."""
     runs_ahead: bool
     """Whether `run` takes tokens that are still on the device."""
+
+    @property
+    def window(self) -> int:
+        """The longest text that it can read."""
 
     @property
     def bytes_reserved(self) -> int:

@@ -3,7 +3,7 @@
 The engine, the logits processor, the vLLM plug-in and training's samplers all come through here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from math import inf, log
 from typing import NamedTuple
@@ -15,12 +15,18 @@ from torch import Tensor
 from valuetree.decode import sampling, steering
 from valuetree.decode.critics.base import Critic
 from valuetree.decode.critics.mixing import require_token_head
-from valuetree.decode.policies.base import Policy, Proxy, is_far, is_open
-from valuetree.decode.queries import OptionsQuery, Rule
+from valuetree.decode.policies.base import Policy, is_far, is_open
+from valuetree.decode.proxies import AnyProxy, Instruction, Proxy
+from valuetree.decode.queries import OptionsQuery, Rule, Strengths
 from valuetree.decode.tree import Prefix
 from valuetree.runtime.transfers import upload
 
 _NO_FILTER = np.array([1, np.inf, 1, 0, 1], np.float32)  # In the order of `sampling.Filters`.
+_PLAUSIBLE = 4.0
+"""Under an instruction, a candidate is within this many nats of the instructed reading's best.
+
+Without that, rare tokens would win on a ratio of two tiny numbers.
+"""
 
 
 class RowRule(NamedTuple):
@@ -28,7 +34,8 @@ class RowRule(NamedTuple):
 
     rule: Rule
     banned: frozenset[int] = frozenset()
-    proxy_strength: float = 0.0
+    strengths: tuple[Strengths, ...] = ()
+    """One for each proxy."""
     mix: tuple[float, ...] | None = None
     """The weights of the critic's parts, if not those that it was trained with."""
 
@@ -42,12 +49,24 @@ class Candidates(NamedTuple):
     """The model's own logits."""
     logits: Tensor
     """Steered and filtered."""
-    terms: steering.Terms
+    terms: Mapping[str, steering.Terms] = {}
+    """What was added, by each proxy's name. The job's critic and its proxy have no name."""
     outlook: steering.Outlook | None = None
+    """That of the job's critic."""
+
+
+class _Goal(NamedTuple):
+    """A proxy, a critic, or a proxy that a critic eases off, with their settings by row."""
+
+    name: str
+    proxy: AnyProxy | None
+    proxy_strength: Tensor
+    critic: Critic | None
+    push: steering.Push
 
 
 class Shortlister:
-    """Finds the candidates of N rows that share a proxy and a critic, each by its own rule.
+    """Finds the candidates of N rows that share proxies and a critic, each by its own rule.
 
     Either all of the rows draw from the whole vocabulary, or none does.
     """
@@ -56,58 +75,89 @@ class Shortlister:
         self,
         rows: Sequence[RowRule],
         device: torch.device,
-        proxy: Proxy | None = None,
+        proxies: Sequence[AnyProxy] = (),
         critic: Critic | None = None,
     ) -> None:
-        if critic:
-            require_token_head(critic)
         self._device = device
-        self._proxy = proxy
-        self._critic = critic
+        self._instructions = [each for each in proxies if isinstance(each, Instruction)]
         numbers = {row: number for number, row in enumerate(dict.fromkeys(rows))}
         self._kinds = list(numbers)
         self._kind_of = np.array([numbers[row] for row in rows])
-        self._widths = [kind.rule.width(proxy is not None) for kind in self._kinds]
+        self._widths = [kind.rule.width(bool(proxies)) for kind in self._kinds]
         self._bans: dict[int, Tensor] = {}
-        table = np.array(list(map(self._settings, self._kinds, self._widths)), np.float32)
-        columns = upload(table[self._kind_of].T[:, :, None], device)
-        in_use = (table[:, :5] != _NO_FILTER).any(0)
-        pairs = zip(columns, in_use, strict=False)
-        self.filters = sampling.Filters(*(column if used else None for column, used in pairs))
-        self._width, self._proxy_strength, strength, tau = columns[5:9]
-        self.push = steering.Push(strength, tau, columns[9:, :, 0].T) if critic else None
+
+        table = np.array(list(map(_filters, self._kinds, self._widths)), np.float32)
+        *filters, self._width = self._columns(table)
+        in_use = zip(filters, (table[:, :-1] != _NO_FILTER).any(0), strict=True)
+        self.filters = sampling.Filters(*(column if used else None for column, used in in_use))
+        self._goals = [self._goal(proxy, place, critic) for place, proxy in enumerate(proxies)]
+        if critic and all(proxy.name for proxy in proxies):
+            self._goals.append(self._goal(None, 0, critic))
 
     def send_for(self, prefixes: Sequence[Prefix], base: Policy) -> None:
         """Have a server begin, so that the small models run while it works."""
         if is_far(base):
             base.send_for(prefixes, self._queries())
 
-    def of_policy(self, prefixes: Sequence[Prefix], base: Policy) -> Candidates:
-        """Under the model `base`, here or on a server."""
-        if is_open(base):
-            return self.of_logits(prefixes, base.logits(prefixes, frozenset()))
-        return self._steered(prefixes, *self._listed(prefixes, base))
+    def of_policy(
+        self, prefixes: Sequence[Prefix], base: Policy, normalised: bool = False
+    ) -> Candidates:
+        """Under `base`, here or on a server. If `normalised`, `own` holds log-probabilities."""
+        if not is_open(base):
+            return self._steered(prefixes, *self._listed(prefixes, base))
+        instructed = [prefix for each in self._instructions for prefix in each.reading(prefixes)]
+        return self.of_logits(
+            prefixes, base.logits([*prefixes, *instructed], frozenset()), normalised
+        )
 
-    def of_logits(self, prefixes: Sequence[Prefix], logits: Tensor) -> Candidates:
-        """Under a model that gave these logits [N, vocabulary], which are used up."""
+    def of_logits(
+        self, prefixes: Sequence[Prefix], logits: Tensor, normalised: bool = False
+    ) -> Candidates:
+        """From a model's logits, which are used up: N plain rows, and N for each instruction."""
+        readings = logits.view(1 + len(self._instructions), -1, logits.shape[1])
         if any(kind.banned for kind in self._kinds):
-            logits.view(-1).index_fill_(0, self._banned(logits.shape[1]), -inf)
+            readings.flatten(1).index_fill_(1, self._banned(logits.shape[1]), -inf)
+        if normalised or self._instructions:
+            readings = readings.log_softmax(2)
+        plain = readings[0]
         if not any(self._widths):
-            steered = sampling.filtered(logits, self.filters)
-            return Candidates(None, logits, steered, steering.Terms())
-        own, tokens = sampling.best(logits, max(self._widths))
-        if min(self._widths) < own.shape[1]:
-            past_width = torch.arange(own.shape[1], device=self._device) >= self._width
-            own = own.masked_fill(past_width, -inf)
-        return self._steered(prefixes, tokens, own)
+            return Candidates(None, plain, sampling.filtered(plain, self.filters))
 
-    def _steered(self, prefixes: Sequence[Prefix], tokens: Tensor, own: Tensor) -> Candidates:
+        ranked = readings[1:].amax(0) if self._instructions else plain
+        top, tokens = sampling.best(ranked, max(self._widths))
+        if min(self._widths) < top.shape[1]:
+            past_width = torch.arange(top.shape[1], device=self._device) >= self._width
+            top = top.masked_fill(past_width, -inf)
+        if not self._instructions:
+            return self._steered(prefixes, tokens, top)
+        own, *instructed = readings.gather(2, tokens.expand(len(readings), -1, -1))
+        is_out = top < top[:, :1] - _PLAUSIBLE
+        contrasts = [(each - own).masked_fill(is_out, 0) for each in instructed]
+        return self._steered(prefixes, tokens, own.masked_fill(is_out, -inf), contrasts)
+
+    def _steered(
+        self,
+        prefixes: Sequence[Prefix],
+        tokens: Tensor,
+        own: Tensor,
+        instructed: Sequence[Tensor] = (),
+    ) -> Candidates:
         tokens = tokens.where(own > -inf, 0)  # A small model may be unable to read a banned token.
-        contrast = self._proxy.contrast(prefixes, tokens) if self._proxy else None
-        outlook = self._outlook(self._critic, prefixes, tokens) if self._critic else None
-        terms = steering.terms(contrast, self._proxy_strength, outlook, self.push)
-        logits = sampling.filtered(steering.tilt(own, terms), self.filters)
-        return Candidates(tokens, own, logits, terms, outlook)
+        contrasts = dict(zip((each.name for each in self._instructions), instructed, strict=True))
+        logits = own
+        terms = {}
+        outlooks = {}
+        for name, proxy, proxy_strength, critic, push in self._goals:
+            if isinstance(proxy, Proxy):
+                contrasts[name] = proxy.contrast(prefixes, tokens)
+            if critic:
+                outlooks[name] = self._outlook(critic, prefixes, tokens)
+            terms[name] = steering.terms(
+                contrasts.get(name), proxy_strength, outlooks.get(name), push
+            )
+            logits = steering.tilt(logits, terms[name])
+        logits = sampling.filtered(logits, self.filters)
+        return Candidates(tokens, own, logits, terms, outlooks.get(""))
 
     def _outlook(
         self, critic: Critic, prefixes: Sequence[Prefix], tokens: Tensor
@@ -117,15 +167,27 @@ class Shortlister:
         goal_logits, changes = critic.goal_logits(prefixes, tokens)
         return steering.Outlook(changes.to(self._device), goal_logits[:, None].to(self._device))
 
-    def _settings(self, row: RowRule, width: int) -> list[float]:
-        rule = row.rule
-        top_k = rule.top_k if 0 < rule.top_k < width else inf  # Or the shortlist has seen to it.
-        filters = [rule.temperature, top_k, rule.top_p, rule.min_p, rule.typical_p]
-        tau = log(rule.confidence / (1 - rule.confidence))
-        mix = list(row.mix or self._critic.weights) if self._critic else []
-        if self._critic and "goal" in self._critic.abilities:
-            mix[0] /= self._critic.weights[0]
-        return [*filters, width, row.proxy_strength, rule.strength or 0, tau, *mix]
+    def _goal(self, proxy: AnyProxy | None, place: int, critic: Critic | None) -> _Goal:
+        """`critic` is the job's, if the rows ask one. `place` is the proxy's among the others."""
+        name = proxy.name if proxy else ""
+        if name and critic:
+            critic = proxy.critic if isinstance(proxy, Proxy) else None
+        table = []
+        for row in self._kinds:
+            own = row.strengths[place] if proxy else Strengths(0)
+            if not name:
+                own = Strengths(own.proxy, row.rule.strength or 0, row.rule.confidence, row.mix)
+            tau = log(own.confidence / (1 - own.confidence))
+            table.append(
+                [own.proxy, own.critic, tau, *(_shares(critic, own.mix) if critic else ())]
+            )
+        columns = self._columns(np.array(table, np.float32))
+        push = steering.Push(columns[1], columns[2], columns[3:, :, 0].T)
+        return _Goal(name, proxy, columns[0], critic, push)
+
+    def _columns(self, by_kind: np.ndarray) -> Tensor:
+        """[settings, N, 1], on the device."""
+        return upload(by_kind[self._kind_of].T[:, :, None], self._device)
 
     def _banned(self, vocabulary: int) -> Tensor:
         """Their places in the flattened logits."""
@@ -153,6 +215,19 @@ class Shortlister:
         tokens = as_table([options.tokens for options in listed], 0, np.int64)
         logprobs = as_table([options.logprobs for options in listed], -inf, np.float32)
         return upload(tokens, self._device), upload(logprobs, self._device)
+
+
+def _filters(row: RowRule, width: int) -> list[float]:
+    rule = row.rule
+    top_k = rule.top_k if 0 < rule.top_k < width else inf  # Or the shortlist has seen to it.
+    return [rule.temperature, top_k, rule.top_p, rule.min_p, rule.typical_p, width]
+
+
+def _shares(critic: Critic, mix: Sequence[float] | None) -> list[float]:
+    """The weights of a critic's parts, as `steering.Push` takes them."""
+    require_token_head(critic)
+    first, *others = mix or critic.weights
+    return [first / critic.weights[0] if "goal" in critic.abilities else first, *others]
 
 
 @lru_cache(maxsize=16)

@@ -73,6 +73,15 @@ class Rule(NamedTuple):
         return self.branching or (max(self.top_k, CANDIDATES) if has_proxy else self.top_k)
 
 
+class Strengths(NamedTuple):
+    """How hard one proxy steers. All but the first are for a critic that is not the job's."""
+
+    proxy: float
+    critic: float = 0.0
+    confidence: float = CONFIDENCE
+    mix: tuple[float, ...] | None = None
+
+
 class OptionsQuery(NamedTuple):
     """A prefix's `k` likeliest next tokens. The answer is `Options`."""
 

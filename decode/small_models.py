@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import inf
 
 import torch
@@ -10,33 +11,39 @@ from torch import Tensor
 from valuetree.decode.caches import Cache
 from valuetree.decode.candidates import RowRule, Shortlister
 from valuetree.decode.critics.base import Critic
-from valuetree.decode.policies.base import Proxy
+from valuetree.decode.proxies import AnyProxy, read_together
 from valuetree.decode.tree import Prefix
 
 
 @dataclass(frozen=True)
 class SmallModels:
-    """A critic, a proxy or both, applied to another program's logits."""
+    """A critic, trained proxies or both, applied to another program's logits."""
 
     critic: Critic | None
-    proxy: Proxy | None
-    vocabulary: int
-    """They can read the tokens below this. A larger model may pad its output layer past it."""
-    window: int
+    proxies: Sequence[AnyProxy]
+
+    @cached_property
+    def vocabulary(self) -> int:
+        """They can read the tokens below this. A larger model may pad its output layer past it."""
+        return min(cache.vocabulary for cache in self.caches)
+
+    @cached_property
+    def window(self) -> int:
+        """The longest text that they can read."""
+        return min(cache.window for cache in self.caches)
 
     @property
     def caches(self) -> list[Cache]:
         """Of all their networks."""
-        models = filter(None, [self.critic, *(self.proxy or ())])
+        models = filter(None, [self.critic, *self.proxies])
         return [cache for model in models for cache in model.caches.values()]
 
     @torch.inference_mode()
     def apply(self, prefixes: Sequence[Prefix], scores: Tensor, rules: Sequence[RowRule]) -> Tensor:
         """Steered scores [rows, vocabulary], with minus infinity outside the candidates."""
-        for cache in self.caches:
-            cache.run(prefixes)
+        read_together([(prefixes, None, self.proxies, self.critic)])
         logits = scores[:, : self.vocabulary].to(torch.float32, copy=True).contiguous()
-        shortlister = Shortlister(rules, scores.device, self.proxy, self.critic)
+        shortlister = Shortlister(rules, scores.device, self.proxies, self.critic)
         found = shortlister.of_logits(prefixes, logits)
         assert found.tokens is not None, "`guided` weighs a shortlist"
         steered = found.logits.to(scores.dtype)

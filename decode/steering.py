@@ -1,7 +1,7 @@
 """The tilt, as a pure function of tables [N rows, K candidates], with settings in columns [N, 1].
 
-A proxy's contrast z is how much training raised each token's logit. With a critic that predicts the
-reward, and its estimate A of what each token adds,
+A proxy's contrast z is how much training, or an instruction, raised each token's logit. With a
+critic that predicts the reward, and its estimate A of what each token adds,
 
     log q = log p + proxy_strength z + strength A.
 
@@ -10,6 +10,8 @@ chance that the text meets the goal if it goes on unsteered (as in FUDGE, arXiv 
 its estimate of what each token adds to L, tau the logit of `confidence`, and A its other parts,
 
     log q = log p + sigmoid(2 (tau - L)) proxy_strength z + strength log sigmoid(L + dL - tau) + A.
+
+Several proxies add their terms, and each is eased off by its own critic.
 """
 
 from typing import NamedTuple

@@ -24,7 +24,7 @@ class SlotOwner:
         self.free: list[int] = []
 
 
-class Forks(dict[SlotOwner, Any]):
+class Forks(dict[Hashable, Any]):
     """What back ends need to go on from a prefix, when it is too large to keep for ancestors."""
 
 
@@ -71,6 +71,29 @@ class Prefix:
         held = self.held_forks() if self.held_forks else None
         if held is not None:
             held[owner] = fork
+
+    def instructed(self, name: str) -> Prefix:
+        """The same completion after the prompt that has this instruction. It lives as long."""
+        key = "instructed", name
+        lacking = []
+        known: Prefix | None = self
+        while known and key not in known.answers:
+            lacking.append(known)
+            known = known.parent
+        twin: Any = known.answers[key] if known else None
+        if known and known.depth:
+            twin.token = known.token  # It may have been made before its token was known.
+        for prefix in reversed(lacking):
+            if twin is None:
+                ids = self.task.instructed[name]
+                twin = Prefix(replace(self.task, ids=ids), None, ids[-1], 0)
+            else:
+                twin = Prefix(twin.task, twin, prefix.token, prefix.depth)
+            prefix.answers[key] = twin
+            held = prefix.held_forks() if prefix.held_forks else None
+            if held is not None:
+                twin.held_forks = ref(held.setdefault(key, Forks()))
+        return twin
 
     def generated(self, after: int = 0) -> list[Prefix]:
         """The positions that follow the prompt and its first `after` new tokens, in order."""

@@ -71,6 +71,14 @@ def two_part_run(assets, tmp_path_factory):
     return train_ppo(assets.llama, tiny.PROMPTS, reward, folder, **steps, **sampling, **rates)
 
 
+@pytest.fixture(scope="session")
+def goal_run(assets, tmp_path_factory):
+    """A run with a goal critic, which never ends a text early."""
+    settings = {"critic_steps": 2, "critic_target": "goal", "goal_threshold": 1, "ban_eos": True}
+    folder = tmp_path_factory.mktemp("goal")
+    return train_ppo(assets.gpt2, tiny.PROMPTS, tiny.vowels, folder, **tiny.QUICK | settings)
+
+
 @pytest.fixture(autouse=True)
 def no_methods_of_earlier_tests():
     """A process remembers the users' methods that it has loaded."""

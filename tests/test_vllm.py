@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.support import plain, tiny
-from valuetree import Decoder, train_ppo
+from valuetree import Decoder
 from valuetree.decode.small_models import SmallModels
 from valuetree.errors import ValuetreeError
 
@@ -109,9 +109,8 @@ def test_it_keeps_within_the_room_that_it_took_and_steers_the_same(guided, asset
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
-def test_both_hosts_steer_as_the_engine_does_with_a_goal_critic(guided, assets, tmp_path):
-    settings = {"critic_steps": 2, "critic_target": "goal", "goal_threshold": 1, "ban_eos": True}
-    run = train_ppo(assets.gpt2, tiny.PROMPTS, tiny.vowels, tmp_path, **tiny.QUICK | settings)
+def test_both_hosts_steer_as_the_engine_does_with_a_goal_critic(guided, assets, goal_run):
+    run = goal_run
     asked = {"strength": 40, "proxy_strength": 9, "confidence": 0.6}
     decoder = Decoder(assets.llama, proxy=run)
     [row] = decoder.decode(["we s"], "guided", trees=1, **asked)

@@ -16,7 +16,9 @@ from valuetree.decode.critics.local import LocalCritic
 from valuetree.decode.methods.base import Method
 from valuetree.decode.policies.base import Policy
 from valuetree.decode.policies.local import LocalPolicy
-from valuetree.decode.policies.proxy import Proxy, ProxyPolicy
+from valuetree.decode.policies.proxy import ProxyPolicy
+from valuetree.decode.proxies import Proxy
+from valuetree.decode.queries import Strengths
 from valuetree.decode.text.cut_off import warn_if_cut_off
 from valuetree.decode.text.from_prompts import end_tokens, to_tasks
 from valuetree.decode.text.task import Task
@@ -176,7 +178,8 @@ class Trainer:
         if self.inputs.large is None:
             return LocalPolicy(runner)
         proxy = Proxy(LocalPolicy(runner, "proxy"), self._proxy_reference)
-        return ProxyPolicy(LocalPolicy(self.inputs.large), proxy, self.settings.steering_strength)
+        strengths = Strengths(self.settings.steering_strength)
+        return ProxyPolicy(LocalPolicy(self.inputs.large), (proxy,), (strengths,))
 
     @cached_property
     def _proxy_reference(self) -> LocalPolicy:

@@ -1,6 +1,6 @@
 """`Decoder`: decoding from Python. docs/python.md is its manual."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from os import PathLike, fspath
 from pathlib import Path
@@ -32,7 +32,7 @@ _ONLY_ON_REQUEST = {"trees": 0, "kl": False}
 _SERVER_SETTINGS = ("server", "concurrency", "server_timeout", "server_retries")
 
 
-def method_values(method: MethodSpec) -> dict[str, Any]:
+def method_values(method: MethodSpec | None) -> dict[str, Any]:
     """A method as a config would give it: its name or class, and what an instance has set."""
     if not isinstance(method, Method):
         return {"method": method}
@@ -56,8 +56,9 @@ class Decoder:
     """A policy, ready to decode with any method. Threads may share it.
 
     `model` is a run directory or checkpoint, a hub name or folder, or a model in memory with its
-    `tokenizer`. `critic` and `amateur` are names or models too. `proxy` names a run or an adapter,
-    and `reward` is a spec or a function. `runtime` takes `device`, `dtype`, `backend`,
+    `tokenizer`. `critic` and `amateur` are names or models too. `proxy` is "prompt:INSTRUCTION", a
+    run or an adapter, or a dict of several by name. `reward` is a spec or a function.
+    `runtime` takes `device`, `dtype`, `backend`,
     `cuda_graphs`, `revision`, `load_in_4bit` and `trust_remote_code`.
 
     With `server=URL`, `model` is a name on that server, and `tokenizer` may be a name too.
@@ -75,7 +76,7 @@ class Decoder:
         *,
         critic: Any = None,
         amateur: Any = None,
-        proxy: str | PathLike[str] | None = None,
+        proxy: str | PathLike[str] | Mapping[str, str | PathLike[str]] | None = None,
         reward: Spec | None = None,
         **runtime: Any,
     ) -> None:
@@ -110,24 +111,27 @@ class Decoder:
 
     @naming_arguments()
     def decode(
-        self, prompts: Iterable[Any], method: MethodSpec = "sample", **settings: Any
+        self, prompts: Iterable[Any], method: MethodSpec | None = None, **settings: Any
     ) -> list[dict[str, Any]]:
         """Rows as in a generations file, in the order of the prompts and then of the samples.
 
         A prompt is a string, a list of chat messages, or a dict with `prompt` and columns for the
-        reward. `settings` are the flags of `valuetree decode`, such as `samples` and `seed`.
+        reward. `settings` are the flags of `valuetree decode`, such as `dial` and `samples`.
+        The default method is `guided` with a proxy and a critic, and otherwise `sample`.
         """
         label = method if isinstance(method, str) else "decoding"
         return self._plan(prompts, method, settings).all_rows(World(alone=True), label)
 
     def generate(
-        self, prompts: Iterable[Any], method: MethodSpec = "sample", **settings: Any
+        self, prompts: Iterable[Any], method: MethodSpec | None = None, **settings: Any
     ) -> list[str]:
         """Like `decode`, returning only the completions."""
         return [row["completion"] for row in self.decode(prompts, method, **settings)]
 
     @naming_arguments()
-    def stream(self, prompt: Any, method: MethodSpec = "sample", **settings: Any) -> Iterator[str]:
+    def stream(
+        self, prompt: Any, method: MethodSpec | None = None, **settings: Any
+    ) -> Iterator[str]:
         """One completion, in pieces as the method decides them. Joined, they equal `generate`'s."""
         plan = self._plan([prompt], method, settings)
         if plan.decoding.generation.samples > 1:
@@ -172,9 +176,11 @@ class Decoder:
     def logits_processor(self, **settings: Any) -> LogitsProcessor:
         """`guided`, and any proxy, for transformers' `generate` and `pipeline`.
 
-        `settings` takes those of `guided`, `mix`, `proxy_strength` and `ban_eos`.
+        `settings` takes those of `guided`, `dial`, `mix`, `proxy_strength` and `ban_eos`.
         """
-        Guided.refuse_unknown(settings, {*Guided.options(), "mix", "proxy_strength", "ban_eos"})
+        Guided.refuse_unknown(
+            settings, {*Guided.options(), "mix", "proxy_strength", "dial", "ban_eos"}
+        )
         with self._models.lock:
             small = self._models.small_models()
             rule = guided_rule(self._models, settings)
@@ -184,9 +190,11 @@ class Decoder:
         start = next(iter(tokenizer("").input_ids), None)
         return GuidedLogitsProcessor(small, rule, pads, start)
 
-    def _plan(self, prompts: Iterable[Any], method: MethodSpec, settings: dict[str, Any]) -> Plan:
+    def _plan(
+        self, prompts: Iterable[Any], method: MethodSpec | None, settings: dict[str, Any]
+    ) -> Plan:
         config = method_values(method)
-        fields = method_class(config["method"]).options()
+        fields = method_class(config["method"]).options() if method else {}
         config |= {key: off for key, off in _ONLY_ON_REQUEST.items() if key not in fields}
         if self._amateur and method == "contrastive-decoding":
             config["amateur"] = self._amateur

@@ -5,9 +5,11 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
-from valuetree.config.runs import open_runs
+from valuetree.config.proxies import INSTRUCTION
+from valuetree.config.resolve import Decoding
+from valuetree.config.runs import has_token_head, open_runs
 from valuetree.config.settings import ModelSettings
 from valuetree.connection import Connection, connect
 from valuetree.decode.backends.choose import verified
@@ -16,9 +18,11 @@ from valuetree.decode.critics.base import Critic
 from valuetree.decode.critics.local import LocalCritic
 from valuetree.decode.critics.retokenized import RetokenizedCritic, other_tokens
 from valuetree.decode.engine.threads import SharedEngine
-from valuetree.decode.policies.base import Policy, Proxy
+from valuetree.decode.methods.guided import Guided
+from valuetree.decode.policies.base import Policy
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.policies.proxy import ProxyPolicy
+from valuetree.decode.proxies import AnyProxy, Instruction, Proxy
 from valuetree.decode.small_models import SmallModels
 from valuetree.errors import ValuetreeError
 from valuetree.models.adapters import load_lm
@@ -33,23 +37,15 @@ from valuetree.models.loading import (
     refuse_unsupported,
 )
 from valuetree.models.shared_tokens import OtherTokenizerError, spare_tokens
-from valuetree.models.structure import digest, input_embeddings, text_config, window_of
+from valuetree.models.structure import digest, input_embeddings, text_config
 from valuetree.models.tokenization import Tokenization
 from valuetree.rewards.specs import load_reward
 from valuetree.rewards.weighted_sum import WeightedSum
 from valuetree.runtime.console import warn
 from valuetree.runtime.devices import resolved
-from valuetree.runtime.settings import MAX_TOKENS
 from valuetree.storage.checkpoints import copy_model
 
-PROXY_ROLES = ("proxy", "proxy reference")
-
-
-class _Network(NamedTuple):
-    """A model on its back end."""
-
-    runner: Runner
-    fingerprint: str
+_PROXY_ROLES = ("proxy", "proxy reference")
 
 
 class Models:
@@ -87,17 +83,21 @@ class Models:
     def release(self) -> None:
         """Free the back ends' merged and packed weights. They are made again when needed."""
         self.engine = SharedEngine()
-        self._networks: dict[tuple[str, str | None], _Network] = {}
+        self._networks: dict[tuple[str, str | None], Runner] = {}
         self._policies: dict[tuple[str, str | None, bool], LocalPolicy] = {}
         self._critic: Critic | None = None
+        for further in vars(self).get("_further", {}).values():
+            further.release()
 
     def hold_checkpoints(self) -> None:
         """Take what will be needed from the runs now, since their training may prune them."""
         _ = self.connection  # It may need their tokenizers.
         with suppress(ValuetreeError):  # A method that needs a model will say what is wrong.
             self._hold_policy()
-        if self.settings.proxy:
+        if self.runs.lead:
             _ = self.proxy_models
+        for further in self._further.values():
+            further.hold_checkpoints()
         with suppress(ValuetreeError):
             if self.runs.critic:
                 _ = self.critic_model, self.critic_tokenizer
@@ -179,17 +179,29 @@ class Models:
 
     @cached_property
     def proxy_models(self) -> tuple[Any, Any]:
-        """The proxy's trained model, and the one that its training started from."""
+        """The leading proxy's trained model, and the one that its training started from."""
         run = self.runs.proxy
-        name = {"checkpoint": str(run.path)} if run else {"model": self.settings.proxy}
+        given = self.settings.proxies[str(self.runs.lead)]
+        name = {"checkpoint": str(run.path)} if run else {"model": given}
         own = Models(self.settings.for_another_model(**name), self._bases)
         if run is None and adapter_config(own.reference_name) is None:
             raise ValuetreeError(
-                f"--proxy {self.settings.proxy} is neither a run nor a peft adapter, so what it "
-                "was trained from is not known"
+                f"--proxy {given} is neither a run nor a peft adapter, so what it was trained "
+                f"from is not known; an instruction begins with {INSTRUCTION}"
             )
         self._share_tokens(run.tokenizer if run else own.reference_name, own.policy_model, "proxy")
         return own.policy_model, own.reference_model if run else own._base(own.base_name)
+
+    @cached_property
+    def _further(self) -> dict[str, "Models"]:
+        """The trained proxies after the first, each as the only one of this policy."""
+        further = {}
+        for name, run in list(self.runs.proxies.items())[1:]:
+            proxy = str(run.path) if run else self.settings.proxies[name]
+            shared = {"tokenizer": self.tokenizer, "tokenization": self.tokenization}
+            settings = self.settings.for_another_model(proxy={name: proxy})
+            further[name] = Models(settings, self._bases, **shared)
+        return further
 
     def _amateur_model(self, name: str | None) -> Any:
         model = self._language_model(absolute(name)) if name else self._given["amateur"]
@@ -212,7 +224,8 @@ class Models:
         """The policy, if it runs on a server."""
         if not self.settings.server:
             return None
-        proxy = self.runs.proxy.tokenizer if self.runs.proxy else self.settings.proxy
+        lead = self.settings.proxies.get(str(self.runs.lead))
+        proxy = self.runs.proxy.tokenizer if self.runs.proxy else lead
         guesses = dict.fromkeys(filter(None, [proxy, self._critic_tokenizer_name]))
         return connect(self.settings, self._given.get("tokenizer"), list(guesses))
 
@@ -285,7 +298,7 @@ class Models:
         size = self.tokenization.size if rows < len(ours) else rows
         spare = spare_tokens(ours, theirs, rows, size, who)
         # A critic can read the text by its own tokenizer instead, so there any chat's tokens count.
-        in_chats = str(ours.chat_template) if role == "critic" and not self.settings.proxy else ""
+        in_chats = str(ours.chat_template) if role == "critic" and not self.runs.lead else ""
         for token in spare.values():
             if token in (ours.bos_token, ours.eos_token) or token in in_chats:
                 raise OtherTokenizerError(
@@ -295,12 +308,36 @@ class Models:
 
     # What the engine asks.
 
-    def policy(self, proxy_strength: float | None) -> Policy:
-        """The model that decodes, under the proxy if there is one."""
+    def policy(self, decoding: Decoding) -> Policy:
+        """The model that decodes, under those of its proxies that are not turned off."""
         base: Policy = self.connection.policy if self.connection else self.local_policy("policy")
-        if proxy_strength is None:
-            return base
-        return ProxyPolicy(base, Proxy(*map(self.local_policy, PROXY_ROLES)), proxy_strength)
+        proxies = self._proxies(isinstance(decoding.method, Guided))
+        on = [name for name in proxies if name not in decoding.off]
+        strengths = tuple(decoding.strengths[name] for name in on)
+        return ProxyPolicy(base, tuple(proxies[name] for name in on), strengths) if on else base
+
+    def _proxies(self, with_critics: bool, apart: bool = False) -> dict[str, AnyProxy]:
+        """Those that are `apart` have caches of their own."""
+        proxies: dict[str, AnyProxy] = {}
+        for name in self.settings.proxies:
+            if name in self.settings.instructions:
+                proxies[name] = Instruction(name)
+                continue
+            own = self._further.get(name, self)
+            trained, reference = (
+                LocalPolicy(own._network(role).variant(), role) if apart else own.local_policy(role)
+                for role in _PROXY_ROLES
+            )
+            if own is self:
+                proxies[name] = Proxy(trained, reference)
+                continue
+            run = own.runs.critic
+            critic = None
+            if with_critics and run and has_token_head(run):
+                critic = own.own_critic() if apart else own.critic()
+            proxies[name] = Proxy(trained, reference, name, critic)
+            self.spare_tokens[f"proxy {name}"] = own.spare_tokens["proxy"]
+        return proxies
 
     def local_policy(
         self, role: str, name: str | None = None, last_token_only: bool = False
@@ -310,7 +347,7 @@ class Models:
             role = "policy"
         key = role, name, last_token_only
         if key not in self._policies:
-            runner = self._network("reference" if role == "untrained" else role, name).runner
+            runner = self._network("reference" if role == "untrained" else role, name)
             self._policies[key] = LocalPolicy(runner.variant(None, last_token_only), role)
         return self._policies[key]
 
@@ -331,20 +368,20 @@ class Models:
         if not self.runs.has_critic:
             raise ValuetreeError("this decoder has no critic: open a run, or pass critic=")
         goal = self.runs.critic.critic_record.goal if self.runs.critic else None
-        return LocalCritic(self._network("critic").runner.variant(), goal)
+        return LocalCritic(self._network("critic").variant(), goal)
 
     def small_models(self) -> SmallModels:
-        """The critic and the proxy with caches of their own, for another program's loop."""
-        roles = [*PROXY_ROLES] if self.settings.proxy else []
-        own = [LocalPolicy(self._network(role).runner.variant(), role) for role in roles]
+        """The critic and the proxies with caches of their own, for another program's loop."""
+        if self.settings.instructions:
+            raise ValuetreeError(
+                "a prompt: proxy has the large model read each text twice, which only valuetree's "
+                "own loop can do: use Decoder.generate, or valuetree serve"
+            )
         critic = None
-        if self.runs.has_critic or not own:
+        if self.runs.has_critic or not self.runs.lead:
             critic = self.own_critic()
-            roles.append("critic")
             self.require_token_head(critic)
-        vocabulary = min(map(self.vocabulary, roles))
-        window = min(map(self.window, roles))
-        return SmallModels(critic, Proxy(*own) if own else None, vocabulary, window)
+        return SmallModels(critic, list(self._proxies(with_critics=True, apart=True).values()))
 
     def require_token_head(self, critic: Critic) -> None:
         """Refuse a critic that cannot guide each token."""
@@ -353,45 +390,31 @@ class Models:
         if "token head" not in critic.abilities:
             raise self.runs.no_token_head()
 
-    def reads_ids(self, role: str) -> bool:
-        """Whether a role's model is here, and reads the policy's tokens."""
-        if role == "critic":
-            return self.critic_tokenizer is None
-        return not (role == "policy" and self.connection)
-
-    def vocabulary(self, role: str, name: str | None = None) -> int:
-        """How many token ids a role's model can read."""
-        return len(input_embeddings(self._network(role, name).runner.model))
-
-    def window(self, role: str, name: str | None = None) -> int:
-        """The longest text that a role's model can read."""
-        return window_of(self._network(role, name).runner.body.config) or MAX_TOKENS
-
-    def fingerprint(self, role: str, name: str | None = None) -> str:
+    def fingerprint(self, role: str) -> str:
         """Of a role's weights."""
         if role == "policy" and self.connection:
             return self.connection.fingerprint
         if role == "token head":
-            return digest(*filter(None, [self.critic_model.token_head]))
-        return self._network(role, name).fingerprint
+            critics = [each for each in (self, *self._further.values()) if each._critic]
+            return digest(*filter(None, (each.critic_model.token_head for each in critics)))
+        return self._network(role).fingerprint
 
-    def _network(self, role: str, name: str | None = None) -> _Network:
+    def _network(self, role: str, name: str | None = None) -> Runner:
         if (role, name) not in self._networks:
             critic = self.critic_model if role == "critic" else None
             model = critic.model if critic else self._model_of(role, name)
             # An architecture's slower back end is mentioned once.
-            seen = {text_config(each.runner.model).model_type for each in self._networks.values()}
+            seen = {text_config(each.model).model_type for each in self._networks.values()}
             quiet = text_config(model).model_type in seen
-            runner = verified(
-                model, critic, self.settings.backend, quiet, self.settings.cuda_graphs
-            )
-            fingerprint = digest(model, critic.head) if critic else digest(model)
-            self._networks[role, name] = _Network(runner, fingerprint)
+            settings = self.settings
+            runner = verified(model, critic, settings.backend, quiet, settings.cuda_graphs)
+            runner.fingerprint = digest(model, critic.head) if critic else digest(model)
+            self._networks[role, name] = runner
         return self._networks[role, name]
 
     def _model_of(self, role: str, name: str | None) -> Any:
         if role == "amateur":
             return self._amateur_model(name)
-        if role in PROXY_ROLES:
-            return self.proxy_models[PROXY_ROLES.index(role)]
+        if role in _PROXY_ROLES:
+            return self.proxy_models[_PROXY_ROLES.index(role)]
         return self.policy_model if role == "policy" else self.reference_model

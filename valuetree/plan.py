@@ -10,21 +10,20 @@ from valuetree.data.prompts import Prompt, as_chats
 from valuetree.decode.candidates import RowRule
 from valuetree.decode.critics.reward import RewardScorer
 from valuetree.decode.engine.jobs import Finished, Job, JobSettings, Roles
-from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.sample import Sample
 from valuetree.decode.policies.remote.pieces import text_task
 from valuetree.decode.policies.remote.policy import RemotePolicy
 from valuetree.decode.queries import CANDIDATES, BlockQuery, OptionsQuery
 from valuetree.decode.text.cut_off import Ending, warn_if_cut_off
-from valuetree.decode.text.from_prompts import end_tokens, reward_input, to_tasks
+from valuetree.decode.text.from_prompts import end_tokens, reward_input, to_tasks, with_instructions
 from valuetree.decode.text.task import Task
 from valuetree.errors import ValuetreeError, out_of_memory
-from valuetree.load import PROXY_ROLES, Models
+from valuetree.load import Models
 from valuetree.rewards.weighted_sum import Scale, WeightedSum
 from valuetree.runtime.console import progress, say, warn
 from valuetree.runtime.processes import World
-from valuetree.runtime.settings import MAX_TOKENS, TEXT_LENGTH, show_settings, usual_length
+from valuetree.runtime.settings import TEXT_LENGTH, show_settings, usual_length
 from valuetree.storage.checkpoints import Checkpoint
 
 Row = dict[str, Any]
@@ -132,13 +131,12 @@ def plan_decoding(
     _warn_of_the_critic(decoding)
     with models.lock:
         roles = _roles(models, decoding)
-        readers = _readers(models, method)
-        tasks = _tasks(models, decoding, prompts, readers)
+        tasks = _tasks(models, decoding, prompts, roles)
         settings = JobSettings(
             method,
             roles,
             seed=generation.seed,
-            banned=_padding(models, readers).union(end_tokens(tasks) if generation.ban_eos else ()),
+            banned=_padding(roles).union(end_tokens(tasks) if generation.ban_eos else ()),
             mix=decoding.mix,
             kl_coef=decoding.kl_coef,
             gamma=decoding.gamma,
@@ -148,7 +146,8 @@ def plan_decoding(
         )
         if models.connection:
             settings = _for_server(models.connection.policy, settings, tasks)
-        fingerprints = {role: models.fingerprint(role, name) for role, name in readers.items()}
+        fingerprints = {role: cache.fingerprint for role, cache in roles.caches.items()}
+        fingerprints["policy"] = models.fingerprint("policy")
         if "token head" in method.needs() and roles.critic:
             models.require_token_head(roles.critic)
             fingerprints["token head"] = models.fingerprint("token head")
@@ -158,15 +157,17 @@ def plan_decoding(
     return Plan(models, decoding, tasks, settings, fingerprints)
 
 
-def guided_rule(models: Models, flags: Mapping[str, Any]) -> RowRule:
+def guided_rule(
+    models: Models, flags: Mapping[str, Any], config: Mapping[str, Any] = {}
+) -> RowRule:
     """How `guided` steers with these settings, for another program's loop."""
-    decoding = resolve(flags, {"method": "guided"}, models.runs)
+    decoding = resolve(flags, {**config, "method": "guided"}, models.runs)
     assert isinstance(decoding.method, Guided)
     if models.runs.has_critic:
         check_mix(decoding.mix, len(models.critic().weights))
     generation = decoding.generation
     banned = models.tokenization.stop if generation.ban_eos else frozenset()
-    return RowRule(decoding.method.rule(), banned, generation.proxy_strength or 0.0, decoding.mix)
+    return RowRule(decoding.method.rule(), banned, tuple(decoding.strengths.values()), decoding.mix)
 
 
 def _warn_of_the_critic(decoding: Decoding) -> None:
@@ -209,7 +210,7 @@ def _for_server(policy: RemotePolicy, settings: JobSettings, tasks: Sequence[Tas
 def _roles(models: Models, decoding: Decoding) -> Roles:
     method = decoding.method
     needs = method.needs()
-    roles = Roles(models.policy(decoding.generation.proxy_strength))
+    roles = Roles(models.policy(decoding))
     if "critic" in needs:
         roles = replace(roles, critic=models.critic())
         check_mix(decoding.mix, len(models.critic().weights))
@@ -217,29 +218,16 @@ def _roles(models: Models, decoding: Decoding) -> Roles:
         roles = replace(roles, reference=models.local_policy("reference"))
     if "amateur" in needs:
         name = getattr(method, "amateur", None)
-        amateur = models.local_policy("amateur", name, _amateur_skips_the_prompt(method))
+        skips_the_prompt = getattr(method, "amateur_context", None) == "last-token"
+        amateur = models.local_policy("amateur", name, skips_the_prompt)
         roles = replace(roles, amateur=amateur)
     if decoding.generation.kl and models.is_trained:
         roles = replace(roles, untrained=models.local_policy("untrained"))
     return roles
 
 
-def _amateur_skips_the_prompt(method: Method) -> bool:
-    return getattr(method, "amateur_context", None) == "last-token"
-
-
-def _readers(models: Models, method: Method) -> dict[str, str | None]:
-    """The roles whose models read the text, each with its name if it is the amateur."""
-    roles = ["policy", *sorted(method.needs() & {"critic", "reference", "amateur"})]
-    if not models.runs.policy and "reference" in roles:
-        roles.remove("reference")  # That is the policy itself.
-    if models.settings.proxy:
-        roles += PROXY_ROLES
-    return {role: getattr(method, role, None) if role == "amateur" else None for role in roles}
-
-
 def _tasks(
-    models: Models, decoding: Decoding, prompts: Sequence[Prompt], readers: dict[str, str | None]
+    models: Models, decoding: Decoding, prompts: Sequence[Prompt], roles: Roles
 ) -> list[Task]:
     generation = decoding.generation
     if generation.prompt_tokens:
@@ -250,22 +238,22 @@ def _tasks(
     if models.gives_only_text:
         return [text_task(chat, length, generation.stop or ()) for chat in chats]
 
-    roles = [role for role in readers if models.reads_ids(role)]
-    if _amateur_skips_the_prompt(decoding.method):
-        roles = [role for role in roles if role != "amateur"]
-    window = min((models.window(role, readers[role]) for role in roles), default=MAX_TOKENS)
-    window = min(window, models.tokenization.window)
+    tokenization = models.tokenization
+    window = min([tokenization.window, *(cache.window for cache in roles.readers)])
     least = TEXT_LENGTH if decoding.has_usual_length else length
-    tasks = to_tasks(chats, models.tokenization, least, generation, window)
-    for role in roles:
-        _refuse_spare_tokens(tasks, role, models.spare_tokens.get(role, {}))
-    if not decoding.has_usual_length:
-        return tasks
-    lengths = [usual_length([chat.content], generation.ban_eos) for chat in chats]
-    return [  # A length that nobody asked for shrinks to fit.
-        replace(task, max_new_tokens=min(usual, window - len(task.ids)))
-        for task, usual in zip(tasks, lengths, strict=True)
-    ]
+    tasks = []
+    for task in to_tasks(chats, tokenization, least, generation, window):
+        task = with_instructions(task, models.settings.instructions, tokenization)
+        for ids in task.instructed.values():
+            tokenization.check(f"{task.prompt.where}, with its instruction", ids, least, window)
+        if decoding.has_usual_length:  # A length that nobody asked for shrinks to fit.
+            usual = usual_length([task.prompt.content], generation.ban_eos)
+            task = replace(task, max_new_tokens=min(usual, window - task.longest_prompt))
+        tasks.append(task)
+    for role, spare in models.spare_tokens.items():
+        if role.split()[0] in roles.caches:
+            _refuse_spare_tokens(tasks, role, spare)
+    return tasks
 
 
 def _refuse_spare_tokens(tasks: Sequence[Task], role: str, spare: Mapping[int, str]) -> None:
@@ -277,14 +265,12 @@ def _refuse_spare_tokens(tasks: Sequence[Task], role: str, spare: Mapping[int, s
             )
 
 
-def _padding(models: Models, readers: dict[str, str | None]) -> frozenset[int]:
+def _padding(roles: Roles) -> frozenset[int]:
     """A larger model may pad its vocabulary with rows that a smaller one could not read."""
-    if not models.reads_ids("policy"):  # A server's padding is dropped as it comes.
+    if "policy" not in roles.caches:  # A server's padding is dropped as it comes.
         return frozenset()
-    sizes = [
-        models.vocabulary(role, name) for role, name in readers.items() if models.reads_ids(role)
-    ]
-    return frozenset(range(min(sizes), models.vocabulary("policy")))
+    fewest = min(cache.vocabulary for cache in roles.readers)
+    return frozenset(range(fewest, roles.caches["policy"].vocabulary))
 
 
 def _with_reward(models: Models, settings: JobSettings, tasks: Sequence[Task]) -> JobSettings:

@@ -4,7 +4,7 @@ vllm serve LARGE --logits-processors valuetree.vllm:Guided --additional-config '
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import Field, field_validator
@@ -12,7 +12,7 @@ from torch import Tensor
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
-from valuetree.config.settings import ModelSettings
+from valuetree.config.settings import Dial, ModelSettings
 from valuetree.decode.engine.jobs import GB
 from valuetree.errors import ValuetreeError, brief
 from valuetree.integrations.vllm_rows import SteeredRows
@@ -32,11 +32,18 @@ class Asked(Settings):
 
     steer: bool = True
     ban_eos: bool | None = None
+    dial: Dial | dict[str, Dial] | None = None
     strength: _Weight | None = None
     proxy_strength: _Weight | None = None
     branching: Annotated[int, Field(ge=1, le=1000)] | None = None
     confidence: Annotated[float, Field(gt=0, lt=1)] | None = None
     mix: tuple[_Weight, ...] | None = None
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """vLLM takes only flat values, so the dial of the proxy `warm` is `dial_warm`."""
+        dials = {key[5:]: value for key, value in values.items() if key.startswith("dial_")}
+        return cls.pick({**values, "dial": dials} if dials else values)
 
     @field_validator("mix", mode="before")
     @classmethod
@@ -57,7 +64,7 @@ class Guided(LogitsProcessor):
         config = vllm_config.additional_config
         self._models = _models(config, vllm_config.model_config, req_states.device)
         self._states = req_states
-        self._defaults = Asked.pick(config)
+        self._defaults = Asked.of(config)
         rule = guided_rule(self._models, _as_flags(self._defaults))
 
         # After its own start, vLLM takes all the memory that is left.
@@ -79,19 +86,19 @@ class Guided(LogitsProcessor):
     def validate_params(cls, sampling_params: Any) -> None:
         """vLLM answers a ValueError with a 400. Other plug-ins' keys are left to them."""
         try:
-            Asked.pick(sampling_params.extra_args or {})
+            Asked.of(sampling_params.extra_args or {})
         except ValuetreeError as error:
             raise ValueError(f"vllm_xargs: {str(error).removeprefix('--')}") from None
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
         """A new request, or one that was preempted. Returns whether it is steered."""
         try:
-            defaults = self._defaults.model_dump(exclude_unset=True)
-            asked = Asked.pick(defaults | (sampling_params.extra_args or {}))
+            own = Asked.of(sampling_params.extra_args or {}).model_dump(exclude_unset=True)
+            asked = self._defaults.model_copy(update=own)
             if not asked.steer:
                 self._rows.release(req_idx)
                 return False
-            rule = guided_rule(self._models, _as_flags(asked))
+            rule = guided_rule(self._models, _as_flags(asked), _as_flags(self._defaults))
         except Exception as error:  # `validate_params` runs where the critic is not known.
             _log.warning(f"a request's settings do not suit the run, so it ends ({brief(error)})")
             rule = None

@@ -16,8 +16,9 @@ from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Node, Prefix
 from valuetree.models.critics import CriticModel
 from valuetree.models.output_layer import OutputLayer
-from valuetree.models.structure import backbone, input_embeddings
+from valuetree.models.structure import backbone, input_embeddings, window_of
 from valuetree.runtime.batching import even_slices, logit_slices, sizes_for
+from valuetree.runtime.settings import MAX_TOKENS
 from valuetree.runtime.transfers import has_streams, upload
 
 
@@ -50,6 +51,7 @@ class Runner(ABC):
     One thread at a time may use it. Its variants may run in other threads.
     """
 
+    fingerprint = ""
     width: int
     position_bytes: int
     """What one position takes in the pool."""
@@ -63,6 +65,7 @@ class Runner(ABC):
         self.body = backbone(snapshot)
         self.critic = critic
         self.device = input_embeddings(snapshot).device
+        self.vocabulary = len(input_embeddings(snapshot))
         self.last_token_only = False
         self.counters = Counters()
         self._output = OutputLayer(snapshot)
@@ -96,6 +99,11 @@ class Runner(ABC):
         other.counters = Counters()
         other._new_pool()
         return other
+
+    @property
+    def window(self) -> int:
+        """The longest text that it can read. A prompt that it skips may have any length."""
+        return (not self.last_token_only and window_of(self.body.config)) or MAX_TOKENS
 
     @property
     def bytes_held(self) -> int:

@@ -39,8 +39,8 @@ def measure(last: Prefix, search: Search, roles: Roles) -> Steps[Divergence | No
         return Divergence(max(request.nats, 0.0), False, max(map(_width, choices)))
 
     nats = 0.0
-    width = rule.top_k or rule.width(roles.proxy is not None) or None
-    if width != 1 and (roles.untrained or roles.proxy or rule.temperature != 1):
+    width = rule.top_k or rule.width(bool(roles.proxies)) or None
+    if width != 1 and (roles.untrained or roles.proxies or rule.temperature != 1):
         yield request
         nats = request.log_ratio if search.among > 1 else max(request.nats, 0.0)
         if roles.takes_blocks:  # A server lists only its likeliest tokens.
@@ -99,5 +99,5 @@ def _sampled(
     if roles.takes_blocks:
         rule = rule._replace(branching=KL_CANDIDATES)
     rows = [settings.row_rule(rule)] * len(prefixes)
-    found = Shortlister(rows, roles.device, roles.proxy).of_policy(prefixes, roles.policy.base)
+    found = Shortlister(rows, roles.device, roles.proxies).of_policy(prefixes, roles.policy.base)
     return found.tokens, found.own, found.logits

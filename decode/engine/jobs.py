@@ -11,8 +11,9 @@ from valuetree.decode.caches import Cache
 from valuetree.decode.candidates import RowRule
 from valuetree.decode.critics.base import Critic
 from valuetree.decode.methods.base import Method
-from valuetree.decode.policies.base import OpenPolicy, Policy, Proxy
+from valuetree.decode.policies.base import OpenPolicy, Policy
 from valuetree.decode.policies.proxy import ProxyPolicy
+from valuetree.decode.proxies import AnyProxy, Instruction
 from valuetree.decode.queries import Choice, Role, Rule
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Prefix
@@ -55,9 +56,15 @@ class Roles:
         return "blocks" in self.policy.abilities
 
     @cached_property
-    def proxy(self) -> Proxy | None:
-        """The small models that steer the policy, if any do."""
-        return self.policy.proxy if isinstance(self.policy, ProxyPolicy) else None
+    def proxies(self) -> tuple[AnyProxy, ...]:
+        """Those that steer the policy."""
+        return self.policy.proxies if isinstance(self.policy, ProxyPolicy) else ()
+
+    @cached_property
+    def stores(self) -> list[Cache]:
+        """`caches`, each as often as it keeps a text. An instruction is one more reading."""
+        count = sum(isinstance(each, Instruction) for each in self.proxies)
+        return [*self.caches.values(), *count * list(self.policy.base.caches.values())]
 
     @cached_property
     def readers(self) -> list[Cache]:
@@ -77,12 +84,12 @@ class Roles:
             raise undeclared(role)
         return model
 
-    def steering(self, rule: Rule) -> tuple[Proxy | None, Critic | None]:
+    def steering(self, rule: Rule) -> tuple[tuple[AnyProxy, ...], Critic | None]:
         """The models that steer under a rule."""
         if rule.strength is not None and self.critic is None:
             raise undeclared("critic")
-        proxy = None if rule.without_proxy else self.proxy
-        return proxy, None if rule.strength is None else self.critic
+        proxies = () if rule.without_proxy else self.proxies
+        return proxies, None if rule.strength is None else self.critic
 
     @cached_property
     def device(self) -> torch.device:
@@ -128,8 +135,8 @@ class JobSettings:
     def row_rule(self, rule: Rule) -> RowRule:
         """A method's rule, with what the job adds."""
         policy = self.roles.policy
-        strength = policy.strength if isinstance(policy, ProxyPolicy) else 0.0
-        return RowRule(rule, self.banned, strength, tuple(self.mix) if self.mix else None)
+        strengths = policy.strengths if isinstance(policy, ProxyPolicy) else ()
+        return RowRule(rule, self.banned, strengths, tuple(self.mix) if self.mix else None)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,7 @@
 """What the explorer shows of a steered token: a tree, one level deep, with the tilt's terms."""
 
 from collections.abc import Sequence
-from math import inf
+from math import inf, log
 from typing import Any
 
 import torch
@@ -11,25 +11,17 @@ from valuetree.decode import sampling
 from valuetree.decode.candidates import Shortlister
 from valuetree.decode.critics.mixing import mixed_advantages, mixed_values
 from valuetree.decode.engine.jobs import JobSettings
-from valuetree.decode.policies.base import is_open
 from valuetree.decode.queries import Rule
 from valuetree.decode.tree import Prefix
 
 
 def records(prefixes: Sequence[Prefix], rule: Rule, settings: JobSettings) -> list[dict[str, Any]]:
     """One for the token after each prefix, made again from the states that the models have kept."""
-    base = settings.roles.policy.base
-    proxy, critic = settings.roles.steering(rule)
+    proxies, critic = settings.roles.steering(rule)
     rows = [settings.row_rule(rule)] * len(prefixes)
-    shortlister = Shortlister(rows, settings.roles.device, proxy, critic)
-    if is_open(base):
-        logprobs = base.logits(prefixes, settings.banned).log_softmax(1)
-        found = shortlister.of_logits(prefixes, logprobs)
-    else:
-        found = shortlister.of_policy(prefixes, base)
-    assert critic and shortlister.push and found.outlook and found.tokens is not None, (
-        "it is guided"
-    )
+    shortlister = Shortlister(rows, settings.roles.device, proxies, critic)
+    found = shortlister.of_policy(prefixes, settings.roles.policy.base, normalised=True)
+    assert critic and found.outlook and found.tokens is not None, "it is guided"
 
     mixes = [settings.mix] * len(prefixes)
     values = found.own.new_tensor(mixed_values(critic, prefixes, mixes))
@@ -53,9 +45,15 @@ def records(prefixes: Sequence[Prefix], rule: Rule, settings: JobSettings) -> li
     if goal_logit is not None:
         of_parents["goal_chance"] = goal_logit[:, 0].sigmoid()
         # The slope of the goal's term in dL, as a share of its steepest.
-        of_parents["strength_share"] = (shortlister.push.tau - goal_logit)[:, 0].sigmoid()
+        tau = log(rule.confidence / (1 - rule.confidence))
+        of_parents["strength_share"] = (tau - goal_logit[:, 0]).sigmoid()
         of_children["goal_chance"] = (goal_logit + changes[..., 0]).sigmoid()
-    terms = {name: term for name, term in found.terms._asdict().items() if term is not None}
+    terms = {
+        f"{name} {kind}".strip(): term
+        for name, own in found.terms.items()
+        for kind, term in own._asdict().items()
+        if term is not None
+    }
 
     trees = _as_rows(of_parents)
     for row, (tree, is_possible) in enumerate(zip(trees, found.own > -inf, strict=True)):

@@ -70,7 +70,7 @@ class Scheduler:
         while self._pending:
             job, samples = self._pending[0]
             budget = min(self._budget, job.settings.budget)
-            prompt = len(job.task.ids) * _position_bytes(job)
+            prompt = job.task.longest_prompt * _position_bytes(job)
             each = self._sample_bytes(job)
             fitting = int((job.settings.budget - prompt) / max(each, 1))
             count = max(1, min(len(samples), job.settings.batch_size, fitting))
@@ -140,7 +140,7 @@ class Scheduler:
         """What the running samples are expected to need."""
         jobs = Counter(each.job for each in self.running)
         return sum(
-            len(job.task.ids) * _position_bytes(job) + count * self._sample_bytes(job)
+            job.task.longest_prompt * _position_bytes(job) + count * self._sample_bytes(job)
             for job, count in jobs.items()
         )
 
@@ -150,20 +150,20 @@ class Scheduler:
         most: Counter[Cache] = Counter()
         for job, count in Counter(each.job for each in self.running).items():
             generated = count * self._widths[job.settings] * job.task.max_new_tokens
-            for cache in job.settings.roles.caches.values():
-                expected[cache] += len(job.task.ids) + int(generated)
+            for cache in job.settings.roles.stores:
+                expected[cache] += job.task.longest_prompt + int(generated)
                 most[cache] = max(most[cache], int(job.settings.budget / _position_bytes(job)))
         for cache, positions in expected.items():
             cache.reserve(min(positions, most[cache]), most[cache])
 
 
 def _position_bytes(job: Job) -> int:
-    return sum(cache.position_bytes for cache in job.settings.roles.caches.values())
+    return sum(cache.position_bytes for cache in job.settings.roles.stores)
 
 
 def _path_bytes(job: Job) -> int:
     """Of one growing text. It has its own recurrent state, its parent's and its next one's."""
-    forks = 3 * sum(cache.fork_bytes for cache in job.settings.roles.caches.values())
+    forks = 3 * sum(cache.fork_bytes for cache in job.settings.roles.stores)
     return job.task.max_new_tokens * _position_bytes(job) + forks
 
 

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from valuetree.decode import sampling
-from valuetree.decode.caches import Cache
 from valuetree.decode.candidates import RowRule, Shortlister
 from valuetree.decode.critics.base import Critic
 from valuetree.decode.engine.jobs import JobSettings
-from valuetree.decode.policies.base import Policy, Proxy, is_open
+from valuetree.decode.policies.base import Policy, is_open
+from valuetree.decode.proxies import AnyProxy, read_together
 from valuetree.decode.queries import Choice, Rule
 from valuetree.decode.requests import Run, RunsRequest
 from valuetree.decode.tree import Prefix
@@ -32,7 +32,7 @@ _USUAL_WIDTH = 64
 class _Kind(NamedTuple):
     """What rows must have in common to share tensors."""
 
-    proxy: Proxy | None
+    proxies: tuple[AnyProxy, ...]
     critic: Critic | None
     width: int
     """0 for the whole vocabulary, or else a power of two: one wide row must not widen all."""
@@ -44,10 +44,11 @@ class _Group:
     def __init__(
         self, kind: _Kind, runs: list[Run], rules: list[RowRule], base: Policy, device: torch.device
     ) -> None:
+        self.kind = kind
         self.runs = runs
-        self.shortlister = Shortlister(rules, device, kind.proxy, kind.critic)
+        self.shortlister = Shortlister(rules, device, kind.proxies, kind.critic)
         self.seeds = np.array([run.seed for run in runs])
-        models = [base, *(kind.proxy or ()), *([kind.critic] if kind.critic else [])]
+        models = list(filter(None, [base, *kind.proxies, kind.critic]))
         self.caches = [cache for model in models for cache in model.caches.values()]
         is_steered = len(models) > 1
         self.notes_choices = is_steered and any(run.choices is not None for run in runs)
@@ -109,13 +110,11 @@ class TokenLoop:
 
     def _draw(self, device: torch.device) -> _Drawn:
         tips = [[run.ahead or run.node.prefix for run in group.runs] for group in self._groups]
-        by_cache: defaultdict[Cache, list[Prefix]] = defaultdict(list)
+        readings = []
         for group, prefixes in zip(self._groups, tips, strict=True):
             group.shortlister.send_for(prefixes, self._base)
-            for cache in group.caches:
-                by_cache[cache] += prefixes
-        for cache, prefixes in by_cache.items():  # All are queued first, to run side by side.
-            cache.run(prefixes, self._unread.tokens if self._unread else None)
+            readings.append((prefixes, self._base, group.kind.proxies, group.kind.critic))
+        read_together(readings, self._unread.tokens if self._unread else None)
 
         drawn = []
         wanted: list[Tensor] = []
@@ -182,8 +181,8 @@ def _take(run: Run, token: int, logprob: float) -> bool:
 
 
 def _kind_of(settings: JobSettings, rule: Rule) -> _Kind:
-    proxy, critic = settings.roles.steering(rule)
-    width = rule.width(proxy is not None)
+    proxies, critic = settings.roles.steering(rule)
+    width = rule.width(bool(proxies))
     if width > 1:
         width = 2 ** (max(width, _USUAL_WIDTH) - 1).bit_length()
-    return _Kind(proxy, critic, width)
+    return _Kind(proxies, critic, width)

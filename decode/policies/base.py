@@ -1,7 +1,7 @@
 """What the engine sees of a policy: anything that proposes next tokens."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol, TypeGuard
+from typing import Literal, Protocol, TypeGuard
 
 from torch import Tensor
 
@@ -67,14 +67,3 @@ def is_open(policy: Policy) -> TypeGuard[OpenPolicy]:
 def is_far(policy: Policy) -> TypeGuard[BlockPolicy]:
     """Whether it has the ability `blocks`."""
     return "blocks" in policy.abilities
-
-
-class Proxy(NamedTuple):
-    """A small trained policy, and the model that its training started from."""
-
-    trained: OpenPolicy
-    reference: OpenPolicy
-
-    def contrast(self, prefixes: Sequence[Prefix], tokens: Tensor) -> Tensor:
-        """[prefixes, K]: how much training raised the logit of each of K tokens."""
-        return self.trained.logits_of(prefixes, tokens) - self.reference.logits_of(prefixes, tokens)

@@ -1,11 +1,4 @@
-"""A small trained policy steering a large model (proxy-tuning, arXiv 2401.08565).
-
-Among the large model's likeliest tokens,
-
-    log q = log p_large + strength (z_trained - z_reference) + a constant,
-
-where z are the logits of the small policy and of the model that its training started from.
-"""
+"""A model under its proxies, each a small trained policy or an instruction. See `steering.py`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,41 +7,42 @@ import torch
 
 from valuetree.decode.caches import Cache
 from valuetree.decode.candidates import RowRule, Shortlister
-from valuetree.decode.policies.base import Policy, PolicyAbility, Proxy
+from valuetree.decode.policies.base import Policy, PolicyAbility
 from valuetree.decode.policies.options import as_options, by_query
-from valuetree.decode.queries import CANDIDATES, Options, OptionsQuery, Rule
+from valuetree.decode.proxies import AnyProxy, read_together
+from valuetree.decode.queries import CANDIDATES, Options, OptionsQuery, Rule, Strengths
 from valuetree.decode.tree import Prefix
 from valuetree.runtime.batching import logit_slices
 
 
 @dataclass(frozen=True)
 class ProxyPolicy:
-    """`base` under a proxy. It asks `base` only for its likeliest tokens, so that may be remote."""
+    """A trained proxy asks `base` only for its likeliest tokens, so that may be on a server."""
 
     base: Policy
-    proxy: Proxy
-    strength: float
+    proxies: tuple[AnyProxy, ...]
+    strengths: tuple[Strengths, ...]
     abilities: frozenset[PolicyAbility] = frozenset({"options"})
 
     @property
     def caches(self) -> Mapping[str, Cache]:
-        """The large model's, and those of the proxy's two small ones."""
-        return {**self.base.caches, **self.proxy.trained.caches, **self.proxy.reference.caches}
+        """The large model's, and those of the proxies' small ones."""
+        models: list[Policy | AnyProxy] = [self.base, *self.proxies]
+        return {name: cache for model in models for name, cache in model.caches.items()}
 
     def read(self, prefixes: Sequence[Prefix]) -> None:
-        """Run all three models."""
-        for policy in (self.base, *self.proxy):
-            policy.read(prefixes)
+        """Run all of the models."""
+        read_together([(prefixes, self.base, self.proxies, None)])
 
     def options(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> list[Options]:
-        """The likeliest tokens under the proxy."""
+        """The likeliest tokens under the proxies."""
         return by_query(self._options, prefixes, queries)
 
     def _options(self, prefixes: Sequence[Prefix], query: OptionsQuery) -> list[Options]:
         device = next((cache.device for cache in self.caches.values()), torch.device("cpu"))
-        row = RowRule(Rule(branching=max(query.k, CANDIDATES)), query.banned, self.strength)
+        row = RowRule(Rule(branching=max(query.k, CANDIDATES)), query.banned, self.strengths)
         parts = [prefixes[part] for part in logit_slices(len(prefixes), device)]
-        shortlisters = [Shortlister([row] * len(own), device, self.proxy) for own in parts]
+        shortlisters = [Shortlister([row] * len(own), device, self.proxies) for own in parts]
         for own, shortlister in zip(parts, shortlisters, strict=True):
             shortlister.send_for(own, self.base)
         self.read(prefixes)

@@ -1,6 +1,7 @@
 """From prompts to tasks, and from a task's tokens to what a reward reads."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from valuetree.data.prompts import Prompt
@@ -32,6 +33,26 @@ def to_tasks(
         spell = partial(tokenization.completion, ends=stop)
         tasks.append(Task(ids, length, stop, prompt, turn.stop or (), spell, tokenization.silent))
     return tasks
+
+
+def with_instructions(
+    task: Task, instructions: Mapping[str, str], tokenization: Tokenization
+) -> Task:
+    """An instruction joins a chat's system message, or else goes on a line before the text."""
+    instructed = {}
+    for name, text in instructions.items():
+        if isinstance(task.prompt.content, str):
+            line = tokenization.ids(Prompt(f"{text}\n"))
+            has_start = line[0] == task.ids[0] and line[0] in task.silent
+            instructed[name] = [*line, *task.ids[has_start:]]
+            continue
+        first, *rest = messages = task.prompt.content
+        if first["role"] == "system":
+            messages = [first | {"content": f"{first['content']}\n\n{text}".lstrip()}, *rest]
+        else:
+            messages = [{"role": "system", "content": text}, *messages]
+        instructed[name] = tokenization.ids(replace(task.prompt, content=messages))
+    return replace(task, instructed=instructed) if instructed else task
 
 
 def end_tokens(tasks: Iterable[Task]) -> list[int]:

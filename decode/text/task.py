@@ -30,8 +30,15 @@ class Task:
     """The tokens that add no text, and the names by which a stop text may mean them."""
     cache_salt: str | None = ""
     """Prompts share a remembered start only if their salts are equal, and never under None."""
+    instructed: Mapping[str, Sequence[int]] = field(default_factory=dict, repr=False)
+    """By the name of each instruction that is a proxy, the prompt's ids with that instruction."""
     forking: set[object] = field(default_factory=set, init=False, repr=False)
     """The back ends that keep `Forks` in this task's tree. Until one does, nodes make no room."""
+
+    @property
+    def longest_prompt(self) -> int:
+        """In tokens, with any of the instructions."""
+        return max(map(len, [self.ids, *self.instructed.values()]))
 
     def completion(self, tokens: Sequence[int]) -> str:
         """The tokens' text, up to the first stop text in it."""

@@ -27,6 +27,12 @@ SOURCES = {
     "the run": (STORED, {}, {}, STORED),
     "the config over the run": (STORED, IN_CONFIG, {}, IN_CONFIG),
     "a flag over both": (STORED, IN_CONFIG, AS_FLAGS, AS_FLAGS),
+    "the dial times each": (
+        STORED,
+        {"dial": 9, "proxy_strength": 3},
+        {"dial": 0.5},
+        STORED | {"strength": 2.5, "proxy_strength": 1.5},
+    ),
     "each key by itself": (
         STORED,
         {"branching": 6, "strength": 4},
@@ -46,7 +52,7 @@ def used(method, mix, proxy_strength):
 
 
 def used_by_job(settings):
-    return used(settings.method, settings.mix, settings.roles.policy.strength)
+    return used(settings.method, settings.mix, settings.roles.policy.strengths[0].proxy)
 
 
 def storing(run, folder, defaults):
@@ -105,8 +111,8 @@ def entry_points(assets, cli, tmp_path, monkeypatch):
 
     def other_loops(run, config, flags):
         models = Models(ModelSettings(model=assets.llama, proxy=run))
-        row = plan.guided_rule(models, config | flags)
-        return used(row.rule, row.mix, row.proxy_strength)
+        row = plan.guided_rule(models, flags, config)
+        return used(row.rule, row.mix, row.strengths[0].proxy)
 
     return {each.__name__: each for each in (decode, compare, tune, decoder, server, other_loops)}
 

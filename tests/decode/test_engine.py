@@ -23,8 +23,9 @@ from valuetree.decode.engine.threads import SharedEngine
 from valuetree.decode.methods.mcts import Mcts
 from valuetree.decode.methods.registry import METHODS
 from valuetree.decode.methods.sample import Greedy, Sample
-from valuetree.decode.policies.base import Proxy
 from valuetree.decode.policies.proxy import ProxyPolicy
+from valuetree.decode.proxies import Instruction, Proxy
+from valuetree.decode.queries import Strengths
 from valuetree.decode.text.task import Task
 from valuetree.models.critics import CriticModel, linear_head
 from valuetree.models.heads import TokenHead
@@ -85,9 +86,12 @@ def random_job(rng, roles):
             Crashes(after=rng.randint(0, 3)),
         ]
     )
-    if "logits" not in method.needs() and rng.random() < 0.3:
-        proxy = Proxy(roles.amateur, roles.policy)
-        roles = replace(roles, policy=ProxyPolicy(roles.policy, proxy, rng.choice([0.5, 2.0])))
+    if "logits" not in method.needs() and rng.random() < 0.5:
+        proxies = rng.sample(
+            [Proxy(roles.amateur, roles.policy), Instruction("a")], rng.randint(1, 2)
+        )
+        strengths = tuple(Strengths(rng.choice([0.5, 2.0])) for _ in proxies)
+        roles = replace(roles, policy=ProxyPolicy(roles.policy, tuple(proxies), strengths))
     settings = JobSettings(
         method,
         roles,
@@ -100,7 +104,7 @@ def random_job(rng, roles):
     )
     ids = rng.choices(range(3, 30), k=rng.choice([1, 4, 70]))
     ids[0] = rng.choice([ids[0]] * 8 + [BAD_REWARD, NO_SUCH_TOKEN])
-    task = Task(ids, rng.randint(1, 6), frozenset([5, 6]))
+    task = Task(ids, rng.randint(1, 6), frozenset([5, 6]), instructed={"a": [7, 8, *ids]})
     return Job(settings, rng.randrange(4), task, range(rng.randint(1, 3)), streams=True)
 
 

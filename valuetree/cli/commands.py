@@ -37,7 +37,7 @@ MAIN_COMMANDS = {
     ),
     "decode": Command(
         SECTIONS["decode"],
-        "checkpoint model proxy critic method prompt prompts output samples max_new_tokens",
+        "checkpoint model proxy dial critic method prompt prompts output samples max_new_tokens",
     ),
     "tune": Command(
         SECTIONS["tune"],
@@ -51,7 +51,9 @@ MAIN_COMMANDS = {
         "metrics reward judge format json",
         {"files": {"nargs": "+", "metavar": "FILE", "help": "The generation files to score."}},
     ),
-    "serve": Command(SECTIONS["serve"], "checkpoint model proxy critic method host port api_key"),
+    "serve": Command(
+        SECTIONS["serve"], "checkpoint model proxy dial critic method host port api_key"
+    ),
     "export": Command([ExportSettings], "checkpoint output_dir merge push_to_hub"),
     "fit-reward": Command([RewardSettings], "data model output_dir label chat epochs"),
 }

@@ -15,6 +15,7 @@ from valuetree.cli.parser import VERBOSE, build_parser, flags_of
 from valuetree.cli.words import Parser
 from valuetree.commands import Values
 from valuetree.config.layers import SECTIONS, keys_of, load_config, methods_named, values_for
+from valuetree.config.proxies import by_name, dials_from
 from valuetree.decode.methods.registry import method_class
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.console import LogClosedError, printable, say, verbosely
@@ -49,6 +50,11 @@ def _dispatch(arguments: Sequence[str]) -> None:
     flags, unknown = build_parser(methods).read(arguments)
     name = flags.pop("command")
     flags.pop("config", None)
+    if isinstance(flags.get("proxy"), list):  # In a config, a list would be a sweep.
+        first, *others = flags["proxy"]
+        flags["proxy"] = by_name(flags["proxy"]) if others else first
+    if isinstance(flags.get("dial"), list):
+        flags["dial"] = dials_from(flags["dial"])
     if unknown:
         known = {*flags_of(name), *keys_of(name)}
         key = unknown[0].lstrip("-").partition("=")[0]

@@ -35,6 +35,8 @@ class Flag(NamedTuple):
         options: dict[str, Any] = {"metavar": _METAVARS.get(self.name, last_word)}
         if bool in (annotation, *get_args(annotation)):
             options |= {"nargs": "?", "const": True, "metavar": "false"}
+        elif self.name in ("proxy", "dial"):
+            options["action"] = "append"
         elif is_list(annotation):
             options["nargs"] = "+"
         elif get_origin(annotation) is Literal:
@@ -83,7 +85,8 @@ def settings_flags(
         for name, flag in settings_flags(settings.groups().values(), commands).items():
             flags.setdefault(name, flag)
     if "method" in flags:
-        text = f"How to decode: {', '.join(METHODS)}, or your own FILE.py:Class."
+        text = f"How to decode: {', '.join(METHODS)}, or your own FILE.py:Class. "
+        text += "With a proxy, the default is guided if there is a critic, and otherwise sample."
         flags["method"] = flags["method"]._replace(text=text)
     return flags
 

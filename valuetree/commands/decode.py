@@ -201,8 +201,6 @@ def _identity(settings: DecodeSettings, plan: Plan) -> dict[str, Any]:
             read = models.tokenization.undated(task.prompt, task.ids)
         prompts.update(repr((read, task.prompt.reference, task.prompt.columns)).encode())
     decisive = {"samples", "max_new_tokens", "ban_eos", "seed", "stop"}
-    if models.settings.proxy:
-        decisive.add("proxy_strength")
     identity = {
         "method": identity_of(settings.method),
         **plan.decoding.generation.model_dump(include=decisive),
@@ -211,6 +209,12 @@ def _identity(settings: DecodeSettings, plan: Plan) -> dict[str, Any]:
         "prompts": prompts.hexdigest()[:16],
         **{f"{role} weights": fingerprint for role, fingerprint in plan.fingerprints.items()},
     }
+    if models.settings.proxy:
+        identity["proxy_strength"] = plan.decoding.flat()["proxy_strength"]
+    if len(plan.decoding.strengths) > 1:
+        identity["strengths"] = repr(plan.decoding.strengths)
+    if models.settings.instructions:
+        identity["instructions"] = models.settings.instructions
     if "reward" in plan.fingerprints:
         identity["reward dependencies"] = models.reward.dependencies
     for key, value in method.model_dump(mode="json", exclude={"amateur"}).items():

@@ -49,7 +49,7 @@ def _from_config(config: Values, flags: Values) -> Values:
     """What `decode` would take from the config, under the config's `serve` section."""
     section = layered(config.get("decode") or {}, config.get("serve") or {})
     merged = config | {"decode": section}
-    method = {"method": flags.get("method") or values_for("decode", merged).get("method", "sample")}
+    method = {"method": flags.get("method") or values_for("decode", merged).get("method") or ""}
     only_ours = keys_of("serve") - keys_of("decode")
     own = {key: value for key, value in values_for("serve", config).items() if key in only_ours}
     values = own | values_for_method(merged, method) | method

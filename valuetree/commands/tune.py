@@ -1,4 +1,4 @@
-"""`valuetree tune`: try a few strengths on the user's prompts, and write the gentlest that does."""
+"""`valuetree tune`: try a few dials on the user's prompts, and write the gentlest that does."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _PROMPTS = 128
 _SAMPLES_SHOWN = 3
-_STRENGTHS = ("strength", "proxy_strength")
+Dial = float | dict[str, float]
 
 
 class Checked(NamedTuple):
@@ -90,7 +90,7 @@ def run(checked: Checked) -> None:
         output = next(path for path in numbered if not path.exists())
         warn(f"{settings.output} has appeared since the tuning began, and is left as it is")
     write_atomically(output, [heading, config])
-    print(f"chose {_named(tuner.strengths(chosen.level))}: {figures}")
+    print(f"chose {_named(tuner.dial(chosen.level))}: {figures}")
     say(f"wrote {output}; use it with valuetree decode --config {output}")
 
 
@@ -104,14 +104,7 @@ class _Tuner:
         self._checked = checked
         settings = checked.settings
         self._models = Models(settings.models)
-        self._decoding = decoding = checked.decoding.on(self._models.runs)
-        values = decoding.flat()
-        self._full = {key: values[key] for key in _STRENGTHS if values.get(key) is not None}
-        """The strengths at level 1."""
-        run = decoding.runs.critic
-        self._goal_mix = None
-        if run and run.critic_record.target == "goal":
-            self._goal_mix = decoding.mix or self._models.critic().weights
+        self._decoding = checked.decoding.on(self._models.runs)
         scoring = Scoring(
             metrics=["goal_rate", "coherence"],
             goal_threshold=checked.goal_threshold,
@@ -121,13 +114,12 @@ class _Tuner:
         )
         self._evaluator = Evaluator(scoring)
 
-    def strengths(self, level: float) -> dict[str, Any]:
-        """The settings that a level multiplies."""
-        strengths = {key: round(level * value, 3) for key, value in self._full.items()}
-        if self._goal_mix:  # There `strength` is the goal's alone, and the other parts have theirs.
-            first, *others = self._goal_mix
-            strengths["mix"] = [first, *(round(level * weight, 3) for weight in others)]
-        return strengths
+    def dial(self, level: float) -> Dial:
+        """The level, times any dial that was given."""
+        given = self._decoding.generation.dial
+        if not isinstance(given, dict):
+            return round(level * (1 if given is None else given), 4)
+        return {name: round(level * given.get(name, 1), 4) for name in self._decoding.strengths}
 
     def attempt(self, level: float) -> Trial:
         """Try one level, and print what it gave."""
@@ -135,15 +127,15 @@ class _Tuner:
         from valuetree.runtime.processes import World
 
         checked = self._checked
-        strengths = self.strengths(level)
-        decoding = self._decoding.with_flags(strengths | {"kl": True, "trees": 0})
+        dial = self.dial(level)
+        decoding = self._decoding.with_flags({"dial": dial, "kl": True, "trees": 0})
         plan = plan_decoding(self._models, decoding, checked.prompts)
         if not plan.settings.measures_kl:
             raise ValuetreeError("tune measures KL, so it needs a server that gives token ids")
-        rows = plan.all_rows(World(alone=True), _named(strengths))
+        rows = plan.all_rows(World(alone=True), _named(dial))
         generations = as_generations(rows, GenerationColumns())
         summary = self._evaluator.evaluate(generations, checked.reward).summary
-        _print_trial(strengths, summary, rows[:: decoding.generation.samples])
+        _print_trial(dial, summary, rows[:: decoding.generation.samples])
         return Trial(level, summary["goal_rate"], summary["kl"])
 
     def config(self, level: float) -> dict[str, Any]:
@@ -152,24 +144,27 @@ class _Tuner:
 
         settings = self._checked.settings
         models = settings.models.model_dump(exclude_defaults=True, exclude={"reward", "device"})
-        for key in models.keys() & {"checkpoint", "model", "proxy", "critic"}:
+        for key in models.keys() & {"checkpoint", "model", "critic"}:
             models[key] = absolute(models[key])
-        decoding = self._decoding
-        values = decoding.method.model_dump(mode="json") | decoding.generation.model_dump(
-            mode="json"
-        )
+        if proxies := settings.models.proxies:
+            models["proxy"] = {name: absolute(proxy) for name, proxy in proxies.items()}
+        decoding = self._decoding.with_flags({"dial": 1})
+        values = decoding.method.model_dump(mode="json")
+        values |= decoding.generation.model_dump(mode="json")
         asked = {key: values[key] for key in decoding.asked if key not in ("method", "samples")}
-        return {**models, "method": decoding.asked["method"], **asked, **self.strengths(level)}
+        return {**models, "method": decoding.asked["method"], **asked, "dial": self.dial(level)}
 
 
-def _named(strengths: dict[str, Any]) -> str:
-    return ", ".join(f"{key} {strengths[key]:g}" for key in _STRENGTHS if key in strengths)
+def _named(dial: Dial) -> str:
+    if isinstance(dial, dict):
+        return "dial " + ", ".join(f"{name}={each:g}" for name, each in dial.items())
+    return f"dial {dial:g}"
 
 
-def _print_trial(strengths: dict[str, Any], summary: dict[str, Any], rows: list[Row]) -> None:
+def _print_trial(dial: Dial, summary: dict[str, Any], rows: list[Row]) -> None:
     low, high = summary["intervals"].get("goal_rate") or (0, 100)
     print(
-        f"{_named(strengths)}: goal rate {summary['goal_rate']:.1f}% [{low:.0f}, {high:.0f}], "
+        f"{_named(dial)}: goal rate {summary['goal_rate']:.1f}% [{low:.0f}, {high:.0f}], "
         f"kl {summary['kl']:.1f}, coherence {summary['coherence']:.3f}"
     )
     for row in rows[:_SAMPLES_SHOWN]:

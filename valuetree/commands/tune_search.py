@@ -1,4 +1,4 @@
-"""Searching for the gentlest level of steering that will do. A level multiplies every strength."""
+"""Searching for the gentlest level of steering that will do. A level multiplies the dial."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -61,7 +61,7 @@ def choose(aim: Aim, trials: Sequence[Trial]) -> Trial:
     affordable = [trial for trial in trials if aim.is_affordable(trial)]
     if not affordable:
         raise ValuetreeError(
-            f"no strength will do: with no steering at all the KL is {unsteered.kl:.1f} nats, "
+            f"no dial will do: with no steering at all the KL is {unsteered.kl:.1f} nats, "
             "from the policy's training or the temperature, so raise --kl_budget"
         )
     best = max(affordable, key=lambda trial: (trial.rate, -trial.level))
@@ -76,5 +76,5 @@ def choose(aim: Aim, trials: Sequence[Trial]) -> Trial:
     elif best.rate <= unsteered.rate:
         why = "steering did not help, so check that the run was trained for this goal"
     else:
-        why = "no strength up to three times the default did better, so train the run further"
-    raise ValuetreeError(f"no strength will do: {found}, and {why}")
+        why = "no dial up to 3 did better, so train the run further, or reword the instruction"
+    raise ValuetreeError(f"no dial will do: {found}, and {why}")

@@ -47,7 +47,7 @@ class TuneSettings(Settings):
         if self.target_rate is None and self.kl_budget is None:
             raise ValueError("give --target_rate PERCENT, --kl_budget NATS, or both")
         if not (self.models.checkpoint or self.models.proxy or self.models.critic):
-            raise ValueError("there is nothing to steer with: give --proxy RUN or --critic RUN")
+            raise ValueError("there is nothing to steer with: give --proxy or --critic")
         return self
 
 

@@ -9,19 +9,20 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from valuetree.config.layers import complete, layered
-from valuetree.config.runs import Runs, open_runs
-from valuetree.config.settings import GenerationSettings, ModelSettings
+from valuetree.config.runs import Runs, has_token_head, open_runs
+from valuetree.config.settings import GenerationSettings, ModelSettings, method_only_keys
 from valuetree.data.prompts import Prompt, as_chats
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.registry import build_method, method_class, method_keys
-from valuetree.decode.queries import CANDIDATES
-from valuetree.errors import ValuetreeError
+from valuetree.decode.queries import CANDIDATES, CONFIDENCE, Strengths
+from valuetree.errors import ValuetreeError, suggest
 from valuetree.runtime.settings import MAX_GENERATIONS, Settings, usual_length
 from valuetree.storage.checkpoints import Checkpoint, is_run
 from valuetree.storage.manifest import CriticRecord
 
 S = TypeVar("S", bound=Settings)
+_INSTRUCTION_STRENGTH = 2.0
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class Decoding:
     kl_coef: float
     gamma: float
     """These two are the price of a nat and the discount, for a search."""
+    strengths: Mapping[str, Strengths]
+    """Of each proxy. These, and those of `method` and `mix`, have been multiplied by the dials."""
+    off: frozenset[str]
+    """The proxies that are turned off."""
 
     def with_flags(self, flags: Mapping[str, Any]) -> "Decoding":
         """With these over all that was asked, as for one request to a server."""
@@ -67,6 +72,8 @@ class Decoding:
     def flat(self) -> dict[str, Any]:
         """The values by their flags' names, as --verbose prints them and a file stores them."""
         general = self.runs.models.flat() | self.generation.flat() | {"mix": self.mix}
+        used = {name: each.proxy for name, each in self.strengths.items()}
+        general["proxy_strength"] = used if len(used) > 1 else next(iter(used.values()), None)
         return general | {"method": self.asked["method"]} | self.method.model_dump(mode="json")
 
 
@@ -76,19 +83,54 @@ def resolve(flags: Mapping[str, Any], config: Mapping[str, Any], runs: Runs) -> 
     A method's field wins over a general setting of the same name.
     """
     asked = {**config, **flags}
+    if isinstance(flags.get("dial"), dict) and config.get("dial") is not None:
+        earlier = config["dial"]  # The proxies that a flag does not name keep their dials.
+        kept = earlier if isinstance(earlier, dict) else dict.fromkeys(runs.models.proxies, earlier)
+        asked["dial"] = kept | flags["dial"]
+    if not asked.get("method"):
+        asked["method"] = _default_method(runs)
+        for_others = method_only_keys() - method_class(asked["method"]).options().keys()
+        asked = {key: asked[key] for key in asked if key in flags or key not in for_others}
     kind = method_class(asked["method"])
     general_keys = GenerationSettings.options().keys() - kind.options().keys()
     Settings.refuse_unknown(asked, {"method", *general_keys, *kind.options(), *method_keys()})
     general = {key: asked[key] for key in asked if key in general_keys}
     own = {key: asked[key] for key in asked if key not in general_keys and key != "method"}
 
-    generation = GenerationSettings.parse(_over(_general_defaults(kind, runs), general))
+    generation = GenerationSettings.parse(_over(_general_defaults(runs), general))
     method = build_method(asked["method"], _over(_method_defaults(kind, runs), own))
     mix = generation.mix if "critic" in method.needs() else None
     _check_against_runs(method, generation, mix, runs)
+    if flags.get("dial") is not None and not runs.models.proxy and not isinstance(method, Guided):
+        raise ValuetreeError("--dial needs --proxy, or --method guided")
+
+    dials = _dials(generation, runs)
+    strengths = {
+        name: _strengths(name, dial, generation, own, runs) for name, dial in dials.items()
+    }
+    off = {name for name in runs.models.instructions if not strengths[name].proxy}
+    off |= {name for name, dial in dials.items() if not dial}
+    if isinstance(method, Guided):
+        for_all = (
+            1.0 if generation.dial is None or isinstance(generation.dial, dict) else generation.dial
+        )
+        dial = dials[runs.lead] if runs.lead else for_all
+        method = method.model_copy(update={"strength": dial * method.strength})
+        mix = _dialled_mix(_record(runs.critic, runs), mix, dial)
+    price, discount = _price_and_discount(method, mix, runs)
     has_usual_length = generation.max_new_tokens is None
-    price_and_discount = _price_and_discount(method, mix, runs)
-    return Decoding(method, generation, runs, asked, has_usual_length, mix, *price_and_discount)
+    return Decoding(
+        method,
+        generation,
+        runs,
+        asked,
+        has_usual_length,
+        mix,
+        price,
+        discount,
+        strengths,
+        frozenset(off),
+    )
 
 
 def resolve_command(
@@ -110,7 +152,10 @@ def resolve_command(
     def others(layer: Mapping[str, Any]) -> dict[str, Any]:
         return {key: layer[key] for key in layer if key == "method" or key not in own_keys}
 
-    return settings, resolve(others(flags), others(config), runs_of(settings.models))
+    decoding = resolve(others(flags), others(config), runs_of(settings.models))
+    if "method" in own_keys and not own.get("method"):
+        settings = command.parse(own | {"method": decoding.asked["method"]})
+    return settings, decoding
 
 
 def check_mix(mix: Sequence[float] | None, parts: int) -> None:
@@ -130,18 +175,18 @@ def _record(run: Checkpoint | None, runs: Runs) -> CriticRecord | None:
     return run.critic_record if run and runs.are_known else None
 
 
-def _general_defaults(kind: type[Method], runs: Runs) -> dict[str, Any]:
+def _default_method(runs: Runs) -> str:
+    can_guide = runs.has_critic and not runs.lacks_token_head
+    return "guided" if runs.models.proxy and can_guide else "sample"
+
+
+def _general_defaults(runs: Runs) -> dict[str, Any]:
     """Chat settings, stop texts and length are those of the trained run, or else the critic's."""
     trained = _record(runs.trained, runs)
     critic = _record(runs.critic, runs)
-    proxy = _record(runs.proxy, runs)
     defaults: dict[str, Any] = {"ban_eos": bool(trained and trained.ban_eos)}
     if record := trained or critic:
         defaults |= {**dict(record.chat), "max_new_tokens": record.max_new_tokens}
-    if runs.models.proxy:
-        defaults["proxy_strength"] = proxy.defaults.get("proxy_strength", 1.0) if proxy else 1.0
-    if critic and issubclass(kind, Guided):
-        defaults["mix"] = critic.defaults.get("mix")
     return defaults
 
 
@@ -153,6 +198,51 @@ def _method_defaults(kind: type[Method], runs: Runs) -> dict[str, Any]:
     if critic := _record(runs.critic, runs):
         defaults |= {key: critic.defaults[key] for key in critic.defaults.keys() & Guided.options()}
     return defaults
+
+
+def _dials(generation: GenerationSettings, runs: Runs) -> dict[str, float]:
+    """Of each proxy."""
+    names = runs.models.proxies
+    dial = 1.0 if generation.dial is None else generation.dial
+    if not isinstance(dial, dict):
+        return dict.fromkeys(names, dial)
+    for name in dial.keys() - names.keys():
+        known = f"the proxies are {', '.join(names)}" if names else "there is no --proxy"
+        raise ValuetreeError(
+            f"--dial names no proxy {name:.80}{suggest(name[:80], names)}; {known}"
+        )
+    return {name: dial.get(name, 1.0) for name in names}
+
+
+def _strengths(
+    name: str, dial: float, generation: GenerationSettings, asked: Mapping[str, Any], runs: Runs
+) -> Strengths:
+    """A proxy's default strengths, or those that were asked for, times its dial."""
+    run = runs.proxies.get(name)
+    record = _record(run, runs)
+    stored = record.defaults if record else {}
+    strength = generation.proxy_strength
+    if strength is None:
+        is_instruction = name in runs.models.instructions
+        strength = _INSTRUCTION_STRENGTH if is_instruction else stored.get("proxy_strength", 1.0)
+    if name == runs.lead or not (run and record and has_token_head(run)):
+        return Strengths(dial * strength)
+    keys = ("strength", "confidence")
+    given = {key: asked[key] for key in keys if key in asked}
+    own = Guided.parse(_over({key: stored[key] for key in keys if key in stored}, given))
+    mix = _dialled_mix(record, None, dial)
+    return Strengths(dial * strength, dial * own.strength, own.confidence or CONFIDENCE, mix)
+
+
+def _dialled_mix(
+    critic: CriticRecord | None, asked: tuple[float, ...] | None, dial: float
+) -> tuple[float, ...] | None:
+    """With a goal critic, `strength` is the goal's alone, so the dial turns the other parts too."""
+    mix = asked or (critic and critic.defaults.get("mix"))
+    if critic is None or critic.target != "goal" or dial == 1:
+        return tuple(mix) if mix else None
+    first, *others = mix or [abs(part.weight) for part in critic.parts]
+    return first, *(dial * weight for weight in others)
 
 
 def _check_against_runs(

@@ -1,7 +1,7 @@
 """The runs that a decoding names, and whether they give a method what it needs."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +28,24 @@ class Runs:
 
     models: ModelSettings
     policy: Checkpoint | None = None
-    proxy: Checkpoint | None = None
+    proxies: Mapping[str, Checkpoint | None] = field(default_factory=dict)
+    """The trained ones by name, runs before adapters. The first leads: its critic is `critic`."""
     critic: Checkpoint | None = None
     in_memory: Collection[str] = ()
     """The roles that a program has filled with objects of its own."""
     lacks_token_head: bool = False
     are_known: bool = False
     """Whether they have been trained and opened, so that what they store can be read."""
+
+    @property
+    def lead(self) -> str | None:
+        """The name of the first trained proxy."""
+        return next(iter(self.proxies), None)
+
+    @property
+    def proxy(self) -> Checkpoint | None:
+        """The leading proxy, if it is a run."""
+        return next(iter(self.proxies.values()), None)
 
     @property
     def trained(self) -> Checkpoint | None:
@@ -97,6 +108,11 @@ class Runs:
             raise self.no_token_head()
 
 
+def has_token_head(run: Checkpoint) -> bool:
+    """Whether its critic can do what `guided` asks."""
+    return (run.path / "critic/heads.safetensors").exists()
+
+
 def stand_in(folder: Path, reward: str | None) -> Checkpoint:
     """For the checkpoint that a training is going to write."""
     known: dict[str, Any] = {"reward": reward}
@@ -113,17 +129,22 @@ def open_runs(
             return planned[Path(name).resolve()]
         return open_checkpoint(name) if is_run(Path(name)) else None
 
-    policy = proxy = None
+    policy = None
     if models.checkpoint_name:
         policy = run_at(models.checkpoint_name) or open_checkpoint(models.checkpoint_name)
-    if models.proxy:
-        proxy = run_at(models.proxy)
-        if proxy is None:
-            refuse_missing_folder(models.proxy)
-        elif proxy not in planned.values() and proxy.stored_policy is None:
+    trained = {
+        name: each for name, each in models.proxies.items() if name not in models.instructions
+    }
+    proxies = {name: run_at(each) for name, each in trained.items()}
+    for name, run in proxies.items():
+        if run is None:
+            refuse_missing_folder(trained[name])
+        elif run not in planned.values() and run.stored_policy is None:
             raise ValuetreeError(
-                f"--proxy {models.proxy} holds a critic and no trained policy: give it as --critic"
+                f"--proxy {trained[name]} holds a critic and no trained policy: give it as --critic"
             )
+    proxies = dict(sorted(proxies.items(), key=lambda pair: pair[1] is None))
+    proxy = next(iter(proxies.values()), None)
 
     critic = None if "critic" in in_memory else proxy or policy
     if models.critic:  # It may name a run inside another, as `refit` does.
@@ -133,7 +154,6 @@ def open_runs(
             raise ValuetreeError(
                 "there is no refitted critic: make one with `valuetree fit-critic --checkpoint RUN`"
             )
-    are_known = not any(run in planned.values() for run in (policy, proxy, critic))
-    heads = critic.path / "critic/heads.safetensors" if critic else None
-    lacks_head = bool(heads and critic not in planned.values() and not heads.exists())
-    return Runs(models, policy, proxy, critic, in_memory, lacks_head, are_known)
+    are_known = not any(run in planned.values() for run in (policy, critic, *proxies.values()))
+    lacks_head = bool(critic and critic not in planned.values() and not has_token_head(critic))
+    return Runs(models, policy, proxies, critic, in_memory, lacks_head, are_known)

@@ -40,7 +40,7 @@ class ServeSettings(Settings):
 
     models: ModelSettings
     limits: Limits
-    method: str = "sample"
+    method: str = ""
     """The method behind the model name `default`."""
     host: str = "127.0.0.1"
     """The address to listen on. Any other than this machine's own lets others in."""

@@ -6,7 +6,9 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
-from valuetree.decode.methods.registry import method_keys
+from valuetree.config.proxies import INSTRUCTION, NAME, by_name
+from valuetree.data.text import refuse_half_characters
+from valuetree.decode.methods.registry import METHODS, method_keys
 from valuetree.runtime.settings import (
     ChatSettings,
     Count,
@@ -22,6 +24,8 @@ from valuetree.runtime.settings import (
 )
 from valuetree.storage.checkpoints import is_run
 
+Dial = Annotated[float, Field(ge=0, le=100)]
+
 
 class ModelSettings(Loading):
     """Which models decode."""
@@ -30,8 +34,9 @@ class ModelSettings(Loading):
     """A run directory, one of its checkpoints, or an export."""
     model: str | None = None
     """A causal language model, in place of a checkpoint: a hub name, a folder or an adapter."""
-    proxy: str | None = None
-    """A small run or peft adapter whose policy steers the model. A run brings its critic too."""
+    proxy: str | dict[Annotated[str, Field(pattern=f"^{NAME}$")], str] | None = None
+    """What steers the model: prompt:INSTRUCTION, a small run or a peft adapter. For several, give
+    the flag for each, as NAME=PROXY. A run brings its critic too."""
     critic: str | None = None
     """Another run, a run inside this one such as refit, or a one-label sequence classifier."""
     reward: str | None = None
@@ -50,6 +55,41 @@ class ModelSettings(Loading):
     """How many seconds to wait for one answer from the server."""
     server_retries: Annotated[int, Field(ge=0, le=100)] = 5
     """How often to repeat a request after a timeout, a 429 or a 5xx, waiting longer each time."""
+
+    @field_validator("proxy", mode="before")
+    @classmethod
+    def _several_proxies(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return by_name(list(map(str, value))) or None
+        if isinstance(value, dict):
+            named = value.items()
+            return {
+                name: str(each) if isinstance(each, Path) else each for name, each in named
+            } or None
+        return value
+
+    @property
+    def proxies(self) -> dict[str, str]:
+        """Each proxy by its name."""
+        return by_name([self.proxy]) if isinstance(self.proxy, str) else self.proxy or {}
+
+    @property
+    def instructions(self) -> dict[str, str]:
+        """The texts of the proxies that are instructions, by name."""
+        own = {name: each for name, each in self.proxies.items() if each.startswith(INSTRUCTION)}
+        return {name: each.removeprefix(INSTRUCTION).strip() for name, each in own.items()}
+
+    @model_validator(mode="after")
+    def _usable_instructions(self) -> Self:
+        refuse_half_characters(self.proxy, "--proxy")
+        if not all(self.instructions.values()):
+            raise ValueError('--proxy needs its instruction too, as in "prompt:Be brief."')
+        if self.instructions and self.server:
+            raise ValueError(
+                "a prompt: proxy needs the model's chance of any token, which --server does not "
+                "give: run the model here, or use valuetree serve"
+            )
+        return self
 
     @model_validator(mode="after")
     def _server_or_local(self) -> Self:
@@ -125,8 +165,11 @@ class GenerationSettings(ChatSettings):
     """Store each completion's KL from the untrained model beside the output file."""
     mix: tuple[NonNegative, ...] | None = None
     """The critic's weight on each part of its reward, as in 1,0.5,0.5. Signs stay as trained."""
+    dial: Dial | dict[str, Dial] | None = None
+    """How hard to steer: 0 is off, and 1 is the default. For one of several proxies, NAME=DIAL."""
     proxy_strength: NonNegative | None = None
-    """How hard the proxy steers; by default as its run has it, or 1."""
+    """What --dial 1 stands for in a proxy; by default its run's, 1 for an adapter, or 2 for an
+    instruction."""
 
     @field_validator("mix", mode="before")
     @classmethod
@@ -145,8 +188,8 @@ class DecodeSettings(Output):
     """One prompt."""
     prompts: str | None = None
     """A prompt file, hf:NAME[:CONFIG][@SPLIT], or a shipped set such as demo:test/negative."""
-    method: str
-    """The decoding method."""
+    method: str = ""
+    """The decoding method. With a proxy, it is guided if there is a critic, or else sample."""
     output: str | None = None
     """The JSON Lines file to write, or to finish. Without it, completions are printed."""
     explain: bool = False
@@ -157,7 +200,9 @@ class DecodeSettings(Output):
         self.models.require_one_policy()
         if (self.prompt is None) == (self.prompts is None):
             raise ValueError("give either --prompt TEXT or --prompts FILE")
-        if self.explain and self.method not in ("mcts", "guided"):
+        if not self.method and not self.models.proxy:
+            raise ValueError(f"--method is required: {', '.join(METHODS)}, or FILE.py:Class")
+        if self.explain and self.method not in ("mcts", "guided", ""):
             raise ValueError(
                 "--explain shows each token's choice, so it needs --method mcts or guided"
             )

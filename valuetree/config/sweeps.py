@@ -134,7 +134,7 @@ def _values_of(
     method = method_class(row["method"])
     keys = (_row_keys() - method_only_keys()) | method.options().keys()
     if "proxy" in row and row["proxy"] is None:  # Such a row shows the model unsteered.
-        keys -= {"proxy", "proxy_strength"}
+        keys -= {"proxy", "proxy_strength", "dial"}
     if row.get("checkpoint") or ("server" in row and row["server"] is None):  # It runs here.
         keys -= {"server", "tokenizer"}
     defaults = {key: value for key, value in config.items() if key in keys}

@@ -41,15 +41,15 @@ def job_settings(
         raise ApiError(f"{', '.join(own)} would need a model that this name does not use")
 
     roles = model.settings.roles
-    if body.proxy_strength is not None:
-        roles = replace(roles, policy=models.loaded.policy(decoding.generation.proxy_strength))
+    if decoding.strengths != model.decoding.strengths or decoding.off != model.decoding.off:
+        roles = replace(roles, policy=models.loaded.policy(decoding))
     if body.return_values:
         if models.critic is None:
             raise ApiError("this server has no critic to give values", "return_values")
         roles = replace(roles, critic=models.critic)
     if body.mix is not None and roles.critic is None:
         raise ApiError("this model asks no critic, so it would ignore mix", "mix")
-    mix = decoding.generation.mix if roles.critic else None  # It weighs the reported values too.
+    mix = decoding.mix or decoding.generation.mix if roles.critic else None  # For its values too.
     if roles.critic:
         check_mix(mix, len(roles.critic.weights))
     return replace(
@@ -67,9 +67,9 @@ def job_settings(
 
 def _steering(body: Body, model: ServedModel) -> dict[str, Any]:
     """The request's weights for the proxy and for the critic's parts."""
-    flags: dict[str, Any] = {}
+    flags: dict[str, Any] = {} if body.dial is None else {"dial": body.dial}
     if body.proxy_strength is not None:
-        if model.generation.proxy_strength is None:
+        if not model.decoding.strengths:
             raise ApiError("this model has no proxy for proxy_strength to set", "proxy_strength")
         _check_size("proxy_strength", body.proxy_strength)
         flags["proxy_strength"] = body.proxy_strength

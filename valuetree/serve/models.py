@@ -73,7 +73,6 @@ class ServedModels:
 
         # On a GPU the default follows the free memory, so it is fixed now that all has loaded.
         self.kv_budget_gb = replace(plain.settings).budget / GB
-        self._amateur = getattr(method, "amateur", None)
         self._share_prompts(settings.prompt_cache_gb * GB)
 
     def find(self, name: str) -> ServedModel:
@@ -86,20 +85,11 @@ class ServedModels:
 
     def window(self, roles: Roles) -> int:
         """The longest text that all of these models can read, and that the server allows."""
-        readers = filter(self.loaded.reads_ids, roles.caches)
-        windows = [self.loaded.window(role, name=self._name_of(role)) for role in readers]
-        return min(*windows, self._most_tokens)
+        return min(self._most_tokens, *(cache.window for cache in roles.readers))
 
     def vocabulary(self, roles: Roles) -> int:
         """All of these models can read the token ids below this."""
-        policies = roles.caches.keys() - {"critic"}
-        sizes = [self.loaded.vocabulary(role, self._name_of(role)) for role in policies]
-        if roles.critic and roles.critic.vocabulary:
-            sizes.append(roles.critic.vocabulary)
-        return min(sizes)
-
-    def _name_of(self, role: str) -> str | None:
-        return self._amateur if role == "amateur" else None
+        return min(cache.vocabulary for cache in roles.readers)
 
     def _critic(self, is_named: bool) -> Critic | None:
         """A run or an export may come without one."""
@@ -119,13 +109,19 @@ class ServedModels:
             has_usual_length=False,
         )
         plan = plan_decoding(self.loaded, trial, [Prompt(".")], show=False)
-        steering = decoding.method.model_dump(), decoding.generation.proxy_strength, decoding.mix
-        return ServedModel(plan.settings, decoding, _digest(plan.fingerprints, steering))
+        steering = decoding.method.model_dump(), decoding.strengths, decoding.mix
+        return ServedModel(
+            plan.settings,
+            decoding,
+            _digest(plan.fingerprints, steering, decoding.runs.models.instructions),
+        )
 
     def _unsteered(self, general: Mapping[str, Any]) -> ServedModel:
         """It takes nothing from a proxy, a critic or their runs."""
         no_runs = Runs(ModelSettings())
-        decoding = resolve({"method": "sample", "proxy_strength": None}, general, no_runs)
+        decoding = resolve(
+            {"method": "sample", "proxy_strength": None, "dial": None}, general, no_runs
+        )
         settings = JobSettings(
             decoding.method,
             Roles(self.policy),

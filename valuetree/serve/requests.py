@@ -8,7 +8,7 @@ from valuetree.config.settings import GenerationSettings
 from valuetree.data.chat_templates import DroppedError
 from valuetree.data.prompts import Prompt, as_chats, to_prompt
 from valuetree.decode.engine.jobs import Job
-from valuetree.decode.text.from_prompts import end_tokens
+from valuetree.decode.text.from_prompts import end_tokens, with_instructions
 from valuetree.decode.text.task import Task
 from valuetree.models.tokenization import Tokenization, render_chat
 from valuetree.serve.job_settings import job_settings
@@ -70,7 +70,9 @@ def check_request(
         ends = frozenset() if body.ignore_eos else tokenization.stop_after(prompt, ids)
         spell = partial(tokenization.completion, ends=ends)
         task = Task(ids, length, ends, prompt, stops, spell, tokenization.silent)
-        tasks.append(replace(task, cache_salt=cache_salt))
+        task = with_instructions(task, model.decoding.runs.models.instructions, tokenization)
+        length = _length(body, defaults, task.longest_prompt, window)
+        tasks.append(replace(task, max_new_tokens=length, cache_salt=cache_salt))
     banned = _banned(body, end_tokens(tasks) if defaults.ban_eos else [], vocabulary)
     settings = replace(settings, banned=settings.banned | banned)
     streams = bool(body.stream)

@@ -98,6 +98,7 @@ class Body(BaseModel):
     logit_bias: dict[int, float] | None = None
     ignore_eos: bool | None = None
     mix: Items[Annotated[float, Field(ge=0)]] | None = None
+    dial: float | dict[str, float] | None = None
     proxy_strength: Annotated[float, Field(ge=0)] | None = None
     skip_special_tokens: bool | None = None
     reasoning_effort: Annotated[str, Field(pattern="^[a-z]{1,16}$")] | None = None

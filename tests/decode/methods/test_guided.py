@@ -15,9 +15,10 @@ from tests.support.paths import FIXTURES
 from tests.support.toy import Toy
 from valuetree.decode.engine.jobs import Roles
 from valuetree.decode.methods.guided import Guided
-from valuetree.decode.policies.base import Proxy
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.policies.proxy import ProxyPolicy
+from valuetree.decode.proxies import Proxy
+from valuetree.decode.queries import Strengths
 from valuetree.decode.text.task import Task
 
 
@@ -170,7 +171,7 @@ def steered(critic, method, samples=1):
     base, *small = (
         LocalPolicy(Toy(lambda tokens, row=row: row.tolist()), name) for name, row in rows.items()
     )
-    roles = Roles(ProxyPolicy(base, Proxy(*small), 2.0), critic)
+    roles = Roles(ProxyPolicy(base, (Proxy(*small),), (Strengths(2.0),)), critic)
     return decoding.finished(roles, method, Task([1], 1), samples, recorded=0, batch_size=samples)
 
 

@@ -15,9 +15,10 @@ from tests.support.toy import Toy
 from valuetree.decode.engine.jobs import Roles
 from valuetree.decode.methods.mcts import Mcts
 from valuetree.decode.methods.sample import Greedy, Sample
-from valuetree.decode.policies.base import Proxy
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.policies.proxy import ProxyPolicy
+from valuetree.decode.proxies import Proxy
+from valuetree.decode.queries import Strengths
 from valuetree.storage.checkpoints import open_checkpoint
 
 IDS = tiny.tokenizer()("we").input_ids
@@ -120,5 +121,5 @@ def test_a_token_past_the_fifty_likeliest_is_never_drawn(method):
     contrast = [0.0] * 49 + [50.0] + [500.0] * 30
     rows = {"policy": [-0.01 * token for token in range(80)], "proxy": contrast, "zero": [0.0] * 80}
     base, *small = (LocalPolicy(Toy(lambda _, row=row: row), name) for name, row in rows.items())
-    roles = Roles(ProxyPolicy(base, Proxy(*small), 1.0), Toy())
+    roles = Roles(ProxyPolicy(base, (Proxy(*small),), (Strengths(1.0),)), Toy())
     assert decoding.decode(roles, method, [[1]], 4) == {(0, 0): [49] * 4}
