@@ -36,6 +36,10 @@ def rendered(row, template, **settings):
         ({"from": "observation", "value": "a"}, said("tool", "a")),
         (said("critic", "a", name="b"), said("critic", "a", name="b")),
         (said("user", [{"type": "text", "text": "a"}, "b"]), said("user", "a\nb")),
+        (
+            said("assistant", "", tool_calls=[{"name": "add", "input": {"to": 1}}]),
+            said("assistant", "", tool_calls=[CALL]),
+        ),
         (said("gpt", "a", reasoning="b"), said("assistant", "a", reasoning_content="b")),
         (
             {"from": "function_call", "value": json.dumps(CALL["function"])},
@@ -56,6 +60,7 @@ def test_other_tools_messages_become_ours(given, expected):
     ("message", "cause"),
     [
         (said("user", [{"type": "image_url", "image_url": "a.png"}]), "only text.*image_url"),
+        (said("user", "a", images=["a.png"]), "only text.*images"),
         ({"role": "user", "text": "a"}, "needs a role and content"),
         (said("assistant", "", tool_calls=[{"id": "1"}]), "needs a function with a name"),
         (said("assistant", "a", reasoning="\ud83d"), "half of a Unicode"),
@@ -80,6 +85,15 @@ def test_what_cannot_be_read_is_named(message, cause):
         ({"prompt": "q", "history": '[["a", "b"]]'}, {}, "user: a<end>assistant: b<end>user: q"),
         ({"question": "q", "context": "c"}, {"chat": True}, "user: c\n\nq"),
         ({"prompt": "q", "context": ["c", "d"]}, {"chat": True}, "user: c\n\nd\n\nq"),
+        ({"question": "q", "passage": "c"}, {"chat": True}, "user: c\n\nq"),
+        ({"messages": [said("user", "q")], "documents": [{"a": "c"}]}, {}, 'user: {"a": "c"}\n\nq'),
+        ({"instruction": "q", "input": [0, "c"]}, {"chat": True}, "user: q\n\n0\n\nc"),
+        ({"prompt": "q", "system_instruction": said("system", "s")}, {}, "system: s<end>user: q"),
+        (
+            {"prompt": "q", "messages": [said("user", "a"), said("gpt", "b"), said("user", "q")]},
+            {"chat": True},
+            "user: a<end>assistant: b<end>user: q",
+        ),
         ({"prompt": "q", "tools": [CALL]}, {"chat": True}, "add,user: q"),
     ],
 )
@@ -92,6 +106,11 @@ def test_a_plain_text_says_which_columns_it_leaves_out(capsys):
     row = {"prompt": "q", "system": "s", "context": "c"}
     assert as_chats(from_memory([row]), ChatSettings(chat=False))[0].content == "q"
     assert "does not read its system or context" in capsys.readouterr().err
+
+
+def test_a_row_with_images_says_that_they_go_unread(capsys):
+    as_chats(from_memory([{"messages": [said("user", "q")], "images": ["a.png"]}]), ChatSettings())
+    assert "prompt 0 has images" in capsys.readouterr().err
 
 
 def test_a_dropped_message_is_found_although_another_has_its_text():

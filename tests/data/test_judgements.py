@@ -91,6 +91,11 @@ def test_a_first_row_without_a_prompt_takes_none_from_the_others(read, capsys):
     assert "line 1: prompt is blank" in capsys.readouterr().err
 
 
+def test_a_prompt_under_an_unknown_name_is_pointed_out(read, capsys):
+    read("post,chosen,rejected\np,a,b\n")
+    assert "if it is in post, name that with --prompt_column" in capsys.readouterr().err
+
+
 def test_chat_makes_a_plain_prompt_a_request(read):
     [pair] = read("Question;Chosen;Rejected\nWhy?;Yes;No\n", chat=True)
     assert pair.texts[0].prompt.content == ASKED

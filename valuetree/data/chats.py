@@ -10,8 +10,9 @@ Message = dict[str, Any]
 """A `role` and a text `content`, and perhaps `reasoning_content`, `tool_calls` and other fields."""
 Messages = list[Message]
 
-SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
-HISTORY_COLUMNS = ("history", "chat_history")
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction")
+HISTORY_COLUMNS = ("history", "chat_history", "conversation_history")
+CONTEXT_COLUMNS = ("context", "contexts", "passage", "passages", "documents")
 _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
@@ -50,6 +51,8 @@ def _message(given: dict[str, Any], where: str) -> Message:
     calls = _take(fields, "tool_calls", "function_call")
     if not isinstance(role, str) or (content is None and not calls and not reasoning):
         raise ValuetreeError(f"{where} needs a role and content, and is {given!r:.60}")
+    if fields.get("images"):
+        raise ValuetreeError(f"{where}: only text can be read, and this message has images")
     role = _ROLE_OF.get(role.strip().lower(), role)
     if role == "tool_call":  # ShareGPT gives a call a turn of its own.
         role, content, calls = "assistant", None, calls or content
@@ -84,7 +87,7 @@ def _tool_call(call: dict[str, Any], where: str) -> dict[str, Any]:
     function = call.get("function") or call
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValuetreeError(f"{where}: each of tool_calls needs a function with a name")
-    arguments = function.get("arguments") or function.get("parameters") or function.get("args")
+    arguments = _take(dict(function), "arguments", "parameters", "args", "input")
     arguments = from_json(arguments, "the arguments of tool_calls", where) or {}
     named = {"id": call["id"]} if call.get("id") else {}
     function = {"name": function["name"], "arguments": arguments}
@@ -129,15 +132,23 @@ def chat_columns(fields: Mapping[str, Any]) -> list[str]:
 def _is_filled(cell: Any) -> bool:
     if isinstance(cell, str):
         return cell.strip() not in ("", "[]")
-    return isinstance(cell, list) and bool(cell)
+    return isinstance(cell, list | dict) and bool(cell)
+
+
+def passages(cell: Any) -> list[str]:
+    """The texts in a cell of context. An object is written as JSON, so that none of it is lost."""
+    if isinstance(cell, list):
+        return [] if is_chat(cell) else [text for each in cell for text in passages(each)]
+    if isinstance(cell, dict):
+        return [json.dumps(cell, ensure_ascii=False, default=str)] if cell else []
+    is_blank = cell is None or cell != cell or not str(cell).strip()  # pandas writes it as NaN.
+    return [] if is_blank else [str(cell)]
 
 
 def with_context(text: str, fields: Mapping[str, Any]) -> str:
-    """The text under the passages of its row's `context`, unless it quotes them already."""
-    context = fields.get("context")
-    passages = context if isinstance(context, list) else [context]
-    unquoted = [each for each in passages if isinstance(each, str) and each.strip() not in text]
-    return "\n\n".join([*unquoted, text])
+    """The text under the passages of its row's context, unless it quotes them already."""
+    given = passages([fields.get(name) for name in CONTEXT_COLUMNS])
+    return "\n\n".join([*(each for each in given if each.strip() not in text), text])
 
 
 def whole_chat(content: str | Messages, fields: Mapping[str, Any], where: str) -> Messages:
@@ -147,11 +158,16 @@ def whole_chat(content: str | Messages, fields: Mapping[str, Any], where: str) -
     history: Messages = []
     for name in chat_columns(fields):
         if name in SYSTEM_COLUMNS:
-            system.append({"role": "system", "content": _text(fields[name], f"{where}, {name}")})
+            cell = fields[name]
+            said = cell.get("content", cell) if isinstance(cell, dict) else cell
+            system.append({"role": "system", "content": _text(said, f"{where}, {name}")})
         else:
             history += _history(fields[name], name, where)
-    if isinstance(content, str) and is_chat(fields.get("messages")):  # The request, in full.
-        system += [m for m in read_messages(fields["messages"], where) if m["role"] == "system"]
+    if isinstance(content, str) and is_chat(fields.get("messages")):  # The request, in its chat.
+        whole = read_messages(fields["messages"], where)
+        place = next((n for n, each in enumerate(whole) if each["content"] == content), 0)
+        system += [each for each in whole if each["role"] == "system"]
+        history = history or [each for each in whole[:place] if each["role"] != "system"]
     if messages[: len(history)] != history:
         opening = int(messages[0]["role"] == "system")
         messages[opening:opening] = history

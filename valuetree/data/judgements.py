@@ -39,6 +39,8 @@ _PROMPT_COLUMNS = (
     "input",
     "messages",
     "conversations",
+    "conversation",
+    "problem",
     "context",
 )
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
@@ -117,6 +119,9 @@ def read_judgements(source: str, selection: JudgementSelection) -> list[Judgemen
             problems["chosen and rejected are the same, so the row is skipped"].append(where)
         else:
             judgements.append(_pair(prompt, *cells))
+    unread = " or ".join(sorted(fields.keys() - {*columns, *prompt_columns}))
+    if is_pair and unread and not any(each.texts[0].prompt.content for each in judgements):
+        warn(f"the pairs have no prompt: if it is in {unread}, name that with --prompt_column")
     for problem, places in problems.items():
         warn(f"{places[0]}: {problem} ({len(places)} in all)")
     return judgements

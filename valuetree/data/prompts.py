@@ -120,13 +120,8 @@ def as_chats(prompts: Sequence[Prompt], settings: ChatSettings) -> list[Prompt]:
     """The prompts as --chat, --system and --chat_template_kwargs make them."""
     refuse_half_characters([settings.system, settings.chat_template_kwargs], "the chat settings")
     made = [_with_settings(prompt, settings) for prompt in prompts]
-    for prompt in made:
-        if unread := _unread_columns(prompt):
-            warn(
-                f"{prompt.where} is plain text, so the model does not read its "
-                f"{' or '.join(unread)}: pass --chat if it should"
-            )
-            break
+    if problem := next(filter(None, map(_what_goes_unread, made)), None):
+        warn(problem)
     return made
 
 
@@ -144,13 +139,20 @@ def _with_settings(prompt: Prompt, settings: ChatSettings) -> Prompt:
     return replace(prompt, content=content, template_options=options)
 
 
-def _unread_columns(prompt: Prompt) -> list[str]:
-    if not isinstance(prompt.content, str):
-        return []
+def _what_goes_unread(prompt: Prompt) -> str | None:
     fields = by_plain_name(prompt.columns)
+    if any(fields.get(name) for name in ("image", "images")):
+        return f"{prompt.where} has images, and the model reads only its text"
+    if not isinstance(prompt.content, str):
+        return None
     has_context = chats.with_context(prompt.content, fields) != prompt.content
     others = {"context": has_context, "tools": fields.get("tools")}
-    return chats.chat_columns(fields) + [name for name in others if others[name]]
+    if unread := chats.chat_columns(fields) + [name for name in others if others[name]]:
+        return (
+            f"{prompt.where} is plain text, so the model does not read its "
+            f"{' or '.join(unread)}: pass --chat if it should"
+        )
+    return None
 
 
 def as_chat(prompt: Prompt) -> Prompt:
@@ -192,9 +194,8 @@ def to_prompt(record: Record, wanted: Sequence[str] = TEXT_COLUMNS) -> Prompt:
 def _with_its_text(request: str, name: str, fields: dict[str, Any]) -> str:
     """Alpaca's and Dolly's instructions go with a text, and so do SQuAD's questions."""
     if name == "instruction":
-        given = [fields.get("input"), fields.get("context")]
-        texts = [str(each) for each in given if each and not isinstance(each, list)]
-        request = "\n\n".join([request, *texts])
+        given = chats.passages([fields.get("input"), fields.get("context")])
+        request = "\n\n".join([request, *given])
     return chats.with_context(request, fields) if name in ("instruction", "question") else request
 
 

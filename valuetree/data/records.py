@@ -19,6 +19,12 @@ _ROWS_ABOVE_HEADER = 20
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|"}
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OPENS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+_JSON_CAUSES = {
+    "```": "remove the Markdown fence",
+    r"#|//|/\*": "remove the comment",
+    r",?\s*[]}]": "remove the comma before the closing bracket, or add the missing value",
+    "['“”]": 'use "straight double quotes"',
+}
 
 
 def read_records(
@@ -97,15 +103,20 @@ def _json_values(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
             except (ValueError, RecursionError) as error:
                 rest = "".join(lines)
                 if not rest:
-                    number += text.rstrip().count("\n", start, getattr(error, "pos", start))
-                    reason = getattr(error, "msg", error)
-                    raise ValuetreeError(
-                        f"{path}, line {number}: not valid JSON ({reason})"
-                    ) from None
+                    raise _invalid_json(path, number, text, start, error) from None
                 text += rest
                 end = start
             else:
                 yield number, value
+
+
+def _invalid_json(path: Path, line: int, text: str, start: int, error: Exception) -> ValuetreeError:
+    """The error for the value at `start` of `text`, which is on that line of the file."""
+    place = getattr(error, "pos", start)
+    causes = (cause for pattern, cause in _JSON_CAUSES.items() if re.match(pattern, text[place:]))
+    line += text.rstrip().count("\n", start, place)
+    cause = next(causes, getattr(error, "msg", error))
+    return ValuetreeError(f"{path}, line {line}: not valid JSON ({cause})")
 
 
 def _json(path: Path, lines: Iterator[str], name: str) -> Iterator[Record]:

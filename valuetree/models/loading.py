@@ -23,8 +23,9 @@ _STATEFUL_ADAPTERS = ("XLORA", "POLY", "SHADOW", "ADAPTION_PROMPT")
 # Weights that no text's result depends on: the heads and the pooler of pretraining, the parts for
 # images, sound and drafts, and the constants that older releases of transformers saved.
 _IDLE_WEIGHTS = re.compile(
-    r"(^|\.)(lm_head|embed_out|cls|pooler|vocab_\w+|\w+_predictions|visual|\w*vision\w*|\w*audio\w*"
-    r"|multi_modal_projector|mtp)\.|(masked_bias|attn\.bias|attention\.bias|position_ids|inv_freq|\.version)$"
+    r"(^|\.)(lm_head|embed_out|cls\.(predictions|seq_relationship)|pooler|vocab_\w+|\w+_predictions"
+    r"|visual|(\w+_)?(vision|audio)\w*|multi_modal_projector|mtp)\."
+    r"|(masked_bias|attn\.bias|attention\.bias|position_ids|inv_freq|\.version)$"
 )
 
 
