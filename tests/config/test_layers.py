@@ -89,3 +89,12 @@ def test_the_papers_presets_never_fall_back_on_the_demos_prompts(cli, command, t
 def test_a_runs_own_config_serves_for_decoding(run, cli):
     decode = ["decode", "--checkpoint", run, "--method", "greedy", "--prompt", "a"]
     assert cli(*decode, "--config", run / "config.yaml").out == cli(*decode).out
+
+
+@pytest.mark.parametrize("source", ["flags", "config"])
+def test_a_shared_setting_reaches_every_row_whose_method_has_it(source):
+    rows = [{"method": name} for name in ("sample", "guided", "best-of-n", "greedy")]
+    given = {"config": {"methods": rows, "model": "m", "prompt": "a"}, "flags": {"output_dir": "o"}}
+    given[source] |= {"top_p": "0.5", "temperature": "0.7"}
+    *sampled, _ = [entry.decoding.method for entry in plan_comparison(**given).entries]
+    assert [(method.top_p, method.temperature) for method in sampled] == [(0.5, 0.7)] * 3

@@ -61,6 +61,13 @@ def test_a_heads_bias_and_stored_scale_count(tmp_path):
     assert values(f"model:{tmp_path}") == pytest.approx([(x + 2) / 4 for x in raw], abs=1e-4)
 
 
+@pytest.mark.parametrize("head", ["cls", "revision"])
+def test_a_head_does_not_pass_for_a_part_that_reads_no_text(tmp_path, head):
+    reward_model(tmp_path, {f"{head}.weight": torch.ones(2)})
+    with pytest.raises(ValuetreeError, match="which would go unread"):
+        values(f"model:{tmp_path}")
+
+
 def test_a_scorer_with_more_to_it_is_refused(tmp_path):
     reward_model(tmp_path, {"gating.weight": torch.ones(2)})
     with pytest.raises(ValuetreeError, match=r"gating\.weight, which would go unread"):

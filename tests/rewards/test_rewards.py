@@ -139,15 +139,16 @@ def test_the_real_sentiment_reward_and_a_search_with_it():
         RewardInput(Prompt("The film was"), " wonderful."),
         RewardInput(Prompt("The film was"), " awful."),
     ]
-    assert values("sentiment:positive", texts) == pytest.approx([1, 0], abs=0.01)
+    reward = load_reward("sentiment:positive", Runtime())
+    assert [score.value for score in reward(texts)] == pytest.approx([1, 0], abs=0.01)
     decoder = valuetree.Decoder("distilbert/distilgpt2", reward="sentiment:negative")
-    prompts = ["The film was", "My new phone is", "We had dinner there, and it was"]
-    rows = decoder.decode(prompts, "mcts", guide="reward", visit_temperature=0, max_new_tokens=6)
-    searched, greedy = (
-        valuetree.evaluate(each, reward="sentiment:negative", metrics=["goal_rate"])["goal_rate"]
-        for each in (rows, decoder.decode(prompts, "greedy", max_new_tokens=6))
-    )
-    assert searched == 100 > greedy
+    prompts = from_memory(["The film was", "My new phone is", "We had dinner there, and it was"])
+
+    def positives(method, **settings):
+        endings = decoder.generate([p.text for p in prompts], method, max_new_tokens=3, **settings)
+        return sum(score.goal for score in reward(list(map(RewardInput, prompts, endings))))
+
+    assert positives("mcts", guide="reward", visit_temperature=0) == 0 < positives("greedy")
 
 
 def test_a_sum_weighs_its_parts_and_takes_its_goal_from_the_first(assets):
