@@ -28,9 +28,11 @@ def ours(options: argparse.Namespace, prompts: list[list[int]]) -> list[float]:
     from valuetree.rewards.specs import load_reward
     from valuetree.runtime.processes import World
     from valuetree.runtime.settings import Loading
-    from valuetree.train.ppo import PpoStage
+    from valuetree.train.calibration import calibrate
+    from valuetree.train.inputs import TrainingInputs
+    from valuetree.train.loop import take_step
     from valuetree.train.settings import PpoSettings
-    from valuetree.train.trainer import Trainer, TrainingInputs
+    from valuetree.train.stages import stages_of
 
     loading = Loading(device=options.device, dtype=options.dtype)
     settings = PpoSettings(
@@ -44,11 +46,11 @@ def ours(options: argparse.Namespace, prompts: list[list[int]]) -> list[float]:
         from_memory(map(tokenization.tokenizer.decode, prompts)),
         load_reward("sentiment", loading),
     )
-    stage = PpoStage(Trainer(settings, inputs, World()), settings)
-    stage.calibrate()
+    [stage] = stages_of(settings, inputs, World())
+    calibrate(stage)
     ends = [time.perf_counter()]
     for step in range(1, STEPS + 1):
-        stage.update(step, stage.rollout(step))
+        take_step(stage, step)
         ends.append(time.perf_counter())
     return ends
 

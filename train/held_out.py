@@ -3,44 +3,44 @@
 It has a seed of its own and changes no weight, so training goes as it would without it.
 """
 
-import hashlib
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
+from valuetree.decode.engine.jobs import Roles
+from valuetree.decode.methods.sample import Sample
 from valuetree.rewards.reward import Score
 from valuetree.rewards.weighted_sum import Scale
 from valuetree.storage.ratings import PartRating, Rating
 from valuetree.train import losses
-from valuetree.train.rollouts import flatten, logged_samples
-from valuetree.train.stage import Sampling, Stage
-from valuetree.train.trainer import Trainer
+from valuetree.train.run.resume import fingerprint, undated
+from valuetree.train.stages.base import Stage
+from valuetree.train.tables import places
 
 
-class Evaluation(NamedTuple):
-    """Figures for the log, and the policy's rating unless no text had a score."""
+def evaluate(stage: Stage, step: int) -> tuple[dict[str, Any], Rating | None]:
+    """Figures for the log, and the policy's rating unless no text had a score.
 
-    figures: dict[str, Any]
-    rating: Rating | None
-
-
-def evaluate(stage: Stage) -> Evaluation:
-    """Sample each prompt once, always from one seed, so that steps differ by the policy alone."""
-    trainer = stage.trainer
-    method = Sampling(trainer.settings.temperature).plain()
-    episodes = trainer.play(trainer.held_out, stage.runner(), method, "eval")
-    figures: dict[str, Any] = trainer.describe(episodes) | stage.policy.figures(episodes)
-    values = stage.values(episodes) @ trainer.critic.mix
-    returns = (trainer.scores(episodes) @ trainer.critic.mix)[:, None].expand_as(values)
-    figures["explained_variance"] = losses.explained_variance(
-        flatten(values, episodes, finished=True), flatten(returns, episodes, finished=True)
-    )
-    figures["samples"] = logged_samples(episodes)
-    parts = rate_parts([episode.score for episode in episodes], trainer.scale)
-    rating = None
-    if any(part.scored for part in parts):
-        rating = Rating(figures["reward"], _identity(trainer), parts)
-    return Evaluation({f"eval/{name}": value for name, value in figures.items()}, rating)
+    Each prompt is sampled once, always from one seed, so that steps differ by the policy alone.
+    """
+    environment = stage.environment
+    models = stage.models
+    environment.reward.set_step(step - 1, stage.settings.last_step)
+    method = Sample(temperature=stage.settings.temperature)
+    episodes = environment.play(environment.held_out, method, Roles(stage.actor()), "eval")
+    figures = environment.describe(episodes)
+    if models.has_policy and not models.inputs.large:  # A proxy writes no text of its own.
+        log_ratios = models.policy.logprobs(episodes) - models.reference.logprobs(episodes)
+        figures["kl"] = log_ratios.sum(1).mean().item()
+    real = places(episodes, finished=True)
+    values = stage.values(episodes) @ models.critic.mix
+    returns = (environment.scores(episodes) @ models.critic.mix)[:, None].expand_as(values)
+    figures["explained_variance"] = losses.explained_variance(values[real], returns[real])
+    parts = rate_parts([episode.score for episode in episodes], environment.scale)
+    measure = fingerprint((undated(environment.held_out, stage), environment.reward.signature))
+    is_scored = any(part.scored for part in parts)
+    rating = Rating(figures["reward"], measure, parts) if is_scored else None
+    return {f"eval/{name}": value for name, value in figures.items()}, rating
 
 
 def rate_parts(scores: Sequence[Score], scale: Scale) -> list[PartRating]:
@@ -57,11 +57,3 @@ def rate_parts(scores: Sequence[Score], scale: Scale) -> list[PartRating]:
         mean = fmean(real) if real else None
         ratings.append(PartRating(scored=share, mean=mean, lowest=min(real, default=None)))
     return ratings
-
-
-def _identity(trainer: Trainer) -> str:
-    """A digest of the held-out prompts and the reward."""
-    undated = trainer.inputs.tokenization.undated
-    prompts = [(undated(task.prompt, task.ids), task.prompt.columns) for task in trainer.held_out]
-    described = repr((prompts, trainer.inputs.reward.signature))
-    return hashlib.sha256(described.encode()).hexdigest()[:16]

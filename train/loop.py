@@ -2,142 +2,127 @@
 
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from valuetree.runtime.console import progress, say
+from valuetree.runtime.console import progress, say, warn
 from valuetree.runtime.signals import Stopped, deferred_stop
 from valuetree.storage.checkpoints import (
     BEST,
     TRAINER_STATE,
-    Checkpoint,
     best_checkpoints,
     checkpoints_in,
     recent_explained_variance,
 )
-from valuetree.train import held_out, resuming
-from valuetree.train.checkpointer import Checkpointer
-from valuetree.train.rollouts import logged_samples
-from valuetree.train.run_directory import Row, RunDirectory
-from valuetree.train.settings import CriticSettings, FitSettings, PpoSettings
-from valuetree.train.stage import Stage
-from valuetree.train.stages import critic_stages, ppo_stages
-from valuetree.train.trainer import Trainer
+from valuetree.train import held_out
+from valuetree.train.calibration import calibrate
+from valuetree.train.run import resume
+from valuetree.train.run.checkpoints import Checkpointer, Row
+from valuetree.train.stages.base import Stage
 
-STAGES: dict[type[FitSettings], Callable[[Trainer, Any], list[Stage]]] = {
-    PpoSettings: ppo_stages,
-    CriticSettings: critic_stages,
-}
-"""For each command's settings, the function that lists its stages."""
 _SHOWN = ("reward", "goal_rate", "kl", "explained_variance", "eval/reward", "eval/goal_rate")
 
 
-def train(trainer: Trainer) -> None:
+def train(stages: Sequence[Stage]) -> None:
     """Run to the last step of the last stage."""
-    settings = trainer.settings
-    world = trainer.world
-    stages = STAGES[type(settings)](trainer, settings)
-    run = RunDirectory(trainer)
-    latest, history = world.on_main(run.read)
-    unevaluated = _unevaluated_stage(stages, latest, history)
+    world = stages[0].environment.world
+    run = Checkpointer(stages[0])
+    latest = run.latest
+    unevaluated = _unevaluated_stage(stages, run)
     if latest:
-        if resuming.is_finished(latest.manifest, settings) and not unevaluated:
-            say(f"{run.path} has already trained {latest.manifest.step} steps")
+        if resume.is_finished(latest.manifest, run.settings) and not unevaluated:
+            say(f"{run.path} has already trained {run.saved_step} steps")
             return
-        world.on_main(lambda: resuming.check_resumable(latest, trainer))
-    checkpointer = Checkpointer(run, latest, history)
-    with closing(run):
-        world.on_main(lambda: run.begin(history))
+        world.on_main(lambda: resume.check_resumable(latest, stages[0]))
+    with run.opened():
         if latest:
-            _resume(stages, latest, checkpointer, unevaluated)
+            say(f"resuming {run.path} after step {run.saved_step}")
+            resume.restore(stages, latest)
         else:
-            say(f"calibrating on {settings.calibration_episodes} episodes")
-            stages[0].calibrate()
-        _run_steps(stages, checkpointer)
-    _report(run.path, history)
+            calibrate(stages[0])
+        if latest and unevaluated:
+            say(f"evaluating step {run.saved_step}")
+            _evaluate(unevaluated, run)
+            world.on_main(lambda: run.amend(latest))
+        _run_steps(stages, run)
+    _report(run.path, run.history)
 
 
-def _unevaluated_stage(
-    stages: Sequence[Stage], latest: Checkpoint | None, history: Sequence[Row]
-) -> Stage | None:
+def _unevaluated_stage(stages: Sequence[Stage], run: Checkpointer) -> Stage | None:
     """The stage of the last saved step, if that step was saved before its evaluation was done."""
-    if not latest or not history or not (latest.path / TRAINER_STATE).exists():
+    if not run.latest or not run.history or not (run.latest.path / TRAINER_STATE).exists():
         return None
-    step = latest.manifest.step
+    step = run.saved_step
     stage = next((stage for stage in stages if step in stage.steps), None)
-    was_in_first_stage = latest.manifest.policy_steps is None
+    was_in_first_stage = run.latest.manifest.policy_steps is None
     if stage is None or (stage is stages[0]) != was_in_first_stage:
         return None  # --steps has changed, and the step now belongs to another stage or to none.
-    return stage if _evaluates(stage, step) and "eval/samples" not in history[-1] else None
+    return stage if _evaluates(stage, step) and "eval/samples" not in run.history[-1] else None
 
 
-def _resume(
-    stages: Sequence[Stage],
-    latest: Checkpoint,
-    checkpointer: Checkpointer,
-    unevaluated: Stage | None,
-) -> None:
-    trainer = checkpointer.trainer
-    step = latest.manifest.step
-    say(f"resuming {checkpointer.run.path} after step {step}")
-    trainer.restore(latest)
-    for stage in stages:
-        stage.resume(latest.manifest)
-    if unevaluated:
-        say(f"evaluating step {step}")
-        trainer.begin_step(step)
-        checkpointer.add_evaluation(unevaluated, held_out.evaluate(unevaluated))
-        checkpointer.amend(latest)
-
-
-def _run_steps(stages: Sequence[Stage], checkpointer: Checkpointer) -> None:
-    trainer = checkpointer.trainer
-    done = checkpointer.saved_step
+def _run_steps(stages: Sequence[Stage], run: Checkpointer) -> None:
+    environment = stages[0].environment
+    done = run.saved_step
     steps = [(stage, step) for stage in stages for step in stage.steps if step > done]
     with (
         deferred_stop() as received_signal,
         progress("training", len(steps)) as advance,
-        checkpointer.saving_on_error(),
+        run.saving_on_error(),
     ):
-        eval_seconds = _evaluate_the_start(stages[0]) if trainer.held_out and not done else 0.0
+        started = time.monotonic()
+        if environment.held_out and not done:
+            say(f"before training: {_summary(held_out.evaluate(stages[0], 1)[0])}")
+        eval_seconds = time.monotonic() - started
         for stage, step in steps:
-            row = _take_step(stage, step, checkpointer)
+            row = take_step(stage, step)
+            with run.finished(stage, row):
+                if _evaluates(stage, step):
+                    _evaluate(stage, run)
+            _warn_of_collapse(run.history)
             advance(1, _summary(row))
             if step == done + 1 and len(steps) > 1:
                 _forecast(steps, row["seconds"], eval_seconds)
-            number = max(trainer.world.gather(received_signal()))
+            number = max(environment.world.gather(received_signal()))
             if number:
                 raise Stopped(signal.Signals(number))
 
 
-def _take_step(stage: Stage, step: int, checkpointer: Checkpointer) -> Row:
+def take_step(stage: Stage, step: int) -> Row:
+    """Sample, score and learn."""
     started = time.monotonic()
-    rollout = stage.rollout(step)
-    stage.trainer.optimizer.set_rates(stage.rate(step))
-    checkpointer.begin_update()
-    row = {"step": step, **stage.update(step, rollout)}
-    row["seconds"] = time.monotonic() - started
-    row["samples"] = logged_samples(rollout.episodes)
-    with checkpointer.finished(stage, row):
-        if _evaluates(stage, step):
-            checkpointer.add_evaluation(stage, held_out.evaluate(stage))
-    checkpointer.save_if_due()
-    return row
+    episodes = stage.rollout(step)
+    seconds = {"seconds/rollout": time.monotonic() - started}
+    is_linear = stage.settings.lr_schedule == "linear"
+    stage.models.optimizer.set_rates(stage.schedule.at(step) if is_linear else 1.0)
+    figures = stage.environment.describe(episodes) | stage.update(step, episodes)
+    return {"step": step, **figures, **seconds, "seconds": time.monotonic() - started}
+
+
+def _evaluate(stage: Stage, run: Checkpointer) -> None:
+    """Add an evaluation to the last finished step."""
+    figures, rating = held_out.evaluate(stage, run.history[-1]["step"])
+    run.history[-1].update(figures)
+    if stage.trains_policy:
+        run.rating = rating
 
 
 def _evaluates(stage: Stage, step: int) -> bool:
-    is_due = step % stage.trainer.settings.eval_steps == 0 or step == stage.steps[-1]
-    return is_due and bool(stage.trainer.held_out)
+    is_due = step % stage.settings.eval_steps == 0 or step == stage.steps[-1]
+    return is_due and bool(stage.environment.held_out)
 
 
-def _evaluate_the_start(stage: Stage) -> float:
-    """Returns the seconds that it took."""
-    started = time.monotonic()
-    say(f"before training: {_summary(held_out.evaluate(stage).figures)}")
-    return time.monotonic() - started
+def _warn_of_collapse(history: Sequence[Row]) -> None:
+    """Once, on the step that crosses the line."""
+    collapsed = [row["empty_or_looping"] >= 50 for row in history]
+    if collapsed[-1] and not any(collapsed[:-1]):
+        row = history[-1]
+        warn(
+            f"at step {row['step']}, {row['empty_or_looping']:.0f}% of completions are empty or "
+            "repeat themselves. The reward may favour that: read the samples, and raise --kl_coef "
+            "or use --ban_eos"
+        )
 
 
 def _summary(figures: Mapping[str, Any]) -> str:

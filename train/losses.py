@@ -88,6 +88,12 @@ def value_loss(values: Tensor, targets: Tensor) -> Tensor:
     return (values - targets).square() / 2
 
 
+def goal_loss(values: Tensor, targets: Tensor) -> Tensor:
+    """[N, parts]: `value_loss`, except that the first part is a logit, fitted by cross-entropy."""
+    goal = F.binary_cross_entropy_with_logits(values[:, :1], targets[:, :1], reduction="none")
+    return torch.cat([goal, value_loss(values[:, 1:], targets[:, 1:])], 1)
+
+
 def explained_variance(values: Tensor, targets: Tensor) -> float:
     """1 for exact values, and 0 for a constant or where the targets do not vary."""
     variance = float(targets.var(correction=0))
@@ -100,8 +106,3 @@ def against_siblings(scores: Tensor, siblings: int) -> Tensor:
     by_prompt = scores.view(-1, siblings)
     centred = by_prompt - by_prompt.mean(1, keepdim=True)
     return centred.flatten() * siblings / (siblings - 1)
-
-
-def kl(logprobs: Tensor, others: Tensor) -> Tensor:
-    """KL(q, p) over the last dimension, from the log-probabilities of q and of p."""
-    return (logprobs.exp() * (logprobs - others)).sum(-1)

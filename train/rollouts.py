@@ -1,26 +1,35 @@
-"""Episodes: sampled by the decoding engine, scored by the reward, and read back by the models."""
+"""Episodes: sampled by the decoding engine, and scored by the reward."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate, chain
+from itertools import chain
 from random import Random
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from valuetree.data.degeneracy import loops
-from valuetree.decode.backends.runner import BackendFactory
+from valuetree.decode.engine.jobs import Job, JobSettings, Roles
+from valuetree.decode.engine.scheduler import BudgetError
+from valuetree.decode.engine.threads import SharedEngine
+from valuetree.decode.methods.base import Method
 from valuetree.decode.queries import Choice
-from valuetree.decode.text.from_prompts import reward_input
-from valuetree.models.texts import read_packed, read_padded
-from valuetree.rewards.reward import Reward, Score
-from valuetree.runtime.batching import sizes_for
-from valuetree.train.sampler import Sampled
+from valuetree.decode.text.from_prompts import end_tokens, reward_input, to_tasks
+from valuetree.decode.text.task import Task
+from valuetree.errors import ValuetreeError
+from valuetree.models.structure import input_embeddings, window_of
+from valuetree.rewards.reward import Score
+from valuetree.rewards.weighted_sum import Scale
+from valuetree.runtime.console import progress
+from valuetree.runtime.processes import World
+from valuetree.runtime.signals import interruptible
+from valuetree.train.inputs import TrainingInputs
+from valuetree.train.settings import FitSettings
 
 _SAMPLES_LOGGED = 4
 
@@ -37,18 +46,116 @@ class Episode:
     completion: str
     score: Score
     logprobs: list[float]
-    """Of each token as the sampler saw it, if they were asked for."""
+    """Of each token, as the sampler saw it."""
     choices: Sequence[Choice] = ()
-    """How each steered token was drawn, where a stage's method notes that."""
+    """How each steered token was drawn, if that was asked for."""
     reason: str = "stop"
     """Why it ended: `stop` or `length`."""
 
 
-@dataclass(frozen=True)
-class Rollout:
-    """What one step learns from."""
+class Environment:
+    """The prompts and the reward. All randomness is a function of the seed and the step."""
 
-    episodes: list[Episode]
+    def __init__(self, settings: FitSettings, inputs: TrainingInputs, world: World) -> None:
+        self.settings = settings
+        self.world = world
+        self.reward = inputs.reward
+        self.scale = inputs.scale or Scale.fit(inputs.reward)
+        readers = filter(None, [inputs.critic and inputs.critic.model, inputs.large])
+        window = min(filter(None, (window_of(each.config) for each in readers)), default=None)
+        prompts = [*inputs.prompts, *inputs.held_out]
+        length = settings.max_new_tokens
+        tasks = to_tasks(prompts, inputs.tokenization, length, settings.chat, window)
+        self.tasks = tasks[: len(inputs.prompts)]
+        self.held_out = tasks[len(inputs.prompts) :]
+        self.longest_text = max(len(task.ids) for task in tasks) + length
+        self.banned = end_tokens(self.tasks) if settings.ban_eos else []
+        if inputs.large:  # It may pad its vocabulary with ids that the policy cannot read.
+            sizes = (len(input_embeddings(model)) for model in (inputs.model, inputs.large))
+            self.banned += range(*sizes)
+
+    def tasks_of(self, step: int, count: int) -> list[Task]:
+        """A step's prompts, if each step takes `count`. Every epoch has an order of its own."""
+        total = len(self.tasks)
+        places = (divmod(number, total) for number in range((step - 1) * count, step * count))
+        return [self.tasks[_shuffled(total, self.settings.seed, epoch)[at]] for epoch, at in places]
+
+    def play(
+        self,
+        tasks: Sequence[Task],
+        method: Method,
+        roles: Roles,
+        stream: str,
+        siblings: int = 1,
+        keep_choices: bool = False,
+        label: str | None = None,
+    ) -> list[Episode]:
+        """Scored episodes, from the named random stream. Each process samples some and gets all.
+
+        Each task has `siblings` episodes, one after another. A `label` shows progress.
+        """
+        settings = JobSettings(
+            method,
+            roles,
+            f"{self.settings.seed}/{stream}",
+            frozenset(self.banned),
+            keep_logprobs=True,
+            measures_kl=keep_choices,
+            batch_size=4 * self.settings.batch_size,  # Sampling keeps no activations.
+        )
+        jobs = [Job(settings, number, task, range(siblings)) for number, task in enumerate(tasks)]
+        shards = self.world.each(lambda: self._episodes(self.world.shard(jobs), siblings, label))
+        return sorted(chain(*shards), key=lambda episode: episode.number)
+
+    @interruptible()
+    def _episodes(self, jobs: Sequence[Job], siblings: int, label: str | None) -> list[Episode]:
+        try:
+            with progress(label, len(jobs) * siblings) if label else nullcontext() as advance:
+                samples = SharedEngine().in_order(jobs, advance)
+        except BudgetError as error:
+            problem = str(error).rpartition(";")[0]
+            raise ValuetreeError(f"{problem}; shorten it, or lower --max_new_tokens") from None
+        texts = [reward_input(each.job.task, each.tokens) for each in samples]
+        return [
+            Episode(
+                number=each.job.number * siblings + each.sample,
+                prompt_ids=each.job.task.ids,
+                tokens=each.tokens,
+                prompt=text.prompt.text,
+                completion=text.completion,
+                score=score,
+                logprobs=each.logprobs,
+                choices=each.choices,
+                reason=each.reason,
+            )
+            for each, text, score in zip(samples, texts, self.reward(texts), strict=True)
+        ]
+
+    def scores(self, episodes: Sequence[Episode]) -> Tensor:
+        """[episodes, parts], normalised."""
+        return torch.tensor([self.scale.normalise(episode.score.parts) for episode in episodes])
+
+    def describe(self, episodes: Sequence[Episode]) -> dict[str, Any]:
+        """The episodes' figures that need no model, and the first few of them as `samples`."""
+        threshold = self.settings.goal_threshold
+        names = self.reward.names
+        scores = [episode.score for episode in episodes]
+        collapsed = [not each.completion.strip() or loops(each.completion) for each in episodes]
+        row = {
+            "reward": fmean([score.value for score in scores if score.applies] or [0]),
+            "length": fmean(len(episode.tokens) for episode in episodes),
+            "empty_or_looping": 100 * fmean(collapsed),
+        }
+        if scores[0].meets(threshold) is not None:
+            row["goal_rate"] = 100 * fmean(bool(score.meets(threshold)) for score in scores)
+        logged = defaultdict(list)
+        for score in scores:
+            parts = zip(names, score.parts, strict=True) if len(names) > 1 else ()
+            for name, value in [*parts, *score.metrics.items()]:
+                if value is not None:
+                    logged[f"reward/{name}"].append(value)
+        row |= {name: fmean(values) for name, values in logged.items()}
+        return row | {"samples": list(map(_as_sample, episodes[:_SAMPLES_LOGGED]))}
 
 
 @lru_cache(maxsize=2)
@@ -56,119 +163,6 @@ def _shuffled(count: int, seed: int, epoch: int) -> list[int]:
     return Random(f"{seed}/order/{epoch}").sample(range(count), count)
 
 
-def prompt_order(count: int, seed: int, first: int, episodes: int) -> list[int]:
-    """The prompts of episodes `first` onwards. They follow from the seed, so no state is saved."""
-    places = (divmod(number, count) for number in range(first, first + episodes))
-    return [_shuffled(count, seed, epoch)[index] for epoch, index in places]
-
-
-def scored_episodes(sampled: Sequence[Sampled], siblings: int, reward: Reward) -> list[Episode]:
-    """Each prompt has `siblings` episodes, which are numbered one after another."""
-    texts = [reward_input(each.task, each.tokens) for each in sampled]
-    return [
-        Episode(
-            number=each.number * siblings + each.sample,
-            prompt_ids=each.task.ids,
-            tokens=each.tokens,
-            prompt=text.prompt.text,
-            completion=text.completion,
-            score=score,
-            logprobs=each.logprobs,
-            choices=each.choices,
-            reason=each.reason,
-        )
-        for each, text, score in zip(sampled, texts, reward(texts), strict=True)
-    ]
-
-
-def in_order(shards: Iterable[Iterable[Episode]]) -> list[Episode]:
-    """Every process's episodes as one list, by number."""
-    return sorted(chain(*shards), key=lambda episode: episode.number)
-
-
-def microbatches(
-    episodes: Sequence[Episode], size: int, device: torch.device
-) -> Iterator[Sequence[Episode]]:
-    """At most `size` episodes at a time, and fewer if they are long."""
-    ordered = sorted(episodes, key=_length)
-    while ordered:
-        fitting = sizes_for(device).most_tokens // _length(ordered[-1])
-        count = min(size, max(1, fitting))
-        yield ordered[-count:]
-        del ordered[-count:]
-
-
-def _length(episode: Episode) -> int:
-    return len(episode.prompt_ids) + len(episode.tokens)
-
-
-def hidden_states(
-    kind: BackendFactory, model: Any, episodes: Sequence[Episode], finished: bool
-) -> Tensor:
-    """[tokens, width]: the state before each generated token and, if `finished`, after the last."""
-    texts = [
-        [*episode.prompt_ids, *(episode.tokens if finished else episode.tokens[:-1])]
-        for episode in episodes
-    ]
-    wanted: list[int] = []
-    for episode, end in zip(episodes, accumulate(map(len, texts)), strict=True):
-        wanted += range(end - len(episode.tokens) - finished, end)
-    read = read_packed if kind.takes_our_attention else read_padded
-    hidden = read(model, texts)
-    return hidden.index_select(0, torch.tensor(wanted, device=hidden.device))
-
-
-def flatten(table: Tensor, episodes: Sequence[Episode], finished: bool = False) -> Tensor:
-    """The episodes' rows of a step's table, end to end, as `hidden_states` lays them out."""
-    return torch.cat(
-        [table[episode.number, : len(episode.tokens) + finished] for episode in episodes]
-    )
-
-
-def unflatten(
-    flat: Tensor, episodes: Sequence[Episode], finished: bool = False
-) -> dict[int, Tensor]:
-    """The inverse of `flatten`: rows by episode number."""
-    rows = flat.detach().cpu().split([len(episode.tokens) + finished for episode in episodes])
-    return {episode.number: row.clone() for episode, row in zip(episodes, rows, strict=True)}
-
-
-def to_table(shards: Iterable[Mapping[int, Tensor]]) -> Tensor:
-    """Every process's rows as one table, padded with zeros."""
-    rows = {number: row for shard in shards for number, row in shard.items()}
-    return pad_sequence([rows[number] for number in range(len(rows))], batch_first=True)
-
-
-def describe(
-    episodes: Sequence[Episode], part_names: Sequence[str], threshold: float | None
-) -> dict[str, float]:
-    """The step's figures that need no model."""
-    scores = [episode.score for episode in episodes]
-    collapsed = [not each.completion.strip() or loops(each.completion) for each in episodes]
-    row = {
-        "reward": fmean([score.value for score in scores if score.applies] or [0]),
-        "length": fmean(len(episode.tokens) for episode in episodes),
-        "empty_or_looping": 100 * fmean(collapsed),
-    }
-    if episodes[0].score.meets(threshold) is not None:
-        row["goal_rate"] = 100 * fmean(bool(score.meets(threshold)) for score in scores)
-    logged = defaultdict(list)
-    for score in scores:
-        parts = zip(part_names, score.parts, strict=True) if len(part_names) > 1 else ()
-        for name, value in [*parts, *score.metrics.items()]:
-            if value is not None:
-                logged[f"reward/{name}"].append(value)
-    return row | {name: fmean(values) for name, values in logged.items()}
-
-
-def logged_samples(episodes: Sequence[Episode]) -> list[dict[str, Any]]:
-    """The first few episodes, as rows for the log."""
-    return [
-        {
-            "prompt": each.prompt,
-            "completion": each.completion,
-            "reward": each.score.value,
-            **each.score.extras,
-        }
-        for each in episodes[:_SAMPLES_LOGGED]
-    ]
+def _as_sample(episode: Episode) -> dict[str, Any]:
+    texts = {"prompt": episode.prompt, "completion": episode.completion}
+    return {**texts, "reward": episode.score.value, **episode.score.extras}

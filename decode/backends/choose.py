@@ -6,19 +6,23 @@ from typing import Any
 
 import torch
 
-from valuetree.decode.backends.check import Check, with_narrow_window
 from valuetree.decode.backends.device_passes import give_way
 from valuetree.decode.backends.graphs import GraphError
 from valuetree.decode.backends.kernels import PLAIN, Kernel, KernelError
 from valuetree.decode.backends.runner import Runner
 from valuetree.decode.backends.stock import MODES, StockRunner
 from valuetree.decode.backends.tree import TreeMode, TreeRunner
+from valuetree.decode.text.task import Task
+from valuetree.decode.tree import Node, Prefix
 from valuetree.errors import ValuetreeError, brief
+from valuetree.models.check import Check, with_narrow_window
 from valuetree.models.critics import CriticModel
 from valuetree.models.structure import unwrapped
 from valuetree.runtime.console import say, warn
 from valuetree.runtime.devices import avoid_cudnn_attention
 from valuetree.runtime.transfers import has_streams
+
+_CROWD = 256  # Rows: a kernel is compiled in other ways for many than for few.
 
 
 @torch.inference_mode()
@@ -111,7 +115,7 @@ def _tried(check: Check, make: Callable[[], Runner], crowded: bool = False) -> R
     """A runner that has passed the check, with an empty pool, or why it will not do."""
     try:
         runner = make()
-        if not check.passes(runner, crowded):
+        if not _passes(runner, check, crowded):
             return "its output on a test tree is not its own"
     except torch.OutOfMemoryError:
         raise
@@ -120,3 +124,28 @@ def _tried(check: Check, make: Callable[[], Runner], crowded: bool = False) -> R
     except Exception as error:
         return f"a test pass failed ({brief(error)})"
     return runner.variant()
+
+
+def _passes(runner: Runner, check: Check, crowded: bool) -> bool:
+    """Whether the runner gives the same, token by token. Its pool is left to be cleared.
+
+    Its last two passes have one shape, so a graph that the first captures is replayed. If
+    `crowded`, the last is then made again with many copies of each row.
+    """
+    texts = check.texts
+    runner.reserve(len(texts) * max(map(len, texts)))
+    roots = [Node.root(Task(text[:-2], 3)) for text in texts[1:]]
+    runner.run([roots[-1].prefix])
+    nodes = [roots[0], *roots]
+    for place in (-2, -1):
+        runner.run([node.prefix for node in nodes])
+        nodes = [node.child(text[place]) for node, text in zip(nodes, texts, strict=True)]
+    read = runner.hidden if check.is_critic else runner.logits
+    last = [node.prefix for node in nodes]
+    agrees = check.is_met_by(read(last))
+    if not (agrees and crowded):
+        return agrees
+    copies = last * (_CROWD // len(last))
+    crowd = [Prefix(each.task, each.parent, each.token, each.depth) for each in copies]
+    runner.run(crowd)
+    return check.is_met_by(read(crowd[-len(last) :]))

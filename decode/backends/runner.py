@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from valuetree.decode.backends.pool import Pool
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Node, Prefix
 from valuetree.models.critics import CriticModel
+from valuetree.models.inference import refresh_adapters
 from valuetree.models.output_layer import OutputLayer
 from valuetree.models.structure import backbone, input_embeddings, window_of
 from valuetree.runtime.batching import even_slices, logit_slices, sizes_for
@@ -33,17 +34,6 @@ class Counters:
     """Of the generated ones, those that were run ahead of need and never needed."""
 
 
-class BackendFactory(NamedTuple):
-    """A back end that has passed its check. It serves every model of that architecture."""
-
-    on: Callable[[Any], "Runner"]
-    """Makes a runner on a snapshot of a model."""
-    width: int
-    """Of its last hidden states."""
-    takes_our_attention: bool
-    """If so, training may pack its texts, and swap its linear layers for faster ones."""
-
-
 class Runner(ABC):
     """Runs a snapshot of a language model, or of a critic's backbone with that `critic`'s heads.
 
@@ -52,7 +42,6 @@ class Runner(ABC):
     """
 
     fingerprint = ""
-    width: int
     position_bytes: int
     """What one position takes in the pool."""
     fork_bytes = 0
@@ -73,7 +62,7 @@ class Runner(ABC):
 
     @property
     @abstractmethod
-    def kind(self) -> BackendFactory:
+    def kind(self) -> Callable[[Any], "Runner"]:
         """This back end, for other models of the same architecture."""
 
     @property
@@ -130,6 +119,14 @@ class Runner(ABC):
         """Forget every prefix, and keep the pool."""
         self.pool.clear()
 
+    def refresh(self) -> None:
+        """On an accelerator, take up what has been written in place to the model's weights.
+
+        No tensor moves, so the graphs last.
+        """
+        self.clear()
+        refresh_adapters(self.model)
+
     def rest(self) -> None:
         """Give the pool's memory back, unless graphs may hold its addresses."""
         if not has_streams(self.device):
@@ -183,7 +180,6 @@ class Runner(ABC):
     def _measure(self) -> None:
         """Read one token, to learn what a position takes."""
         self.run([Node.root(Task([0], 1)).prefix])
-        self.width = self.pool.stores["hidden"].shape[2]
         self.position_bytes = self.pool.nbytes // self.pool.capacity
 
     def _keep_states(self, slots: Tensor, hidden: Tensor) -> None:

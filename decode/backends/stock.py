@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import inf
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicLayer
 
-from valuetree.decode.backends.runner import BackendFactory, Runner
+from valuetree.decode.backends.runner import Runner
 from valuetree.decode.backends.stock_cache import Fork, PathCache
 from valuetree.decode.tree import Prefix
 from valuetree.models.critics import CriticModel
@@ -67,9 +67,9 @@ class StockRunner(Runner):
         self.clear()
 
     @property
-    def kind(self) -> BackendFactory:
+    def kind(self) -> Callable[[Any], Runner]:
         """This back end in this mode, for other models of the same architecture."""
-        return BackendFactory(partial(StockRunner, mode=self.mode), self.width, False)
+        return partial(StockRunner, mode=self.mode)
 
     @property
     def description(self) -> str:

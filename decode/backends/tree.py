@@ -1,7 +1,7 @@
 """The back end for plain and sliding-window attention, which reads each position once."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from valuetree.decode.backends.kernels import Kernel
 from valuetree.decode.backends.passes import CpuPass, PromptsPass, ResumedPass, Span
 from valuetree.decode.backends.pool import Block
 from valuetree.decode.backends.recent_prompts import RecentPrompts
-from valuetree.decode.backends.runner import BackendFactory, Runner
+from valuetree.decode.backends.runner import Runner
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Prefix
 from valuetree.models.attention import Pass, layer_windows, run_rows, use_our_attention
@@ -62,9 +62,9 @@ class TreeRunner(Runner):
         self.clear()
 
     @property
-    def kind(self) -> BackendFactory:
+    def kind(self) -> Callable[[Any], Runner]:
         """This back end in this mode, for other models of the same architecture."""
-        return BackendFactory(partial(TreeRunner, mode=self.mode), self.width, True)
+        return partial(TreeRunner, mode=self.mode)
 
     @property
     def description(self) -> str:

@@ -93,7 +93,7 @@ def test_both_ranks_hold_the_same_weights_and_all_have_moved(job):
     _, _, (first, second) = job
     assert (first["world"], second["world"]) == ((0, 2), (1, 2))
     assert (len(first["sampled"]), len(second["sampled"])) == (4, 3)
-    assert first["copied to the host"] > second["copied to the host"] == 0
+    assert first["held for saving"] > second["held for saving"] == 0
     torch.testing.assert_close(first["after"], second["after"], atol=0, rtol=0)
     assert not [
         name

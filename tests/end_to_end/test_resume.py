@@ -90,7 +90,7 @@ def test_training_killed_at_random_moments_ends_as_an_unbroken_run(
         training.weights(run), training.weights(tmp_path / "unbroken"), atol=0, rtol=0
     )
     broken, unbroken = (
-        [row | {"seconds": 0} for row in tiny.rows(each / "metrics.jsonl")]
+        [training.untimed(row) for row in tiny.rows(each / "metrics.jsonl")]
         for each in (run, tmp_path / "unbroken")
     )
     assert broken == unbroken
@@ -252,7 +252,7 @@ def test_a_full_disk_is_named_and_loses_nothing(
         tmp_path / "out.jsonl",
     ]
     with monkeypatch.context() as patch:
-        patch.setattr("valuetree.train.trainer.save_file", full)
+        patch.setattr("valuetree.train.models.actor_critic.save_file", full)
         patch.setattr(
             "valuetree.runtime.files.sync",
             lambda path: full() if path.name == ".out.jsonl.tmp" else None,

@@ -27,30 +27,30 @@ def three_steps(stage):
     for step in (1, 2, 3):
         training.take_step(stage, step)
     found["after"] = training.snapshot(stage)
-    found["copied to the host"] = len(stage.trainer.optimizer.state())
+    found["held for saving"] = len(stage.models.optimizer.state())
     return found
 
 
-def gradients_of(stage, rollout, world):
+def gradients_of(stage, episodes, world):
     """An update's figures and gradients, without Adam's step, which magnifies rounding."""
-    trainer = stage.trainer
-    trainer.world = trainer.optimizer.world = trainer.placement.world = world
+    models = stage.models
+    models.optimizer.world = models.placement.world = world
     weights = training.trained_weights(stage)
     gradients = []
-    trainer.optimizer.adam.step = lambda: gradients.extend(
+    models.optimizer.adam.step = lambda: gradients.extend(
         weight.grad.clone() for weight in weights if weight.grad is not None
     )
-    return stage.update(4, rollout), gradients
+    return training.untimed(stage.update(4, episodes)), gradients
 
 
 def with_uneven_ranks(world):
     """The second process writes only empty completions, and then its reward fails."""
     stage = training.ppo(world=world)
     others = [token for token in range(tiny.VOCABULARY) if token != tiny.EOS]
-    stage.trainer.banned = others if world.rank else [tiny.EOS]
-    rollout = stage.rollout(1)
-    stage.update(1, rollout)
-    found = {"lengths": [len(episode.tokens) for episode in rollout.episodes]}
+    stage.environment.banned = others if world.rank else [tiny.EOS]
+    episodes = stage.rollout(1)
+    stage.update(1, episodes)
+    found = {"lengths": [len(episode.tokens) for episode in episodes]}
     score = float("nan") if world.rank else 0
     training.score_by(stage, lambda completions: [score] * len(completions))
     try:
@@ -68,9 +68,9 @@ if __name__ == "__main__":
 
     alone = copy.copy(world)
     alone.rank, alone.size = 0, 1
-    rollout = stage.rollout(4)
-    found["row"], found["gradients"] = gradients_of(stage, rollout, world)
-    found["row alone"], found["gradients alone"] = gradients_of(stage, rollout, alone)
+    episodes = stage.rollout(4)
+    found["row"], found["gradients"] = gradients_of(stage, episodes, world)
+    found["row alone"], found["gradients alone"] = gradients_of(stage, episodes, alone)
 
     torch.save(found | with_uneven_ranks(world), folder / f"rank-{world.rank}.pt")
     commands = json.loads((folder / "commands.json").read_text())

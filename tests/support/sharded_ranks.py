@@ -8,7 +8,7 @@ from tests.support import tiny, training
 from tests.support.flags import overriding
 from valuetree.cli import main
 from valuetree.runtime.processes import World
-from valuetree.train.sharding import is_sharded
+from valuetree.train.models.sharding import is_sharded
 
 
 def layers(model):
@@ -26,9 +26,12 @@ if __name__ == "__main__":
     model = tiny.language_model("llama")
     stage = training.ppo(model, world=world, lora=False, episodes_per_step=7, batch_size=1)
     training.take_step(stage, 1)
-    weights = layers(stage.policy.model)
-    moments = [stage.trainer.optimizer.adam.state[weight]["exp_avg"] for weight in weights]
-    held = [share_held(each) for each in (weights, moments, layers(stage.policy.reference))]
+    weights = layers(stage.models.policy.network.model)
+    moments = [stage.models.optimizer.adam.state[weight]["exp_avg"] for weight in weights]
+    held = [
+        share_held(each)
+        for each in (weights, moments, layers(stage.models.reference.network.model))
+    ]
     (folder / f"held-{world.rank}.json").write_text(json.dumps(held))
     statuses = [
         main(overriding(command)) for command in json.loads((folder / "commands.json").read_text())

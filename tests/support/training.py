@@ -1,4 +1,4 @@
-"""Trainers of tiny models, and what they stored."""
+"""Stages that train tiny models, and what they stored."""
 
 from safetensors.torch import load_file
 
@@ -8,10 +8,11 @@ from valuetree.models.tokenization import Tokenization
 from valuetree.rewards.specs import load_reward
 from valuetree.runtime.processes import World
 from valuetree.storage.checkpoints import open_checkpoint
-from valuetree.train.optimization import trainable
-from valuetree.train.ppo import PpoStage
+from valuetree.train.calibration import calibrate
+from valuetree.train.inputs import TrainingInputs
+from valuetree.train.models.optimizer import trainable
 from valuetree.train.settings import PpoSettings
-from valuetree.train.trainer import Trainer, TrainingInputs
+from valuetree.train.stages import stages_of
 
 
 def weights(run):
@@ -19,38 +20,67 @@ def weights(run):
     return load_file(open_checkpoint(run).path / "trainer.safetensors")
 
 
-def trainer(model=None, prompts=PROMPTS, world=None, reward=vowels, **changes):
+def stages(model=None, prompts=PROMPTS, world=None, reward=vowels, large=None, **changes):
+    """A training's stages, calibrated."""
     model = (model or language_model("gpt2")).requires_grad_(False)
     settings = PpoSettings.parse({"output_dir": "unused", "prompts": "unused"} | QUICK | changes)
     tokenization = Tokenization(tokenizer(), model)
     reward = load_reward(reward, settings.loading)
-    inputs = TrainingInputs(model, tokenization, from_memory(prompts), reward)
-    return Trainer(settings, inputs, world or World())
+    inputs = TrainingInputs(model, tokenization, from_memory(prompts), reward, large=large)
+    found = stages_of(settings, inputs, world or World())
+    calibrate(found[0])
+    return found
 
 
 def ppo(*arguments, **changes):
-    """A calibrated stage of PPO. It takes what `trainer` takes."""
-    shared = trainer(*arguments, **changes)
-    stage = PpoStage(shared, shared.settings)
-    stage.calibrate()
-    return stage
+    """The first of `stages`."""
+    return stages(*arguments, **changes)[0]
 
 
 def take_step(stage, step):
     return stage.update(step, stage.rollout(step))
 
 
+def log_ratios(stage, episodes):
+    return stage.models.policy.logprobs(episodes) - stage.models.reference.logprobs(episodes)
+
+
 def trained_weights(stage):
-    modules = stage.trainer.optimizer.modules.values()
+    modules = stage.models.optimizer.modules.values()
     return [weight for module in modules for weight in trainable(module)]
 
 
 def snapshot(stage):
     """A copy of all that this process would save."""
-    tensors = stage.trainer.optimizer.tensors()
+    tensors = stage.models.optimizer.tensors()
     return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 
 
 def score_by(stage, function):
     """Swap the function of a stage's reward."""
-    stage.trainer.inputs.reward.parts[0].reward.function = function
+    stage.environment.reward.parts[0].reward.function = function
+
+
+def untimed(row):
+    """A step's figures, without those that change from one run to the next."""
+    return {name: figure for name, figure in row.items() if not name.startswith("seconds")}
+
+
+def waits_on_a_device(device, counts):
+    """How often the host waits in each kind of update, and what a later rollout captures."""
+    goal = {"critic_target": "goal", "goal_threshold": 1, "critic_strength": 1}
+    proxy = {"proxy_for": "large", "samples_per_prompt": 2}
+    settings = {"device": device, "dtype": "float32", "ban_eos": True, "max_new_tokens": 2}
+    settings |= {"critic_steps": 2, "episodes_per_step": 4, "calibration_episodes": 4}
+    model = language_model("llama", num_hidden_layers=1).to(device)
+    found = {}
+    for changes in ({}, goal | proxy | {"large": model}):
+        for stage in stages(model, ["a"], batch_size=1, **settings, **changes):
+            take_step(stage, 1)
+            before = counts["captures"]
+            episodes = stage.rollout(1)
+            captures = counts["captures"] - before
+            before = counts["waits"]
+            stage.update(1, episodes)
+            found[type(stage).__name__] = {"captures": captures, "waits": counts["waits"] - before}
+    return found

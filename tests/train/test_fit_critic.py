@@ -10,9 +10,8 @@ import valuetree
 from tests.support import decoding, plain, tiny, training
 from valuetree.commands import train
 from valuetree.storage.checkpoints import checkpoints_in, open_checkpoint, recent_explained_variance
-from valuetree.train import ppo
-from valuetree.train.fit_critic import Objective, update_critic
-from valuetree.train.stages import ppo_stages
+from valuetree.train.stages import ppo
+from valuetree.train.stages.critic import update_critic
 
 ONE_STEP = {"steps": 1, "episodes_per_step": 4, "calibration_episodes": 4}
 
@@ -40,15 +39,16 @@ def test_each_head_learns_its_own_normalised_part_and_the_first_pays_the_kl(monk
     given = []
     training.take_step(stage, 1)
     monkeypatch.setattr(
-        ppo, "update_critic", lambda *own: (given.append(own[3].targets), update_critic(*own))[1]
+        ppo, "update_critic", lambda *own: (given.append(own[3]), update_critic(*own))[1]
     )
-    rollout = stage.rollout(2)
-    stage.update(2, rollout)
-    raw = torch.tensor([episode.score.parts for episode in rollout.episodes])
-    means, stds = torch.tensor([(part.mean, part.std) for part in stage.trainer.scale.parts]).T
+    episodes = stage.rollout(2)
+    nats = training.log_ratios(stage, episodes).sum(1)
+    stage.update(2, episodes)
+    raw = torch.tensor([episode.score.parts for episode in episodes])
+    means, stds = torch.tensor([(part.mean, part.std) for part in stage.environment.scale.parts]).T
     expected = (raw - means) / stds * torch.tensor([1, -1])
     torch.testing.assert_close(given[0][:, -1], expected)
-    expected[:, 0] -= 0.3 / 2 * (rollout.logprobs - rollout.reference_logprobs).sum(1)
+    expected[:, 0] -= 0.3 / 2 * nats
     torch.testing.assert_close(given[0][:, 0], expected)
 
 
@@ -126,20 +126,19 @@ def test_refitting_goes_on_from_the_critic_and_keeps_the_policy(run, assets, cli
 
 def critic_stage(**changes):
     """A stage of critic steps after one of PPO, with a critic whose all-token head has opinions."""
-    trainer = training.trainer(critic_steps=1, ban_eos=True, episodes_per_step=32, **changes)
-    first, stage = ppo_stages(trainer, trainer.settings)
-    first.calibrate()
-    torch.nn.init.normal_(trainer.critic.token_head.up, generator=torch.Generator().manual_seed(0))
+    first, stage = training.stages(critic_steps=1, ban_eos=True, episodes_per_step=32, **changes)
+    seeded = torch.Generator().manual_seed(0)
+    torch.nn.init.normal_(stage.models.critic.token_head.up, generator=seeded)
     return first, stage
 
 
 def ranks(stage):
     """How many tokens the policy finds likelier than each one that the stage samples."""
     found = []
-    for episode in stage.rollout(3).episodes[:8]:
+    for episode in stage.rollout(3)[:8]:
         for position, token in enumerate(episode.tokens):
             text = [*episode.prompt_ids, *episode.tokens[:position]]
-            logits = plain.logits(stage.trainer.inputs.model, text)
+            logits = plain.logits(stage.models.inputs.model, text)
             logits[tiny.EOS] = -torch.inf
             found.append(int((logits > logits[token]).sum()))
     return found
@@ -154,10 +153,10 @@ def test_critic_top_k_narrows_the_critic_steps_alone(strength):
 
 @torch.no_grad()
 def mean_advantage(stage):
-    critic = stage.trainer.critic
+    critic = stage.models.critic
     gains = []
-    for episode in stage.rollout(3).episodes:
-        hidden, _ = critic([episode])
+    for episode in stage.rollout(3):
+        hidden, _ = critic.read([episode])
         gains.append(critic.token_head(hidden[:-1], critic.embeddings()[episode.tokens][:, None]))
     return float(torch.cat(gains).mean())
 
@@ -166,7 +165,7 @@ def test_critic_strength_samples_the_tokens_that_the_critic_favours():
     first, steered = critic_stage(critic_top_k=20, critic_strength=5)
     plain_first, unsteered = critic_stage(critic_top_k=20)
     assert mean_advantage(steered) > mean_advantage(unsteered) + 1
-    assert first.rollout(1).episodes == plain_first.rollout(1).episodes
+    assert first.rollout(1) == plain_first.rollout(1)
 
 
 def test_critic_sampling_without_critic_steps_draws_a_warning(tmp_path, capsys):
@@ -181,12 +180,11 @@ def test_critic_sampling_without_critic_steps_draws_a_warning(tmp_path, capsys):
 def test_prefixes_that_an_objective_leaves_out_teach_nothing():
     def weights_after(ignored_target):
         _, stage = critic_stage()
-        rollout = stage.rollout(3)
-        targets = stage.objective(rollout).targets.clone()
+        episodes = stage.rollout(3)
+        targets, learnt = stage.objective(episodes)
         targets[:, :2] = ignored_target
-        learnt = torch.ones(targets.shape[:2], dtype=torch.bool)
         learnt[:, :2] = False
-        update_critic(stage.trainer, 3, rollout.episodes, Objective(targets, learnt))
+        update_critic(stage.models, 3, episodes, targets, learnt)
         return training.snapshot(stage)
 
     torch.testing.assert_close(weights_after(0), weights_after(100), atol=0, rtol=0)
@@ -197,7 +195,8 @@ def test_a_checkpoint_records_what_its_critic_predicts(assets, tmp_path):
         """As it is stored, and as it is derived for format 2."""
         stored = open_checkpoint(folder)
         path = stored.path / "manifest.json"
-        path.write_text(stored.manifest.model_dump_json(exclude={"critic"}))
+        older = stored.manifest.model_copy(update={"format_version": 2})
+        path.write_text(older.model_dump_json(exclude={"critic"}))
         return stored.critic_record, open_checkpoint(folder).critic_record
 
     settings = tiny.QUICK | {"steps": 1, "critic_steps": 1, "save_steps": 1, "critic_top_k": 5}

@@ -9,7 +9,7 @@ import torch
 import valuetree
 from tests.support import tiny, training
 from valuetree.storage.checkpoints import open_checkpoint
-from valuetree.train.stages import ppo_stages
+from valuetree.train import losses
 
 RARE = set("fjpqxz")  # No prompt has these, so the critic need not learn where a prompt ends.
 
@@ -69,17 +69,16 @@ def test_confidence_needs_a_goal_critic(run):
 
 def test_only_the_positions_after_the_steering_are_learnt():
     changes = {"critic_steps": 1, "critic_target": "goal", "episodes_per_step": 64, "ban_eos": True}
-    trainer = training.trainer(goal_threshold=1, **changes)
-    _, stage = ppo_stages(trainer, trainer.settings)
-    rollout = stage.rollout(3)
-    objective = stage.objective(rollout)
-    firsts = objective.learnt.int().argmax(1).tolist()
-    assert firsts == [len(episode.choices) for episode in rollout.episodes]
+    _, stage = training.stages(goal_threshold=1, **changes)
+    episodes = stage.rollout(3)
+    targets, learnt = stage.objective(episodes)
+    firsts = learnt.int().argmax(1).tolist()
+    assert firsts == [len(episode.choices) for episode in episodes]
     assert set(firsts) == set(range(6))
-    assert objective.learnt[:, -1].all()
-    vowels = tiny.vowels([episode.completion for episode in rollout.episodes])
-    assert objective.targets[:, 0, 0].tolist() == [float(count > 0) for count in vowels]
-    loss = objective.losses(torch.tensor([[log(3)]]), torch.tensor([[1.0]]))
+    assert learnt[:, -1].all()
+    vowels = tiny.vowels([episode.completion for episode in episodes])
+    assert targets[:, 0, 0].tolist() == [float(count > 0) for count in vowels]
+    loss = losses.goal_loss(torch.tensor([[log(3)]]), torch.tensor([[1.0]]))
     assert loss.item() == pytest.approx(-log(0.75))
 
 

@@ -23,10 +23,10 @@ from tests.support.paths import ROOT
 from tests.support.tiny import QUICK, vowels
 from valuetree.rewards.reward import Score
 from valuetree.storage.checkpoints import open_checkpoint
-from valuetree.train import losses
-from valuetree.train.optimization import Optimizer, trainable
-from valuetree.train.ppo import PpoStage
-from valuetree.train.rollouts import Episode, flatten
+from valuetree.train import loop, losses
+from valuetree.train.models.optimizer import Optimizer, trainable
+from valuetree.train.rollouts import Episode
+from valuetree.train.tables import flatten
 
 
 def train(folder, model, reward=vowels, prompts=tiny.PROMPTS, **changes):
@@ -90,8 +90,8 @@ def test_an_end_token_counts_and_the_padding_after_it_does_not():
     # The end token inside the prompt stays visible.
     stage = training.ppo()
     episode = Episode(0, [5, tiny.EOS, 6], [7, tiny.EOS], "", "", Score(1.0), [])
-    expected = plain.logits(stage.trainer.inputs.model, [5, tiny.EOS, 6]).log_softmax(0)[7]
-    assert float(stage.policy.reference_logprobs([episode])[0][0]) == pytest.approx(
+    expected = plain.logits(stage.models.inputs.model, [5, tiny.EOS, 6]).log_softmax(0)[7]
+    assert float(stage.models.reference.logprobs([episode])[0][0]) == pytest.approx(
         float(expected), abs=1e-4
     )
 
@@ -112,8 +112,8 @@ def test_the_linear_schedule_starts_at_the_peak_and_ends_one_step_above_zero(
         Optimizer,
         "step",
         lambda self, *rest: (
-            rates.append([group["lr"] for group in self.adam.param_groups if group["params"]]),
-            step(self, *rest),
+            rates.append([group["lr"] for group in self.adam.param_groups if group["params"]])
+            or step(self, *rest)
         ),
     )
     train(
@@ -135,9 +135,13 @@ def test_the_policys_ratio_and_the_gradients_norm_are_clipped_as_set():
     assert training.take_step(training.ppo(clip_range=1e3), 1)["clip_fraction"] == 0
     stage = training.ppo(max_grad_norm=1e-3)
     norms = []
-    modules = (stage.trainer.critic.model, *stage.trainer.critic.heads, stage.policy.model)
+    modules = (
+        stage.models.critic.network.model,
+        *stage.models.critic.heads,
+        stage.models.policy.network.model,
+    )
     weights = [weight for module in modules for weight in trainable(module)]
-    stage.trainer.optimizer.adam.step = lambda: norms.append(
+    stage.models.optimizer.adam.step = lambda: norms.append(
         float(
             torch.nn.utils.get_total_norm([each.grad for each in weights if each.grad is not None])
         )
@@ -167,13 +171,13 @@ def test_it_learns_and_the_critic_explains_the_returns(assets, tmp_path):
 def test_a_new_process_and_stock_loaders_get_the_same_numbers(assets, tmp_path, lora):
     stages = []
     with pytest.MonkeyPatch.context() as patch:
-        calibrate = PpoStage.calibrate
-        patch.setattr(PpoStage, "calibrate", lambda self: (stages.append(self), calibrate(self)))
+        calibrate = loop.calibrate
+        patch.setattr(loop, "calibrate", lambda stage: (stages.append(stage), calibrate(stage)))
         train(tmp_path, assets.gpt2, lora=lora)
     episode = Episode(0, [4, 5], [6, 7], "", "", Score(0), [])
     with torch.no_grad():
-        logprob = float(stages[0].policy.logprobs([episode])[0][-1])
-        value = float(stages[0].trainer.critic.values([episode])[0][-1])
+        logprob = float(stages[0].models.policy.logprobs([episode])[0][-1])
+        value = float(stages[0].models.critic.values([episode])[0][-1])
     assert abs(value) > 1e-3
     folder = open_checkpoint(tmp_path).path
     policy = (AutoPeftModelForCausalLM if lora else AutoModelForCausalLM).from_pretrained(
@@ -219,10 +223,12 @@ def test_at_learning_rate_0_the_ratio_is_1_and_kl_0(ban_eos):
         ban_eos=ban_eos,
     )
     for step in (1, 2):
-        rollout = stage.rollout(step)
-        row = stage.update(step, rollout)
+        episodes = stage.rollout(step)
+        row = stage.update(step, episodes)
         assert (row["ratio"], row["kl"], row["clip_fraction"]) == pytest.approx((1, 0, 0), abs=1e-4)
-        torch.testing.assert_close(rollout.logprobs, rollout.reference_logprobs, atol=1e-4, rtol=0)
+        sampled = torch.tensor([each for episode in episodes for each in episode.logprobs])
+        read = flatten(stage.models.reference.logprobs(episodes), episodes)
+        torch.testing.assert_close(sampled, read, atol=1e-4, rtol=0)
 
 
 def test_the_reference_includes_a_starting_adapter(assets, tmp_path):
@@ -245,8 +251,8 @@ def test_the_reference_includes_a_starting_adapter(assets, tmp_path):
 def test_an_episode_reads_the_same_alone_and_in_a_ragged_batch():
     stage = training.ppo()
     training.take_step(stage, 1)
-    episodes = stage.rollout(2).episodes
-    for read in (stage.trainer.critic.values, stage.policy.reference_logprobs):
+    episodes = stage.rollout(2)
+    for read in (stage.models.critic.values, stage.models.reference.logprobs):
         alone = pad_sequence(
             [read([replace(episode, number=0)])[0] for episode in episodes], batch_first=True
         )
@@ -271,15 +277,16 @@ def test_advantages_are_whitened_gae_on_the_values_from_before_the_update(monkey
     )
     used = []
     training.take_step(stage, 1)
-    rollout = stage.rollout(2)
-    before = stage.trainer.critic.values(rollout.episodes)
+    episodes = stage.rollout(2)
+    before = stage.models.critic.values(episodes)
     mixed = before @ torch.tensor(weights).abs().float()
+    log_ratios = training.log_ratios(stage, episodes)
     expected = []
-    for n, episode in enumerate(rollout.episodes):
+    for n, episode in enumerate(episodes):
         length = len(episode.tokens)
-        rewards = (-0.4 * (rollout.logprobs[n] - rollout.reference_logprobs[n]))[:length].tolist()
+        rewards = (-0.4 * log_ratios[n, :length]).tolist()
         for weight, raw, part in zip(
-            weights, episode.score.parts, stage.trainer.scale.parts, strict=True
+            weights, episode.score.parts, stage.environment.scale.parts, strict=True
         ):
             rewards[-1] += weight * (raw - part.mean) / part.std
         values = [*mixed[n, :length].tolist(), 0]
@@ -293,10 +300,10 @@ def test_advantages_are_whitened_gae_on_the_values_from_before_the_update(monkey
     monkeypatch.setattr(
         stage, "policy_backward", lambda *given: (used.append(given[1]), backward(*given))[1]
     )
-    stage.update(2, rollout)
+    stage.update(2, episodes)
     whitened = (expected - expected.mean()) / expected.std(correction=0)
-    torch.testing.assert_close(flatten(used[0], rollout.episodes), whitened, atol=1e-4, rtol=0)
-    assert (stage.trainer.critic.values(rollout.episodes)[0] - before[0]).abs().max() > 1e-2
+    torch.testing.assert_close(flatten(used[0], episodes), whitened, atol=1e-4, rtol=0)
+    assert (stage.models.critic.values(episodes)[0] - before[0]).abs().max() > 1e-2
 
 
 def gradients(**changes):
@@ -304,7 +311,7 @@ def gradients(**changes):
     # LoRA's B and the head start at 0, which would hide most gradients.
     for weight in training.trained_weights(stage):
         weight.data += 0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
-    stage.trainer.optimizer.step = lambda step, modules: None
+    stage.models.optimizer.step = lambda groups: [torch.zeros(())]
     training.take_step(stage, 2)
     return [weight.grad for weight in training.trained_weights(stage)]
 
@@ -315,7 +322,7 @@ def test_checkpointing_and_microbatches_change_no_gradient(lora, monkeypatch):
     assert all(gradient.any() for gradient in expected if gradient.dim() == 2)
     calls, checkpoint = [], torch.utils.checkpoint.checkpoint
     monkeypatch.setattr(
-        "valuetree.train.trainable.checkpoint",
+        "valuetree.train.models.trainable.checkpoint",
         lambda *args, **kwargs: (calls.append(1), checkpoint(*args, **kwargs))[1],
     )
     torch.testing.assert_close(
@@ -339,7 +346,7 @@ def test_three_prompts_and_a_batch_of_eight_make_real_updates():
     for step in (1, 2):
         training.take_step(stage, step)
     assert all(
-        not torch.equal(stage.trainer.optimizer.state()[name], weight)
+        not torch.equal(stage.models.optimizer.state()[name], weight)
         for name, weight in before.items()
         if "lora" in name
     )
@@ -383,7 +390,7 @@ def test_bf16_keeps_what_learns_in_fp32(lora):
     assert torch.tensor([*row.pop("held_out_explained_variance"), *row.values()]).isfinite().all()
     assert abs(row["kl"]) < (1e-6 if lora else 0.1)
     assert {weight.dtype for weight in training.trained_weights(stage)} == {torch.float32}
-    assert stage.policy.logprobs(stage.rollout(1).episodes)[0].dtype == torch.float32
+    assert stage.models.policy.logprobs(stage.rollout(1))[0].dtype == torch.float32
 
 
 def test_four_times_the_rollouts_take_no_more_memory():

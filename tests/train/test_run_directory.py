@@ -14,7 +14,7 @@ from valuetree.rewards.specs import load_reward
 from valuetree.runtime.settings import Runtime
 from valuetree.storage import runs
 from valuetree.storage.checkpoints import checkpoints_in, open_checkpoint
-from valuetree.train.optimization import Optimizer
+from valuetree.train.models.optimizer import Optimizer
 
 
 def contents(folder):

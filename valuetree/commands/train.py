@@ -21,7 +21,7 @@ from valuetree.train.settings import FitSettings, PpoSettings
 if TYPE_CHECKING:
     from valuetree.load import Models
     from valuetree.runtime.processes import World
-    from valuetree.train.trainer import TrainingInputs
+    from valuetree.train.inputs import TrainingInputs
 
 _MEMORY_REMEDY = "lower --batch_size, --max_new_tokens or --lora_r, or use --gradient_checkpointing"
 
@@ -51,9 +51,9 @@ def run_training(settings: FitSettings, **in_memory: Any) -> Path:
 def run(job: TrainingJob) -> None:
     """Train, or resume, to the last step."""
     from valuetree.runtime.processes import World
-    from valuetree.train import start
     from valuetree.train.loop import train
-    from valuetree.train.trainer import Trainer
+    from valuetree.train.run import start
+    from valuetree.train.stages import stages_of
 
     world = World(job.settings.loading.device)
     folder = Path(job.settings.output_dir)
@@ -75,7 +75,7 @@ def run(job: TrainingJob) -> None:
         show_settings(settings)
         with start.held_policy(models.runs.policy, folder, world) as policy_folder:
             inputs = _load(replace(job, settings=settings), reward, models, world, latest)
-            train(Trainer(settings, replace(inputs, policy_folder=policy_folder), world))
+            train(stages_of(settings, replace(inputs, policy_folder=policy_folder), world))
 
 
 def _as_it_was_begun(settings: FitSettings, latest: Checkpoint | None) -> FitSettings:
@@ -167,8 +167,8 @@ def _load(
     world: "World",
     latest: Checkpoint | None,
 ) -> "TrainingInputs":
-    from valuetree.train import start
-    from valuetree.train.trainer import TrainingInputs
+    from valuetree.train.inputs import TrainingInputs
+    from valuetree.train.run import start
 
     settings = job.settings
     inputs = TrainingInputs(
@@ -180,7 +180,7 @@ def _load(
         inputs = replace(inputs, reference=models.reference_model)
     if settings.proxy_for:
         large = models.steered_model(settings.proxy_for, settings.loading.device)
-        inputs = start.with_large_model(inputs, large, settings.loading.backend)
+        inputs = replace(inputs, large=large)
 
     earlier = models.runs.critic
     is_named = bool(settings.critic_run)
@@ -198,10 +198,6 @@ def _load(
             )
             critic_base = None if earlier.critic_base == models.base_name else earlier.critic_base
 
-    names = (models.base_name, models.reference_name, critic_base)
-    base, reference, critic_base = world.on_main(
-        lambda: start.manifest_names(names, Path(settings.output_dir), latest)
-    )
-    return replace(
-        inputs, base_model=str(base), reference_model=str(reference), critic_base_model=critic_base
-    )
+    loaded = (models.base_name, models.reference_name, critic_base)
+    names = world.on_main(lambda: start.manifest_names(loaded, Path(settings.output_dir), latest))
+    return replace(inputs, names=names)

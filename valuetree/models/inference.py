@@ -1,5 +1,6 @@
 """Copies of a model that only run forwards, with LoRA at its least cost."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +15,11 @@ from valuetree.models.structure import twin, unwrapped
 class Adapted(nn.Module):
     """A layer and its LoRA, in two more products. Other roles still share the layer's weights."""
 
-    def __init__(self, base: Any, down: Tensor, up: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, layer: Any, dtype: torch.dtype) -> None:
         super().__init__()
-        self.base = base
-        self.down = down.T.to(dtype)
-        self.up = up.T.to(dtype)
+        self.base = layer.base_layer
+        self.matrices = partial(_matrices, layer)
+        self.down, self.up = (each.T.to(dtype) for each in self.matrices())
 
     @property
     def weight(self) -> Tensor:
@@ -38,7 +39,10 @@ class Adapted(nn.Module):
 
 
 def for_inference(model: Any) -> Any:
-    """A fast copy of the model as it is now. The model itself is not touched."""
+    """A fast copy of the model as it is now. The model itself is not touched.
+
+    On an accelerator it shares every weight with the model, but for LoRA's matrices.
+    """
     copy = unwrapped(twin(model))
     for parent in list(copy.modules()):
         for name, child in list(parent.named_children()):
@@ -46,6 +50,16 @@ def for_inference(model: Any) -> Any:
                 setattr(parent, name, _replacement(child, next(copy.parameters()).dtype))
     speed_up(copy)
     return copy
+
+
+@torch.inference_mode()
+def refresh_adapters(copy: Any) -> None:
+    """Give such a copy its model's LoRA matrices as they are now, in the tensors that it has."""
+    for layer in copy.modules():
+        if isinstance(layer, Adapted):
+            down, up = layer.matrices()
+            layer.down.copy_(down.T)
+            layer.up.copy_(up.T)
 
 
 def _is_plain_lora(layer: Any) -> bool:
@@ -58,15 +72,22 @@ def _is_plain_lora(layer: Any) -> bool:
     return any(name in layer.lora_A for name in layer.active_adapters)
 
 
-def _replacement(layer: Any, dtype: torch.dtype) -> nn.Module:
-    base = layer.base_layer
+def _matrices(layer: Any) -> tuple[Tensor, Tensor]:
+    """Down [rank, in] and up [out, rank], with all the active adapters side by side."""
     names = [name for name in layer.active_adapters if name in layer.lora_A]
     down = torch.cat([layer.lora_A[name].weight.data for name in names])
     up = torch.cat([layer.lora_B[name].weight.data * layer.scaling[name] for name in names], 1)
-    # A GPU has no room for a merged copy, and half precision would round the adapter away.
+    return down, up
+
+
+def _replacement(layer: Any, dtype: torch.dtype) -> nn.Module:
+    base = layer.base_layer
+    down, up = _matrices(layer)
+    # On a GPU, a merged copy for each role would take the KV cache's room. In half precision it
+    # would also round small updates away, so PPO would sample from another policy than it trains.
     can_merge = down.device.type == "cpu" and dtype == torch.float32
     if not can_merge or type(base) not in (nn.Linear, Conv1D, FrozenLinear):
-        return Adapted(base, down, up, dtype)
+        return Adapted(layer, dtype)
     merged = nn.Linear(down.shape[1], len(up), bias=False, device="meta")
     weight = torch.addmm(matrix(base), up.float(), down.float())
     merged.weight = nn.Parameter(weight, requires_grad=False)

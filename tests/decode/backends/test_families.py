@@ -17,6 +17,9 @@ from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Node
 from valuetree.models.critics import CriticModel
 from valuetree.models.texts import read_packed, read_padded
+from valuetree.runtime.processes import World
+from valuetree.train.models.placement import Placement
+from valuetree.train.settings import PpoSettings
 
 FEW = ["gemma2", "bloom", "phi3 longrope", "qwen3_5", "mamba2"]
 FAMILIES = list(families.ALL) if os.environ.get("FAMILIES") == "all" else FEW
@@ -66,7 +69,7 @@ def test_any_tree_in_any_order_equals_an_uncached_pass(family, backend):
     model, rng = families.build(family), random.Random(0)
     policy = verified(model, backend=backend)
     assert backend == "tree" or policy.mode.cache
-    head = torch.nn.Linear(policy.width, 1).requires_grad_(False)
+    head = torch.nn.Linear(len(plain.states(model, [0])[0]), 1).requires_grad_(False)
     critic, nodes = verified(model, CriticModel(model, head), backend), random_tree(rng)
     states = [plain.states(model, text_of(node)) for node in nodes]
     expected = torch.cat([head(each[-1]) for each in states])
@@ -98,6 +101,13 @@ def test_training_reads_each_text_as_decoding_does(family, backend):
     )
     found = (read_packed if backend == "tree" else read_padded)(model, texts)
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_training_packs_the_texts_of_the_families_that_take_our_attention(family):
+    settings = PpoSettings.parse({"output_dir": "unused", "prompts": "unused"})
+    placement = Placement(families.build(family), settings, World(), {})
+    assert placement.read is (read_padded if family in families.STOCK else read_packed)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

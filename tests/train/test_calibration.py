@@ -5,7 +5,7 @@ import pytest
 from tests.support import training
 from valuetree.rewards.reward import Score
 from valuetree.runtime import console
-from valuetree.train.early_warnings import warn_of_goal_rate
+from valuetree.train.calibration import warn_of_goal_rate
 
 CHATS = [[{"role": "user", "content": text}] for text in ("hi", "why")]
 

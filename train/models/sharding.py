@@ -19,40 +19,45 @@ def _mesh(device_type: str) -> DeviceMesh:
     return init_device_mesh(device_type, (dist.get_world_size(),))
 
 
-class Sharded:
-    """Shards a model in place, and can gather a plain copy of it.
+def shard(model: Any, device: torch.device) -> None:
+    """Shard a model in place.
 
     The output embeddings stay whole, since logits are made a slice at a time and each process has
     its own number of slices.
     """
+    body = backbone(model)
+    mesh = _mesh(device.type)
+    whole = set(model.parameters()) - set(body.parameters())
+    whole |= set((unwrapped(model).get_output_embeddings() or nn.Module()).parameters())
+    for weight in whole:
+        weight.data = weight.data.to(device)
+    for module in [*layers(model), body]:
+        fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
 
-    def __init__(self, model: Any, device: torch.device) -> None:
-        self.model = model
-        self._empty = twin(model)
-        for weight in self._empty.parameters():
-            weight.data = torch.empty(0)
-        body = backbone(model)
-        mesh = _mesh(device.type)
-        whole = set(model.parameters()) - set(body.parameters())
-        whole |= set((unwrapped(model).get_output_embeddings() or nn.Module()).parameters())
-        for weight in whole:
-            weight.data = weight.data.to(device)
-        for module in [*layers(model), body]:
-            fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
 
-    @torch.no_grad()
-    def gather(self, device: torch.device | None, dtype: torch.dtype | None = None) -> Any:
-        """Every process must call this. One that gives no `device` helps, and gets no weights."""
-        copy = twin(self._empty)
-        weights = dict(self.model.named_parameters())
-        for name, weight in copy.named_parameters():
-            own = weights[name] if dtype is None or "lora_" in name else weights[name].to(dtype)
-            gathered = unsharded(own)
-            weight.data = weight.data if device is None else gathered.to(device)
-        for module in copy.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(device))
-        return copy
+def skeleton(model: Any) -> Any:
+    """A model's modules without its weights. It must be taken before the model is sharded."""
+    empty = twin(model)
+    for weight in empty.parameters():
+        weight.data = torch.empty(0)
+    return empty
+
+
+@torch.no_grad()
+def gathered(
+    model: Any, empty: Any, device: torch.device | None, dtype: torch.dtype | None = None
+) -> Any:
+    """A plain copy of a model, on its skeleton. A process with no `device` only helps."""
+    copy = twin(empty)
+    weights = dict(model.named_parameters())
+    for name, weight in copy.named_parameters():
+        own = weights[name] if dtype is None or "lora_" in name else weights[name].to(dtype)
+        whole = unsharded(own)
+        weight.data = weight.data if device is None else whole.to(device)
+    for module in copy.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
+    return copy
 
 
 def is_sharded(tensor: Tensor) -> bool:

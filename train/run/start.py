@@ -4,16 +4,13 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import safe_open
 
-from valuetree.decode.backends.choose import verified
 from valuetree.errors import ValuetreeError
 from valuetree.models.adapters import merged
-from valuetree.models.structure import digest
 from valuetree.rewards.reward import without_folders
 from valuetree.rewards.weighted_sum import Scale, WeightedSum
 from valuetree.runtime.console import warn
@@ -21,7 +18,6 @@ from valuetree.runtime.processes import World
 from valuetree.storage.checkpoints import COPY_MARK, TRAINER_STATE, Checkpoint, copy_model
 from valuetree.storage.manifest import MODEL_KEYS, PartScale
 from valuetree.storage.runs import is_borrowed, lasting_name, located, new_copy, point_at_base
-from valuetree.train.trainer import TrainingInputs
 
 
 class Inheritance(NamedTuple):
@@ -106,7 +102,7 @@ def surviving_model(model: str, run: Path, latest: Checkpoint | None) -> str:
 
 def manifest_names(
     models: Sequence[str | None], run: Path, latest: Checkpoint | None
-) -> list[str | None]:
+) -> dict[str, str | None]:
     """The manifest's `base_model`, `reference_model` and `critic_base_model`, from those loaded."""
     names: dict[str, str] = {}
     if latest:  # A resumed run keeps the copies that it has.
@@ -120,7 +116,7 @@ def manifest_names(
     base, reference, critic_base = (names[model] if model else None for model in models)
     if base and reference and (located(reference, run) / COPY_MARK).exists():
         point_at_base(located(reference, run), base, run)
-    return [base, reference, critic_base]
+    return dict(zip(MODEL_KEYS, (base, reference, critic_base), strict=True))
 
 
 @contextmanager
@@ -142,8 +138,3 @@ def held_policy(source: Checkpoint | None, run: Path, world: World) -> Iterator[
     finally:
         if world.is_main:
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def with_large_model(inputs: TrainingInputs, model: Any, backend: str) -> TrainingInputs:
-    """The inputs, with the model that the policy is a proxy for."""
-    return replace(inputs, large=verified(model, None, backend), large_digest=digest(model))

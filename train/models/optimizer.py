@@ -1,8 +1,9 @@
 """Epochs of minibatch updates, shared among processes, and the optimiser's state."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
+from math import isfinite
 from random import Random
 from typing import NamedTuple
 
@@ -11,18 +12,18 @@ from torch import Tensor, nn
 
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.processes import World
+from valuetree.train.models.network import Network
+from valuetree.train.models.sharding import clip_gradients, is_sharded, placed_like, unsharded
 from valuetree.train.rollouts import Episode
 from valuetree.train.settings import FitSettings
-from valuetree.train.sharding import clip_gradients, is_sharded, placed_like, unsharded
+from valuetree.train.tables import Outputs, collect
 
-Backward = Callable[[Sequence[Episode], Sequence[Episode], int], Mapping[str, float]]
+Backward = Callable[[Sequence[Episode], Sequence[Episode], int], Outputs]
 """Takes a microbatch, its minibatch and the epoch, and adds the microbatch's part of the gradient.
 
-It returns that microbatch's part of the figures.
+It reads nothing from the device, so the host can run ahead.
 """
-
-Passes = Callable[[nn.Module, Sequence[Episode]], Iterable[Sequence[Episode]]]
-"""This process's microbatches of some episodes, each of which the network is to run once."""
+Groups = Sequence[Sequence[nn.Module]]
 
 
 class Schedule(NamedTuple):
@@ -48,10 +49,11 @@ class Optimizer:
     process. Only the forward and backward passes are shared out, and their gradients summed.
     """
 
-    def __init__(self, settings: FitSettings, world: World, passes: Passes) -> None:
+    def __init__(self, settings: FitSettings, world: World) -> None:
         self.settings = settings
         self.world = world
-        self.passes = passes
+        self.count = 0
+        """How many times this process has begun to move the weights."""
         self.adam = torch.optim.AdamW([{"params": []}], betas=(0.9, 0.99), weight_decay=0)
         self.modules: dict[str, nn.Module] = {}
         self._buffers: dict[str, Tensor] = {}
@@ -77,32 +79,37 @@ class Optimizer:
         self,
         step: int,
         episodes: Sequence[Episode],
+        network: Network,
         backward: Backward,
-        *groups: Sequence[nn.Module],
-    ) -> dict[str, float]:
-        """Update each group of modules, clipped by itself, once for each minibatch.
+        groups: Groups = (),
+    ) -> tuple[dict[str, float], Tensor]:
+        """Update the network, or else each group of modules, once for each minibatch.
 
-        The first group starts with the network that `backward` runs. Returns the means of the
-        figures that `backward` reports.
+        Returns the means of the figures that `backward` gives, and the table of its rows.
         """
+        started = time.monotonic()
         epochs = self.settings.epochs
         updates = self.settings.updates
         rng = Random(f"{self.settings.seed}/minibatches/{step}")
-        sums: Counter[str] = Counter()
+        outputs: Outputs = []
         for epoch in range(epochs):
             shuffled = rng.sample(episodes, len(episodes))
             for index in range(updates):
                 minibatch = shuffled[index::updates]
-                for batch in self.passes(groups[0][0], minibatch):
-                    sums.update(backward(batch, minibatch, epoch))
-                self.step(step, groups)
-        totals: Counter[str] = Counter()
-        for shard in self.world.gather(sums):
-            totals.update(shard)
-        return {name: total / (epochs * updates) for name, total in totals.items()}
+                for batch in network.passes(minibatch):
+                    outputs += backward(batch, minibatch, epoch)
+                outputs += [("norm", norm) for norm in self.step(groups or [[network.model]])]
+        totals, table = collect(outputs, self.world)
+        if not isfinite(totals.pop("norm")):
+            raise ValuetreeError(
+                f"gradients overflowed at step {step}: lower the learning rates; "
+                "checkpoints are intact"
+            )
+        figures = {name: total / (epochs * updates) for name, total in totals.items()}
+        return figures | {f"seconds/{network.role}": time.monotonic() - started}, table
 
-    def step(self, step: int, groups: Sequence[Sequence[nn.Module]]) -> None:
-        """Sum the processes' gradients, clip each group's, and update the weights."""
+    def step(self, groups: Groups) -> list[Tensor]:
+        """Sum the processes' gradients, and update the weights. Returns each group's norm."""
         by_group = [list(chain(*map(trainable, group))) for group in groups]
         gradients = []
         for weight in chain(*by_group):
@@ -113,13 +120,10 @@ class Optimizer:
         for gradient in filter(is_sharded, gradients):
             gradient.mul_(self.world.size)  # FSDP has averaged what the losses expect summed.
         norms = [clip_gradients(weights, self.settings.max_grad_norm) for weights in by_group]
-        if not all(norm.isfinite() for norm in norms):
-            raise ValuetreeError(
-                f"gradients overflowed at step {step}: lower the learning rates; "
-                "checkpoints are intact"
-            )
+        self.count += 1
         self.adam.step()  # It passes over the other modules' weights, which have no gradient.
         self.adam.zero_grad()
+        return norms
 
     def tensors(self) -> dict[str, Tensor]:
         """What an exact resume needs, as this process holds it."""
@@ -130,12 +134,12 @@ class Optimizer:
         return tensors
 
     def state(self) -> dict[str, Tensor]:
-        """`tensors`, whole and on the main process's host. The others help, and get nothing."""
+        """`tensors`, whole and on the main process. The others help, and get nothing."""
         state = {}
         for name, tensor in self.tensors().items():
             whole = unsharded(tensor)
             if self.world.is_main:
-                state[name] = whole.cpu()
+                state[name] = whole.cpu() if is_sharded(tensor) else whole
         return state
 
     def restore(self, state: Mapping[str, Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Holding a back end to a model's own forward pass, on a small tree of texts."""
+"""Holding a faster way to run a model to its own forward pass, on a small tree of texts."""
 
 from random import Random
 from typing import Any
@@ -6,9 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from valuetree.decode.backends.runner import Runner
-from valuetree.decode.text.task import Task
-from valuetree.decode.tree import Node, Prefix
 from valuetree.errors import ValuetreeError
 from valuetree.models.structure import (
     backbone,
@@ -26,7 +23,6 @@ from valuetree.runtime.settings import MAX_TOKENS
 _TEXTS = [[3, 1, 4, 1, 5], [3, 1, 4, 2, 6], [2, 7, 1, 8, 2, 8, 1, 8, 2, 8, 4], [1, 6, 1, 8, 3, 3]]
 _COMMON = 3  # How many tokens the first two share.
 _LEAD_IN = 300
-_CROWD = 256  # Rows: a kernel is compiled in other ways for many than for few.
 _FP32_TOLERANCE = 5e-3  # Of the outputs' size.
 _NOISE_TOLERANCE = 3  # In half precision: times what rounding is seen to move an output.
 
@@ -61,8 +57,9 @@ class Check:
         self._lead_in = Random(0).choices(
             range(min(_LEAD_IN, len(input_embeddings(model)))), k=count
         )
+        self.texts = [self._lead_in + text for text in _TEXTS]
         self._own = unwrapped(twin(model))
-        self._is_critic = is_critic
+        self.is_critic = is_critic
         use_exact_attention(backbone(self._own).config)
         if self._own.config.is_encoder_decoder:
             raise ValuetreeError(f"the engine cannot run {name}: it is not a causal decoder")
@@ -75,7 +72,7 @@ class Check:
             raise ValuetreeError(
                 f"{name} gives NaN or infinity: check its weights, or try --dtype float32"
             )
-        self._expected = torch.stack([each[-1] for each in by_text])
+        self.expected = torch.stack([each[-1] for each in by_text])
         self._spread = outputs.std(0) + 1e-3 * outputs.abs().mean() + 1e-12
         self._tolerance = self._tolerance_for(outputs)
         if not self._agree(by_text[0][:_COMMON], by_text[1][:_COMMON]):
@@ -84,32 +81,13 @@ class Check:
                 "since later tokens change earlier ones"
             )
 
-    def passes(self, runner: Runner, crowded: bool = False) -> bool:
-        """Whether the runner gives the same, token by token. Its pool is left to be cleared.
-
-        Its last two passes have one shape, so a graph that the first captures is replayed. If
-        `crowded`, the last is then made again with many copies of each row.
-        """
-        runner.reserve(len(_TEXTS) * (len(self._lead_in) + max(map(len, _TEXTS))))
-        roots = [Node.root(Task(self._lead_in + text[:-2], 3)) for text in _TEXTS[1:]]
-        runner.run([roots[-1].prefix])
-        nodes = [roots[0], *roots]
-        for place in (-2, -1):
-            runner.run([node.prefix for node in nodes])
-            nodes = [node.child(text[place]) for node, text in zip(nodes, _TEXTS, strict=True)]
-        read = runner.hidden if self._is_critic else runner.logits
-        last = [node.prefix for node in nodes]
-        agrees = self._agree(read(last).float(), self._expected)
-        if not (agrees and crowded):
-            return agrees
-        copies = last * (_CROWD // len(last))
-        crowd = [Prefix(each.task, each.parent, each.token, each.depth) for each in copies]
-        runner.run(crowd)
-        return self._agree(read(crowd[-len(last) :]).float(), self._expected)
+    def is_met_by(self, found: Tensor) -> bool:
+        """Whether these are the model's own outputs at the end of each of `texts`."""
+        return self._agree(found.float(), self.expected)
 
     def _read(self, text: list[int]) -> Tensor:
         tokens = torch.tensor([self._lead_in + text], device=input_embeddings(self._own).device)
-        if self._is_critic:
+        if self.is_critic:
             output = backbone(self._own)(input_ids=tokens, use_cache=False).last_hidden_state
         else:
             output = self._own(input_ids=tokens, use_cache=False).logits
@@ -124,7 +102,7 @@ class Check:
 
         A shift of all logits changes no probability, and a few huge features fill GPT-2's states.
         """
-        rows = rows / self._spread if self._is_critic else rows - rows.mean(1, keepdim=True)
+        rows = rows / self._spread if self.is_critic else rows - rows.mean(1, keepdim=True)
         return rows.norm(dim=1)
 
     def _tolerance_for(self, outputs: Tensor) -> Tensor:

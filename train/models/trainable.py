@@ -4,8 +4,10 @@ import copy
 import re
 import warnings
 from functools import partial
+from random import Random
 from typing import Any
 
+import torch
 from peft import PeftModel, get_peft_model
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -19,7 +21,7 @@ from valuetree.models.structure import backbone, twin
 from valuetree.train.settings import FitSettings
 
 
-def trainable_copy(start: Any, settings: FitSettings) -> Any:
+def trainable_copy(start: Any, role: str, settings: FitSettings) -> Any:
     """A model that equals `start` and can learn.
 
     It stays in eval mode, since dropout would make the ratio noisy. Policy and critic are separate
@@ -28,19 +30,24 @@ def trainable_copy(start: Any, settings: FitSettings) -> Any:
     """
     if not settings.lora:
         model = _with_all_weights(start)
+        (backbone(model) if role == "critic" else model).requires_grad_(True)
     elif isinstance(start, PeftModel):
         model = _with_its_adapter(start)
     else:
-        model = _with_a_new_adapter(start, settings)
+        with torch.random.fork_rng([]):  # peft draws on the CPU, so all processes get one adapter.
+            torch.default_generator.manual_seed(Random(f"{settings.seed}/{role}").getrandbits(63))
+            model = _with_a_new_adapter(start, settings)
     if not any(weight.requires_grad for weight in model.parameters()):
         raise ValuetreeError(
             "the starting adapter is not LoRA: merge it into its model first, or use --lora false"
         )
     if settings.gradient_checkpointing:
         # transformers' own switch works only in training mode, which would bring dropout back.
+        # With none, the random state need not be kept, and reading it would break a CUDA graph.
+        options = {"use_reentrant": False, "preserve_rng_state": False}
         for layer in model.modules():
             if isinstance(layer, GradientCheckpointingLayer):
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+                layer.forward = partial(checkpoint, layer.forward, **options)
     return model.eval()
 
 
@@ -48,7 +55,7 @@ def _with_all_weights(start: Any) -> Any:
     model = copy.deepcopy(start).float()
     if isinstance(model, PeftModel):
         model = model.merge_and_unload()
-    return model.requires_grad_(True)
+    return model.requires_grad_(False)
 
 
 def _with_its_adapter(start: Any) -> Any:

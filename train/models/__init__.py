@@ -1,0 +1,1 @@
+"""The networks that a training holds, and how they are placed on the devices."""

@@ -1,0 +1,1 @@
+"""A run directory: what it starts from, its checkpoints, and resuming it."""
