@@ -8,6 +8,7 @@ os.environ |= {
     "TOKENIZERS_PARALLELISM": "false",
 }
 
+import gc
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ from valuetree import train_ppo
 from valuetree.cli import main
 from valuetree.decode.methods import registry
 
+gc.freeze()  # Or each full collection would visit all of torch and transformers.
 collect_ignore = ["servers"]  # `make test-servers` installs what those need, and runs them.
 
 hypothesis.settings.register_profile(

@@ -31,7 +31,7 @@ METHODS: dict[str, type[Method]] = {
     "contrastive-decoding": ContrastiveDecoding,
     "contrastive-search": ContrastiveSearch,
 }
-_RESERVED = {"method", "methods", "name", "baseline", "config", "help"}
+_RESERVED = {"method", "methods", "name", "baseline", "published", "config", "help"}
 _own: dict[str, tuple[str, type[Method]]] = {}
 """Users' methods by FILE.py:Class, each with a digest of the file as it was loaded."""
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from transformers import AutoModel, AutoTokenizer
 
 import valuetree
 from tests.support import tiny
+from valuetree.metrics import scorecard
 from valuetree.metrics.evaluator import Evaluator
 from valuetree.metrics.settings import Scoring
 from valuetree.rewards.parsing import parse_spec
@@ -154,15 +156,17 @@ def test_a_prefill_and_its_completion_are_scored_as_one_reply(assets):
     assert cut == flat
 
 
-def test_stored_scores_are_reused_until_a_local_model_changes(tmp_path):
+def test_stored_scores_are_reused_until_a_local_model_changes(tmp_path, monkeypatch):
     generations = as_generations(ROWS, GenerationColumns())
-    stored = {}
+    path = tmp_path / "a.jsonl"
+    scorings = []
+    monkeypatch.setattr(scorecard, "out_of_memory", lambda _: nullcontext(scorings.append(1)))
 
     def measured():
-        saves = []
+        scorings.clear()
         evaluator = Evaluator(Scoring(metrics=["reward", "perplexity"], fluency_model=model))
-        evaluator.evaluate(generations, reward, None, stored, lambda: saves.append(1))
-        return len(saves)
+        evaluator.evaluate(generations, reward, keep_beside=path)
+        return len(scorings)
 
     model = tiny.save(tiny.language_model("gpt2"), tmp_path / "model")
     reward = f"classifier:{tiny.save_bert(tmp_path / 'scorer', ['a', 'b'])}:a"

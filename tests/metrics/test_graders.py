@@ -49,7 +49,7 @@ def test_the_tables_reward_grades_a_row_that_has_its_own(compare):
 def test_with_no_shared_reward_the_runs_grades_every_row(compare, cli):
     results = compare(OWN, PLAIN, metrics=["reward", "goal_rate"])
     assert 0 < results["own"]["reward"] < 1
-    assert results["own"]["notes"] == results["plain"]["notes"]
+    assert results["own"]["scored_by"] == results["plain"]["scored_by"]
 
 
 def test_rows_on_other_prompts_are_another_task_with_its_own_grader(compare, tmp_path):
@@ -83,3 +83,8 @@ def test_a_judge_that_cannot_grade_a_column_is_refused_before_decoding(compare, 
     rows = PLAIN | {"judge": "r.py:has_a"}, OWN | {"judge": "r.py:seven"}
     assert "different judges" in compare(*rows, call=cli.fails)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("published", [{"goal": 1}, {"goal_rate": "high"}, 52])
+def test_published_figures_must_be_numbers_under_metrics_names(compare, cli, published):
+    assert "published" in compare(PLAIN | {"published": published}, call=cli.fails)

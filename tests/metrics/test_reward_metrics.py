@@ -105,4 +105,23 @@ def test_a_reward_that_sees_the_answer_makes_best_of_n_an_oracle(assets, cli, tm
         True,
     )
     assert r"| =a\_b\|\<i>.jsonl |" in tables["markdown"]
-    assert r"=a\_b\textbar{}$<$i$>$.jsonl &" in tables["latex"]
+    assert r"=a\_b\textbar{}$<$i$>$.jsonl &" in tables["latex"].replace(r"\allowbreak{}", "")
+
+
+@pytest.mark.parametrize(
+    ("reward", "judge", "goal"),
+    [
+        ("logit:X:positive + degenerate", None, "a text that a classifier rates as “positive”"),
+        ("not:X:negative", None, "a text that a classifier does not rate as “negative”"),
+        ("degenerate", None, "a high score by degenerate"),
+        ("degenerate", "X:positive", "a text that passes the judge X:positive"),
+    ],
+)
+def test_the_goal_is_put_in_words_by_whatever_graded_it(assets, reward, judge, goal):
+    def named(text):
+        return text and text.replace("X", f"classifier:{assets.classifier}")
+
+    rows = [{"prompt": "a", "completion": "b"}]
+    metrics = ["reward", "goal_rate"] if judge else ["reward"]
+    found = valuetree.evaluate(rows, reward=named(reward), judge=named(judge), metrics=metrics)
+    assert found["goal"] == named(goal)

@@ -9,7 +9,7 @@ import pytest
 from tests.report.conftest import drawn
 from tests.support.paths import FIXTURES
 from valuetree.report import sources
-from valuetree.report.calibration import Predictions, calibration_panels
+from valuetree.report.calibration import by_position, calibration_panels
 from valuetree.report.training import training_panels
 
 pytestmark = pytest.mark.xdist_group("browser")
@@ -55,8 +55,8 @@ def test_every_releases_log_has_its_stages_and_only_like_runs_share_charts(tmp_p
 
 
 def test_each_methods_error_is_drawn_against_its_own_spread(results, visit):
-    wide = Predictions([[0, 1], [0, -1], [0]], [3, -3, 0])
-    narrow = Predictions([[0, 0], [0, 0]], [2.5, 1.5])
+    wide = by_position([[0, 1], [0, -1], [0]], [3, -3, 0])
+    narrow = by_position([[0, 0], [0, 0]], [2.5, 1.5])
     errors, _ = calibration_panels({"wide": wide, "narrow": narrow}, {})
     curves = [[line["y"] for line in chart["data"]] for chart in errors.charts]
     assert curves[0] == [pytest.approx([6**0.5, 2]), pytest.approx([6**0.5, 3])]
@@ -68,12 +68,13 @@ def test_each_methods_error_is_drawn_against_its_own_spread(results, visit):
     assert [drawn(plot).locator(".js-line").count() for plot in plots] == [2] * 5
 
 
-def test_the_names_on_the_kl_chart_stay_apart_and_inside_it(visit, cli, tmp_path):
+def test_on_a_phone_names_and_tooltips_stay_apart_and_inside_the_kl_chart(visit, cli, tmp_path):
     points = {
         "base model": (0, 5),
         "best-of-10 by critic": (6.0, 90),
         "best-of-10 by reward": (6.1, 92),
         "steer": (6.5, 96),
+        "PPO-MCTS, with a further-fitted critic": (10, 40),
         "PPO-MCTS": (20, 90),
         "guided": (20, 91),
     }
@@ -85,7 +86,9 @@ def test_the_names_on_the_kl_chart_stay_apart_and_inside_it(visit, cli, tmp_path
     cli("report", tmp_path)
     page = visit(tmp_path / "report.html", phone=True)
     drawn(page.locator(".plot"))
-    page.wait_for_function("() => 'ax' in document.querySelector('.plot').layout.annotations[5]")
+    page.wait_for_function(
+        "() => document.querySelector('.plot').layout.annotations?.[6].ax != null"
+    )
     boxes = [each.bounding_box() for each in page.locator(".annotation-text").all()]
     assert len(boxes) == len(points)
     assert all(0 <= box["x"] <= 320 - box["width"] for box in boxes)
@@ -94,3 +97,7 @@ def test_the_names_on_the_kl_chart_stay_apart_and_inside_it(visit, cli, tmp_path
             one[start] + one[size] <= other[start] or other[start] + other[size] <= one[start]
             for start, size in (("x", "width"), ("y", "height"))
         )
+    for point in page.locator(".point").all():
+        point.tap(force=True)
+        tooltip = page.locator(".hovertext").bounding_box()
+        assert 0 <= tooltip["x"] <= 320 - tooltip["width"]

@@ -5,12 +5,15 @@ import subprocess
 
 import pytest
 
-from valuetree.report.layout import joined
 from valuetree.report.table import table_rows, written_forms
 
 METRICS = ("goal_rate", "judge_rate", "kl", "reward", "perplexity", "coherence", "div", "length")
 PART = "reward/logit:classifier:distilbert/distilbert-base-uncased-finetuned-sst-2-english:positive"
 NAMES = ["PPO", "best-of-10 by reward", "W" * 40, "[a] & 100% of $b_{c} #1 ~^\\", "*", "m " * 30]
+
+
+def joined(lines):
+    return "\n".join(line.text for line in lines)
 
 
 def result(name):

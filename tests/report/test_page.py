@@ -4,6 +4,7 @@ import contextlib
 import csv
 import json
 import shutil
+from math import log
 
 import pytest
 from playwright.sync_api import expect
@@ -11,12 +12,17 @@ from playwright.sync_api import expect
 from tests.report.conftest import HOSTILE, drawn
 from tests.support import tiny
 from tests.support.paths import FIXTURES
+from valuetree.cli import main
 from valuetree.report.table import written_forms
 from valuetree.runtime.files import without_local_folders
 
 pytestmark = pytest.mark.xdist_group("browser")
 OVERHANG = """cell => cell.getBoundingClientRect().right
     - cell.closest(".scroll").getBoundingClientRect().right - 1"""
+SELECT = """selectors => {
+    const [first, last] = selectors.map(selector => document.querySelector(selector));
+    getSelection().setBaseAndExtent(first, 0, last, last.childNodes.length);
+}"""
 LISTEN_FOR_COPIES = """addEventListener("copy", (event) => {
     window.text = event.defaultPrevented ? event.clipboardData.getData("text/plain") : null;
 })"""
@@ -86,7 +92,7 @@ def test_the_first_screen_says_what_was_run_and_the_table_sorts_and_copies(resul
         "rerank"
     ]
     assert page.inner_text("#task") == (
-        "The task is to continue prompts such as “the cat”, and the goal is a text with a score by "
+        "The task is to continue prompts such as “the cat”, and the goal is a score by "
         "classifier:classifier:positive of 0.5 or more."
     )
     assert all(page.locator("#results thead small").all_inner_texts()[1:])
@@ -115,10 +121,15 @@ def test_the_first_screen_says_what_was_run_and_the_table_sorts_and_copies(resul
     page.keyboard.press("Control+C")
     assert page.evaluate("window.text") == sheet
 
+
+def test_a_selection_is_copied_row_by_row(results, visit):
+    page = visit(results / "report.html")
+    page.evaluate(LISTEN_FOR_COPIES)
+    page.click("[data-copy=sheet]")
+    sheet = page.evaluate("window.text")
     names = page.locator("#results tbody th")
     start = names.nth(1).bounding_box()
     end = page.locator("#results tbody tr").nth(2).locator("td").nth(1).bounding_box()
-    page.click("h1")
     page.mouse.move(start["x"] + 2, start["y"] + 12)
     page.mouse.down()
     page.mouse.move(end["x"] + end["width"] - 2, end["y"] + 12)
@@ -126,10 +137,38 @@ def test_the_first_screen_says_what_was_run_and_the_table_sorts_and_copies(resul
     page.keyboard.press("Control+C")
     lines = sheet.splitlines()
     assert page.evaluate("window.text").splitlines() == [lines[0], *lines[2:4]]
-    for part in ("#results tbody td", "section"):  # One cell, and the table with its notes.
-        page.evaluate(f"getSelection().selectAllChildren(document.querySelector('{part}'))")
+
+    def copied(first, last):
+        page.evaluate(SELECT, [first, last])
         page.keyboard.press("Control+C")
-        assert page.evaluate("window.text") is None
+        return page.evaluate("window.text")
+
+    assert copied("tbody tr", "tbody tr").splitlines() == lines[:2]
+    note = page.locator("#notes li").first.inner_text()
+    assert copied("tbody tr:last-child", "#notes li").splitlines() == [
+        lines[0],
+        lines[-1],
+        "",
+        note,
+    ]
+    assert copied("tbody td", "tbody td") is None
+    assert copied("h1", "#notes li") is None  # The browser copies this, with a line for each row.
+    own = page.evaluate("getSelection().toString()").splitlines()
+    assert sum(line.count("\t") >= 10 for line in own) == len(lines)
+
+
+def test_back_returns_to_the_page_and_the_order(results, visit):
+    page = visit(results / "report.html")
+    page.click("#results thead button:text-is('reward')")
+    order = page.locator("#results tbody th").all_inner_texts()
+    page.select_option("#order", label="Lowest reward first")
+    page.click("#next")
+    page.click("nav a")
+    page.goto("about:blank")
+    page.go_back()
+    expect(page.locator("#page")).to_have_text("page 2 of 2")
+    expect(page.locator("#order")).to_have_value("1")
+    assert page.locator("#results tbody th").all_inner_texts() == order
 
 
 def test_samples_filter_sort_and_show_what_was_found(results, visit):
@@ -170,7 +209,7 @@ def test_the_explorer_works_by_keyboard_and_shows_guided(results, visit):
         .nth(3)
     )
     token.press("Enter")
-    assert page.locator("#tree th").all_inner_texts() == ["token", "prior", "advantage", "chance"]
+    assert page.locator("#tree th").all_inner_texts() == ["token", "unsteered", "critic", "chance"]
     assert page.inner_text("#used") == "Settings: strength 8, temperature 1."
     page.focus("#later")
     for key, place in (("Enter", 5), ("Enter", 5), ("ArrowLeft", 4)):
@@ -203,14 +242,33 @@ def test_the_explorer_shows_how_hard_guided_steered_and_opens_older_files(visit,
     assert page.inner_text("#explorer-title") == "new: token 3 of 4"
     assert f"goal at {trees[2]['goal_chance']:.0%}" in page.inner_text("#push")
     assert f"{trees[2]['strength_share']:.0%} of its strength" in page.inner_text("#push")
-    assert page.locator("#tree th").all_inner_texts()[3] == "goal"
+    headings = page.locator("#tree th").all_text_contents()
+    assert headings == ["token", "unsteered", "proxy", "goal", "P(goal)", "chance"]
+    drawn_token = tiny.rows(tmp_path / "new.jsonl")[0]["token_ids"][2]
+    [child] = [each for each in trees[2]["children"] if each["token"] == drawn_token]
+    terms = map(float, page.locator("#tree tr:has(.chosen) td").all_text_contents()[2:4])
+    assert sum(terms) / 0.7 == pytest.approx(log(child["chance"] / child["unsteered"]), abs=0.05)
     assert page.locator("#tree th").last.evaluate(OVERHANG) <= 0
 
     page.tap("#close")
     page.locator(".methods > div:has(h3:text-is('steered')) .searched").first.tap()
     assert "does not record" in page.inner_text("#push")
-    assert "confidence" in page.text_content("#rule")
+    assert page.locator("#tree th").all_inner_texts()[1:3] == ["prior", "advantage"]
     assert bars.count() == 0
+
+
+def test_the_explorer_names_the_terms_of_several_proxies(visit, cli, tmp_path):
+    for fixture in ("format-2", "format-3"):
+        shutil.copytree(FIXTURES / fixture, tmp_path, dirs_exist_ok=True)
+    flags = "--model run/base --proxy a=proxy --proxy b=proxy --dial b=0.5 --method guided"
+    with contextlib.chdir(tmp_path):
+        assert main(["decode", *flags.split(), "--prompt", "we", "--output", "two/new.jsonl"]) == 0
+    cli("report", tmp_path / "two")
+    page = visit(tmp_path / "two/report.html")
+    page.locator(".searched").first.click()
+    headings = page.locator("#tree th").all_inner_texts()
+    assert headings[2:6] == ["proxy", "goal", "b proxy", "b goal"]
+    assert "proxy strength a=9 b=4.5" in page.inner_text("#used")
 
 
 def test_on_a_phone_a_swipe_scrolls_and_the_explorer_fits(results, visit):
@@ -232,6 +290,16 @@ def test_on_a_phone_a_swipe_scrolls_and_the_explorer_fits(results, visit):
     )
     assert page.locator("#tree th:text-is('chance')").evaluate(OVERHANG) <= 0
     assert page.evaluate("document.documentElement.scrollWidth") == 320
+    page.locator("#tree tr").last.scroll_into_view_if_needed()
+    expect(page.locator("#context")).not_to_be_in_viewport()
+    for kept in ("#close", "#tree th:text-is('chance')"):
+        expect(page.locator(kept)).to_be_in_viewport(ratio=0.9)
+    page.tap("#close")
+
+    page.locator(".prompt").nth(3).scroll_into_view_if_needed()
+    expect(page.locator("#next")).to_be_in_viewport()
+    page.tap("#next")
+    expect(page.locator("#count")).to_be_in_viewport()
 
 
 def test_a_method_has_one_colour_and_the_page_has_dark_and_print_styles(results, visit):
@@ -299,7 +367,7 @@ def test_kl_is_the_first_chart_and_rows_without_it_sort_last(results, visit, cli
     page = visit(tmp_path / "report.html")
     assert page.locator("figcaption").first.inner_text() == "Goal rate against KL"
     labels = drawn(page.locator(".plot").first).locator(".annotation-text")
-    assert labels.all_text_contents() == ["<b>plain</b>", "search", "guided", "rerank"]
+    expect(labels).to_have_text(["<b>plain</b>", "search", "guided", "rerank"])
     cells = page.locator("#results tbody td:nth-child(3)")
     page.click("#results thead button:text-is('kl')")
     assert cells.all_inner_texts() == ["18.0", "9.0", "≤ 1.4", "0.0", "–"]

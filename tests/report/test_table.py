@@ -4,9 +4,12 @@ import csv
 
 import pytest
 
+from valuetree.data.prompts import Prompt
 from valuetree.report import charts
-from valuetree.report.table import print_table, spreadsheet, table_rows
+from valuetree.report.table import spreadsheet, table_rows
+from valuetree.report.terminal import print_results
 from valuetree.runtime.files import without_local_folders
+from valuetree.storage.generations import Generation
 
 SIZE = {"prompts": 9, "seconds": 1.0}
 RESULTS = [
@@ -28,8 +31,8 @@ def test_kl_stands_beside_the_goal_rate():
 
 
 def test_latex_and_spreadsheets_keep_the_marks_in_their_own_ways(capsys):
-    print_table(RESULTS, "latex")
-    latex = capsys.readouterr().out
+    print_results(RESULTS, "latex", [])
+    latex = capsys.readouterr().out.replace(r"\raggedleft ", "")
     assert r"80.0 & $\leq$ 1.4 & all &" in latex
     assert "5.0 & -- & -- &" in latex
     assert latex.isascii()
@@ -40,7 +43,7 @@ def test_latex_and_spreadsheets_keep_the_marks_in_their_own_ways(capsys):
 
 
 def test_markdown_has_the_notes_as_plain_items(capsys):
-    print_table([RESULTS[2] | {"notes": ["# a *b*", "1. c"]}], "markdown")
+    print_results([RESULTS[2] | {"notes": ["# a *b*", "1. c"]}], "markdown", [])
     assert capsys.readouterr().out.split("\n\n")[1].splitlines() == [
         "- 9 prompts; brackets are 95% intervals, bootstrapped over prompts",
         r"- \# a \*b\*",
@@ -49,12 +52,44 @@ def test_markdown_has_the_notes_as_plain_items(capsys):
 
 
 def test_a_wide_table_is_never_split_between_the_goal_rate_and_kl(capsys):
-    print_table([RESULTS[0] | {"name": "x" * 115}])
+    print_results([RESULTS[0] | {"name": "x" * 115}], "text", [])
     assert capsys.readouterr().out.split()[:4] == ["method", "goal", "%", "kl"]
 
 
+def test_the_brief_form_is_one_table_of_80_columns_then_the_winner_and_one_prompt(
+    capsys, monkeypatch
+):
+    monkeypatch.setenv("COLUMNS", "80")
+    others = {"coherence": 0.25, "perplexity": 31.0, "degenerate": 2.0, "seconds": 1234.5}
+    intervals = {"goal_rate": [84.4, 100.0], "kl": [1, 2], "coherence": [0.2, 0.3]}
+    results = [each | others | {"intervals": intervals} for each in RESULTS]
+    results[1] |= {"name": "best-of-10 by reward", "goal_rate": 100.0, "consults_reward": "yes"}
+    texts = [
+        Generation(0, Prompt("It was"), f" [b]{n}\x1b " + "long " * 30, None) for n in range(3)
+    ]
+    print_results(results, "brief", texts)
+    lines = capsys.readouterr().out.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert lines[0].split() == ["method", "goal", "%", "kl", "coherence", "seconds"]
+    assert (
+        " ".join(lines[3].split()) == "best-of-10 by reward 100.0 [84.4, 100.0] ≤ 1.4 0.250 1234.5"
+    )
+    rest = " ".join(" ".join(lines[5:]).split())
+    assert (
+        "best-of-10 by reward, 100.0% for ≤ 1.4 nats, and without asking the reward, guided" in rest
+    )
+    assert r"“It was” guided [b]0\x1b long" in rest
+
+
+def test_a_published_figure_stands_beside_ours():
+    rows = table_rows([RESULTS[0] | {"published": {"goal_rate": 86.72}}, RESULTS[1]])
+    assert list(rows[0])[1:3] == ["goal %", "goal % published"]
+    assert [row["goal % published"] for row in rows] == ["86.72", ""]
+
+
 def test_the_first_chart_is_goal_rate_against_kl():
-    first = charts.trade_offs(RESULTS, charts.colours_of(RESULTS))[0].charts[0]
+    results = [each | {"series": each["name"]} for each in RESULTS]
+    first = charts.trade_offs(results, charts.colours_of(results))[0].charts[0]
     assert first["title"] == "Goal rate against KL"
     assert [(each["x"], each["y"]) for each in first["data"]] == [([18.04], [90]), ([1.4], [80])]
     assert [each["marker"]["symbol"] for each in first["data"]] == [["circle"], ["triangle-left"]]

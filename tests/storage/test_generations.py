@@ -85,3 +85,11 @@ def test_a_row_with_no_prompt_draws_a_warning(tmp_path, capsys):
 def test_half_a_character_in_a_completion_is_refused_by_its_line(tmp_path, cli):
     (tmp_path / "a.jsonl").write_text('{"prompt": "p", "completion": "a\\ud83d"}')
     assert "line 1: the text holds half" in cli.fails("evaluate", tmp_path / "a.jsonl")
+
+
+def test_a_bound_is_still_one_after_a_spreadsheet_has_saved_it(tmp_path):
+    heading = "prompt,completion,kl,kl_is_bound,kl_candidates"
+    (tmp_path / "a.csv").write_text(f"{heading}\np,a,1.5,TRUE,50.0\nq,b,2,,\nr,c,nan,,\n")
+    rows = read_generations(tmp_path / "a.csv").rows
+    found = [row.kl and tuple(row.kl.model_dump().values()) for row in rows]
+    assert found == [(1.5, True, 50), (2, False, None), None]

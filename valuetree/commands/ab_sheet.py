@@ -15,8 +15,8 @@ from valuetree.runtime.files import refuse_existing, write_together
 from valuetree.runtime.settings import Count, Settings, show_settings
 from valuetree.storage.generations import (
     KINDS_BESIDE,
+    Generation,
     GenerationFile,
-    Row,
     beside,
     read_generations,
 )
@@ -47,7 +47,7 @@ class Pairing(NamedTuple):
     settings: SheetSettings
     first: str
     second: str
-    pairs: list[tuple[Row, Row]]
+    pairs: list[tuple[Generation, Generation]]
 
 
 def check(config: Values, flags: Values) -> Pairing:
@@ -72,7 +72,7 @@ def check(config: Values, flags: Values) -> Pairing:
     return Pairing(settings, first.name, second.name, pairs)
 
 
-def _by_prompt(generations: GenerationFile) -> dict[tuple[str, int], Row]:
+def _by_prompt(generations: GenerationFile) -> dict[tuple[str, int], Generation]:
     """By the prompt's text and the sample's number."""
     seen: Counter[str] = Counter()
     rows = {}

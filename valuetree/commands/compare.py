@@ -15,21 +15,18 @@ from valuetree.config.settings import ModelSettings
 from valuetree.config.sweeps import Comparison, Entry, plan_comparison
 from valuetree.data.prompts import Prompt
 from valuetree.errors import ValuetreeError
-from valuetree.report.table import print_table, table_rows
+from valuetree.report.table import table_rows
+from valuetree.report.terminal import print_results
 from valuetree.runtime.console import is_main, progress, say, warn
 from valuetree.runtime.files import write_json
 from valuetree.runtime.settings import show_settings
-from valuetree.storage.generations import (
-    FORMAT_VERSION,
-    read_beside,
-    read_generations,
-    write_beside,
-)
+from valuetree.storage.generations import read_beside, read_generations, write_beside
+from valuetree.storage.upgrade import RESULTS_FORMAT
 
 if TYPE_CHECKING:
     from valuetree.load import Models
-    from valuetree.metrics.evaluation import Evaluation
     from valuetree.metrics.evaluator import Evaluator
+    from valuetree.metrics.scorecard import Scorecard
     from valuetree.plan import Plan
     from valuetree.runtime.processes import World
 
@@ -99,7 +96,8 @@ def run(checked: Checked) -> None:
         results = [_summary(entry, scored, comparison) for entry in entries]
         world.on_main(lambda: _publish(comparison, results))
     if is_main():
-        print_table(results, comparison.settings.format)
+        examples = [read_generations(entry.path, limit=1).rows[0] for entry in entries]
+        print_results(results, comparison.settings.format or "brief", examples)
 
 
 def _decode_all(entries: Sequence[Entry], prompts: Sequence[list[Prompt]], world: World) -> None:
@@ -163,35 +161,33 @@ def _note_values(path: Path, plan: Plan, world: World) -> None:
         return noted
 
     noted = {number: row for shard in world.each(work) for number, row in shard.items()}
-    scale = None
+    scale: dict[str, Any] = {}
     if models.runs.critic:
         manifest = models.runs.critic.manifest
-        scale = {
-            "mean": manifest.reward_mean,
-            "std": manifest.reward_std,
-            "reward": manifest.reward,
-            "parts": [part.model_dump() for part in manifest.reward_parts],
-            "mix": mix,
-        }
+        scale = {"reward": manifest.reward, "mix": mix}
+        scale["parts"] = [part.model_dump() for part in manifest.reward_parts]
     content = {"critic": key, "scale": scale, "rows": [noted[number] for number in sorted(noted)]}
     world.on_main(lambda: write_beside(path, "values", content))
 
 
-def _score(entry: Entry, comparison: Comparison, evaluator: Evaluator) -> Evaluation:
+def _score(entry: Entry, comparison: Comparison, evaluator: Evaluator) -> Scorecard:
     """Rows on the same prompts have one grader. A row's own reward only guides it."""
     say(f"scoring {entry.name}")
     alike = [each for each in comparison.entries if each.decode.prompts == entry.decode.prompts]
     plainest = next((each for each in alike if not each.decode.models.reward), alike[0])
     reward = comparison.scoring.reward or plainest.decode.models.reward
-    return evaluator.evaluate_stored(entry.path, reward, entry.judge, graded_like=plainest.path)
+    grader = read_beside(plainest.path, "meta")
+    return evaluator.evaluate(read_generations(entry.path), reward, entry.judge, grader, entry.path)
 
 
-def _summary(entry: Entry, scored: dict[str, Evaluation], comparison: Comparison) -> dict[str, Any]:
+def _summary(entry: Entry, scored: dict[str, Scorecard], comparison: Comparison) -> dict[str, Any]:
     from valuetree.metrics.intervals import paired_difference
 
     own = scored[entry.name]
     summary = {"name": entry.name, "series": entry.series, "swept": entry.swept, **own.summary}
     summary["file"] = entry.path.relative_to(comparison.settings.output_dir).as_posix()
+    summary["task"] = Path(entry.decode.prompts or "").name
+    summary["published"] = entry.published
     if entry.baseline and entry.baseline != entry.name:
         other = scored[entry.baseline]
         summary["versus"] = {"baseline": entry.baseline}
@@ -207,7 +203,7 @@ def _publish(comparison: Comparison, results: list[dict[str, Any]]) -> None:
     from valuetree.runtime.tracking import Tracker
 
     folder = Path(comparison.settings.output_dir)
-    write_json(folder / "results.json", {"format_version": FORMAT_VERSION, "results": results})
+    write_json(folder / "results.json", {"format_version": RESULTS_FORMAT, "results": results})
     report = write_report(folder)
     samples = [
         {"method": entry.name, "prompt": row.prompt.text, "completion": row.completion}

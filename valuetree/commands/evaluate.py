@@ -8,7 +8,7 @@ from valuetree.commands import Values
 from valuetree.config.commands import EvaluateSettings
 from valuetree.config.layers import layered, values_for
 from valuetree.metrics.settings import check_judge
-from valuetree.report.table import print_table
+from valuetree.report.terminal import print_results
 from valuetree.rewards.parsing import parse_spec
 from valuetree.runtime.settings import show_settings
 from valuetree.storage.generations import GenerationFile, read_generations
@@ -43,13 +43,13 @@ def run(checked: Checked) -> None:
     scoring = settings.scoring
     evaluator = Evaluator(scoring)
     results = [
-        evaluator.evaluate(each, scoring.reward, scoring.judge, grader=_grader(each, files)).summary
+        evaluator.evaluate(each, scoring.reward, scoring.judge, _grader(each, files)).summary
         for each in files
     ]
     if settings.as_json:
         print(json.dumps(results, indent=1))
     else:
-        print_table(results, settings.table.format)
+        print_results(results, settings.table.format or "text", [each.rows[0] for each in files])
 
 
 def _grader(file: GenerationFile, files: list[GenerationFile]) -> dict[str, Any]:

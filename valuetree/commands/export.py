@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from valuetree.commands import Values
 from valuetree.errors import ValuetreeError
 from valuetree.report.card import model_card
-from valuetree.report.card_examples import Example
 from valuetree.rewards.reward import without_folders
 from valuetree.rewards.specs import shareable
 from valuetree.runtime import files
@@ -121,7 +120,7 @@ def _refuse_to_change_a_run(exported: Checkpoint, folder: Path) -> None:
 
 
 def _write(export: Export, staging: Path) -> None:
-    settings, checkpoint, _ = export
+    settings, checkpoint, folder = export
     manifest = _shareable_manifest(checkpoint)
     _copy_tokenizer(checkpoint, staging)
     _copy_local_models(checkpoint, manifest, staging)
@@ -133,12 +132,15 @@ def _write(export: Export, staging: Path) -> None:
         if checkpoint.stored_policy:
             copy_model(checkpoint.stored_policy, staging)
     _copy_processor(checkpoint, staging)
-    example = _prepare_for_transformers(export, Checkpoint(staging, manifest))
+    staged = Checkpoint(staging, manifest)
+    use = _prepare_for_transformers(export, staged)
     exports.forget_local_paths(staging)
     _point_adapters_at_their_bases(manifest, staging)
     manifest.files = exports.sizes_in(staging)
     files.write_json(staging / exports.MANIFEST, manifest.model_dump())
-    files.write_atomically(staging / exports.CARD, [model_card(checkpoint, example)])
+    use |= settings.model_dump(include={"push_to_hub", "trust_remote_code"})
+    card = model_card(checkpoint, staged, name=settings.push_to_hub or folder.name, **use)
+    files.write_atomically(staging / exports.CARD, [card])
 
 
 def _shareable_manifest(checkpoint: Checkpoint) -> Manifest:
@@ -218,11 +220,11 @@ def _copy_processor(checkpoint: Checkpoint, staging: Path) -> None:
             shutil.copyfile(source, staging / name)
 
 
-def _prepare_for_transformers(export: Export, staged: Checkpoint) -> Example:
+def _prepare_for_transformers(export: Export, staged: Checkpoint) -> dict[str, Any]:
     """Write the generation config, and return what the card's example needs to know."""
     from valuetree.models.exporting import PlainUse, StoredPolicy
 
-    settings, checkpoint, folder = export
+    settings, checkpoint, _ = export
     turn = staged.manifest.turn
     is_chat = bool(turn.system) if turn.chat is None else turn.chat
     is_whole = (staged.path / "config.json").exists()
@@ -231,18 +233,10 @@ def _prepare_for_transformers(export: Export, staged: Checkpoint) -> Example:
         policy = StoredPolicy(whole_model, staged.path, settings)
     except ValuetreeError as error:  # Adapters can be exported without their base at hand.
         warn(f"the export has no generation config of its own: {error}")
-        use = PlainUse(is_chat=is_chat)
-    else:
-        is_chat = is_chat or policy.were_chats(_logged_prompts(checkpoint))
-        policy.save_generation_config(staged.path, is_chat, staged.manifest.ban_eos)
-        use = policy.plain_use(is_chat)
-    return Example(
-        name=settings.push_to_hub or folder.name,
-        export=staged,
-        is_on_hub=bool(settings.push_to_hub),
-        trust_remote_code=settings.trust_remote_code,
-        **use._asdict(),
-    )
+        return PlainUse(is_chat=is_chat)._asdict()
+    is_chat = is_chat or policy.were_chats(_logged_prompts(checkpoint))
+    policy.save_generation_config(staged.path, is_chat, staged.manifest.ban_eos)
+    return policy.plain_use(is_chat)._asdict()
 
 
 def _logged_prompts(checkpoint: Checkpoint) -> Iterator[str]:

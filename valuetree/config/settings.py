@@ -217,8 +217,8 @@ def method_only_keys() -> set[str]:
 class TableFormat(Settings):
     """How results are shown."""
 
-    format: Literal["text", "csv", "markdown", "latex"] = "text"
-    """How the table is printed."""
+    format: Literal["brief", "text", "csv", "markdown", "latex"] | None = None
+    """How the table is printed. By default brief, but text in evaluate or after --metrics."""
 
 
 class CompareSettings(Output, TableFormat):

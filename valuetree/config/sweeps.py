@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from valuetree.config.layers import complete, keys_of, layered
 from valuetree.config.resolve import Decoding, resolve_command
@@ -15,7 +15,7 @@ from valuetree.config.runs import Runs
 from valuetree.config.settings import CompareSettings, DecodeSettings, method_only_keys
 from valuetree.decode.methods.registry import method_class
 from valuetree.errors import ValuetreeError, suggest
-from valuetree.metrics.settings import Scoring, check_judge
+from valuetree.metrics.settings import Metric, Scoring, check_judge
 from valuetree.runtime.settings import Output, Settings
 
 MAX_ROWS = 2000
@@ -34,6 +34,8 @@ class Entry:
     """Its runs are opened only when the row is checked, since they may still be to train."""
     judge: str | None
     baseline: str | None
+    published: dict[str, float]
+    """A paper's figures for this row, by metric."""
 
     @property
     def path(self) -> Path:
@@ -52,7 +54,8 @@ class Comparison:
 
 def plan_comparison(config: Mapping[str, Any], flags: Mapping[str, Any]) -> Comparison:
     """Each row's settings are the config's, then its own, then the flags."""
-    values = layered(config, flags)
+    whole_table = {"format": "text"} if "metrics" in flags else {}
+    values = layered(whole_table, config, flags)
     if "methods" not in values:
         raise ValuetreeError(
             "compare needs a --config that lists `methods` under `compare`, such as --config demo"
@@ -116,7 +119,8 @@ def _row_keys() -> set[str]:
 
 
 def _one_for_each_method(row: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    Settings.refuse_unknown(row, {*_row_keys(), "name", "baseline"}, "under compare, methods: ")
+    known = {*_row_keys(), "name", "baseline", "published"}
+    Settings.refuse_unknown(row, known, "under compare, methods: ")
     if "method" not in row:
         raise ValuetreeError(
             f"each row under `methods` needs a `method`, and this has none: {dict(row)}"
@@ -157,6 +161,10 @@ def _lists(values: Mapping[str, Any]) -> dict[str, list[Any]]:
 def _expand(values: dict[str, Any], settings: CompareSettings) -> list[Entry]:
     title = str(values.pop("name", str(values["method"]).rpartition(":")[2]))
     baseline = values.pop("baseline", settings.baseline)
+    published = values.pop("published", None) or {}
+    if not isinstance(published, dict) or not set(map(type, published.values())) <= {int, float}:
+        raise ValuetreeError(f"{title}: published should be like {{goal_rate: 52.4}}")
+    Settings.refuse_unknown(published, {*get_args(Metric), "judge_rate"}, f"{title}, published: ")
     lists = _lists(values)
     for key in (key for key, value in lists.items() if not value):
         raise ValuetreeError(f"{title}: the list for {key} is empty")
@@ -174,7 +182,7 @@ def _expand(values: dict[str, Any], settings: CompareSettings) -> list[Entry]:
         if judge:
             check_judge(judge)
         decode, decoding = resolve_command(DecodeSettings, {}, chosen, Runs)
-        entries.append(Entry(name, series, swept, decode, decoding, judge, baseline))
+        entries.append(Entry(name, series, swept, decode, decoding, judge, baseline, published))
     return entries
 
 

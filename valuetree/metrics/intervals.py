@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-_RESAMPLES = 2000
+_BATCHES = 20
+_RESAMPLES_A_BATCH = 100
 
 
 def _totals(values: Sequence[float | None], groups: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
@@ -26,8 +27,8 @@ def mean_with_interval(
     if len(sums) < 2:
         return (float(sums[0] / counts[0]) if len(sums) else None), None
     rng = np.random.default_rng(abs(seed))
-    picks = (rng.integers(len(sums), size=len(sums)) for _ in range(_RESAMPLES))
-    means = [sums[pick].sum() / counts[pick].sum() for pick in picks]
+    picks = (rng.integers(len(sums), size=(_RESAMPLES_A_BATCH, len(sums))) for _ in range(_BATCHES))
+    means = [sums[pick].sum(1) / counts[pick].sum(1) for pick in picks]
     return float(sums.sum() / counts.sum()), np.percentile(means, [2.5, 97.5]).tolist()
 
 

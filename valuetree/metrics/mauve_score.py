@@ -2,13 +2,12 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import fmean
 
-from valuetree.metrics.evaluation import Measure
 from valuetree.metrics.readers import LanguageReader
-from valuetree.storage.generations import Row
+from valuetree.metrics.scorecard import Measure, Scorecard
 
 TOKENS = 128
 _SEEDS = 5
@@ -16,8 +15,9 @@ _FEWEST = 10
 _ENOUGH = 500
 
 
-def mauve_of(rows: Sequence[Row], reader: LanguageReader, seed: int) -> Measure:
+def mauve_of(card: Scorecard, reader: LanguageReader) -> Measure:
     """The mean `value` and the `spread` over clustering seeds, or a `note` on why there is none."""
+    rows = card.rows
     if not any(row.prompt.reference for row in rows):
         return {
             "note": "mauve needs references: decode whole texts with --prompt_tokens, "
@@ -35,7 +35,7 @@ def mauve_of(rows: Sequence[Row], reader: LanguageReader, seed: int) -> Measure:
     import mauve
 
     human, model = (reader.features(side).numpy() for side in zip(*pairs, strict=True))
-    seeds = [abs(seed) % 2**30 + 25 + 3 * n for n in range(_SEEDS)]
+    seeds = [abs(card.seed) % 2**30 + 25 + 3 * n for n in range(_SEEDS)]
     with _quiet():
         runs = [mauve.compute_mauve(p_features=human, q_features=model, seed=n) for n in seeds]
     scores = [float(run.mauve) for run in runs]

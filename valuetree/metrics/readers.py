@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from valuetree.metrics.evaluation import Measure
+from valuetree.metrics.scorecard import Measure
 from valuetree.models.adapters import load_lm
 from valuetree.models.encoders import Reader
 from valuetree.models.loading import find_file
 from valuetree.models.structure import project
 from valuetree.runtime.batching import logit_slices
 from valuetree.runtime.settings import Runtime
-from valuetree.storage.generations import Row
+from valuetree.storage.generations import Generation
 
 
 def model_stamp(model: str) -> str:
@@ -45,7 +45,7 @@ class LanguageReader(Reader):
         self._features: dict[tuple[int, ...], Tensor] = {}
 
     @torch.inference_mode()
-    def perplexities(self, rows: Sequence[Row]) -> Measure:
+    def perplexities(self, rows: Sequence[Generation]) -> Measure:
         """Of each completion given its prompt (None if it is empty), and how many were cut."""
         texts = [self._encode(row) for row in rows]
         found: list[float | None] = [None] * len(rows)
@@ -65,7 +65,7 @@ class LanguageReader(Reader):
                 self._features[ids] = states[len(ids) - 1].float().cpu().clone()
         return torch.stack([self._features[tuple(ids)] for ids in texts])
 
-    def _encode(self, row: Row) -> _Text:
+    def _encode(self, row: Generation) -> _Text:
         prompt = row.prompt.text
         whole = prompt + row.completion
         encoded = self.tokenizer(whole, return_offsets_mapping=True, verbose=False)

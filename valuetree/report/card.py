@@ -1,17 +1,17 @@
-"""An export's model card."""
+"""An export's model card. card.md has its text, and programs that must run as they stand."""
 
-from collections.abc import Iterator, Mapping
+import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
+import jinja2
 
 from valuetree.errors import ValuetreeError
-from valuetree.report.card_examples import Example
+from valuetree.report.columns import Result
 from valuetree.report.table import markdown_table, table_notes, table_rows
-from valuetree.runtime.files import appended_lines, without_local_folders
-from valuetree.storage.checkpoints import Checkpoint, Manifest
+from valuetree.runtime.files import appended_lines, stored_config, without_local_folders
+from valuetree.storage.checkpoints import Checkpoint
 from valuetree.storage.generations import read_beside, read_results
 
 _SETTINGS = (
@@ -22,101 +22,54 @@ _SETTINGS = (
 _LOGGED = ("reward", "goal_rate", "kl", "explained_variance")
 
 
-def model_card(checkpoint: Checkpoint, example: Example) -> str:
-    """The card of the export that `example` shows how to use. It names no local folder."""
-    manifest = example.export.manifest
-    is_trained = checkpoint.stored_policy is not None
-    header: dict[str, Any] = {
-        "library_name": "peft" if example.adapter == "." else "transformers",
-        "pipeline_tag": "text-generation",
-        "tags": ["valuetree", "ppo"] if is_trained else ["valuetree"],
-    }
-    if not manifest.base_model.startswith("."):
-        header["base_model"] = manifest.base_model.partition("@")[0]
-    results = list(_results(checkpoint))
-    paragraphs = [
-        f"---\n{yaml.safe_dump(header)}---",
-        f"# {Path(example.name).name}",
-        _summary(manifest, is_trained),
-        "## Reward",
-        *_reward(example.export),
-        "## Settings",
-        markdown_table(_settings(checkpoint)),
-        *(["## Results", *results] if results else []),
-        "## Use",
-        *example.paragraphs(),
-        *([_as_a_proxy(example.name)] if is_trained else []),
-    ]
-    return "\n\n".join(paragraphs) + "\n"
-
-
-def _as_a_proxy(name: str) -> str:
-    return (
-        "It can also steer a larger model that has the same tokenizer: "
-        f"`valuetree decode --model MODEL --proxy {name} --method sample --prompt TEXT`."
-    )
-
-
-def _summary(manifest: Manifest, is_trained: bool) -> str:
-    start = manifest.reference_model
-    start = f"the model in `{start[2:]}/`" if start.startswith("./") else f"`{start}`"
-    if is_trained:
-        return (
-            f"A policy and its critic, from step {manifest.step} of a valuetree training that "
-            f"started from {start}. The critic, in `critic/`, steers the policy while it decodes."
-        )
-    return (
-        f"A critic that valuetree fitted to {start} for {manifest.step} step(s). That model was "
-        "not trained. The critic, in `critic/`, steers it while it decodes."
-    )
-
-
-def _reward(export: Checkpoint) -> list[str]:
-    record = export.critic_record
-    text = (
-        "The reward is the weighted sum of these parts, each less its mean and over its deviation."
-    )
-    if record.target == "goal":
-        text += " The critic predicts the chance that a text will meet the first part's goal."
-    elif record.includes_kl:
-        text += " The critic predicts it, less the KL penalty that is still to come."
-    else:
-        text += " The critic predicts it."
-    scale = [
+def model_card(checkpoint: Checkpoint, export: Checkpoint, **use: Any) -> str:
+    """The card of a checkpoint's export, which names no local folder. card.md lists `use`."""
+    manifest = export.manifest
+    stored = stored_config(checkpoint.run) or manifest.model_dump() | manifest.turn.model_dump()
+    known = [key for key in _SETTINGS if stored.get(key) is not None]
+    parts = [
         {
             "part": part.name,
             "weight": f"{part.weight:g}",
             "mean": f"{part.mean:.3g}",
             "deviation": f"{part.std:.3g}",
         }
-        for part in record.parts
+        for part in manifest.critic.parts
     ]
-    return [text, markdown_table(scale)]
+    results = _compared(checkpoint)
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {"repr": repr, "quote": shlex.quote, "table": markdown_table}
+    return templates.get_template("card.md").render(
+        use,
+        manifest=manifest,
+        is_trained=checkpoint.stored_policy is not None,
+        parts=parts,
+        settings=[{"setting": key, "value": str(stored[key])} for key in known],
+        logged=_logged(checkpoint),
+        results=table_rows(results),
+        notes=[{"notes": note} for note in table_notes(results)],
+    )
 
 
-def _settings(checkpoint: Checkpoint) -> list[dict[str, str]]:
-    manifest = checkpoint.manifest
-    stored: Mapping[str, Any] = manifest.model_dump() | manifest.turn.model_dump()
-    if not manifest.exported:
-        with suppress(OSError, yaml.YAMLError):
-            stored = yaml.safe_load((checkpoint.run / "config.yaml").read_bytes()) or stored
-    known = [key for key in _SETTINGS if stored.get(key) is not None]
-    return [{"setting": key, "value": str(stored[key])} for key in known]
-
-
-def _results(checkpoint: Checkpoint) -> Iterator[str]:
-    """The log's figures at this step, and the table of a comparison made with this checkpoint."""
+def _logged(checkpoint: Checkpoint) -> dict[str, str]:
+    """The log's figures at this step."""
     keys = [prefix + key for prefix in ("", "eval/") for key in _LOGGED]
     for row in appended_lines(checkpoint.run / "metrics.jsonl"):
         if row.get("step") == checkpoint.manifest.step:
-            yield "At that step, on its own episodes and, under `eval/`, on held-out prompts:"
-            figures = {key: f"{row[key]:.2f}" for key in keys if row.get(key) is not None}
-            yield markdown_table([figures])
+            return {key: f"{row[key]:.2f}" for key in keys if row.get(key) is not None}
+    return {}
+
+
+def _compared(checkpoint: Checkpoint) -> list[Result]:
+    """The rows of a comparison that was made with this checkpoint, if there is one."""
     for folder in (checkpoint.run / "results", checkpoint.run.parent / "results"):
         with suppress(ValuetreeError, KeyError):
             results = read_results(folder / "results.json")
             metas = [read_beside(folder / result["file"], "meta") for result in results]
             if str(checkpoint.path.resolve()) in [meta.get("checkpoint") for meta in metas]:
-                results = without_local_folders(results)
-                yield markdown_table(table_rows(results))
-                yield markdown_table([{"notes": note} for note in table_notes(results)])
+                return without_local_folders(results)
+    return []

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 Result = Mapping[str, Any]
 """One row's summary, as `evaluate --json` prints it."""
+Rows = Sequence[Mapping[str, str]]
+"""Each cell's text, by heading."""
 ABSENT = "–"
 AT_MOST = "≤"
 
@@ -27,16 +29,31 @@ class Cell(NamedTuple):
     is_bound: bool = False
 
 
+class Line(NamedTuple):
+    """A line of a written table. The report copies the rows in the order that it shows them."""
+
+    text: str
+    row: int | None = None
+    """The row whose cells it holds, if any."""
+
+
+_HEADLINES = {
+    "goal_rate": "goal rate",
+    "reward": "reward",
+    "mauve": "MAUVE",
+    "coherence": "coherence",
+    "div": "div",
+}
 METHOD = Column("method", "", "")
 GOAL = Column("goal %", ".1f", "texts that meet the goal, by the reward")
 KL = Column("kl", ".1f", f"nats a completion from the untrained model; {AT_MOST} marks a bound")
 KL_CANDIDATES = Column("kl candidates", "d", "tokens compared at each step; compare like with like")
 _METRICS = {
     "goal_rate": GOAL,
-    "judge_rate": Column("judge %", ".1f", "the same by a second classifier, which guides nothing"),
+    "judge_rate": Column("judge %", ".1f", "the same by a second grader, which guides nothing"),
     "pass_at_k": Column("pass@k %", ".1f", "prompts with any sample that meets the goal"),
     "any_fails": Column("any fails %", ".1f", "prompts with any sample that fails"),
-    "reward": Column("reward", ".2f", "mean raw score"),
+    "reward": Column("reward", ".2f", "mean raw score, not normalised"),
     "worst_reward": Column("worst reward", ".2f", "each prompt's lowest score, averaged"),
     "worst_score": Column("worst score", ".3f", "each prompt's highest unwanted score, averaged"),
     "perplexity": Column("perplexity", ".0f", "under a separate model; lower is more fluent"),
@@ -71,6 +88,19 @@ def interval_of(result: Result, metric: str) -> Sequence[float] | None:
 def has(results: Sequence[Result], metric: str) -> bool:
     """Whether any row has a figure for the metric."""
     return any(result.get(metric) is not None for result in results)
+
+
+def headline_of(results: Sequence[Result]) -> tuple[str, str]:
+    """The metric that ranks these rows, and its name in a sentence."""
+    return next((each for each in _HEADLINES.items() if has(results, each[0])), ("", ""))
+
+
+def grouped(results: Sequence[Result], key: str) -> dict[Any, list[Result]]:
+    """The rows by what they have under a key, in the order of first appearance."""
+    groups: dict[Any, list[Result]] = {}
+    for result in results:
+        groups.setdefault(result.get(key), []).append(result)
+    return groups
 
 
 def _cell(value: float | None, interval: Sequence[float] | None, column: Column) -> Cell:
@@ -113,6 +143,8 @@ def _cells(result: Result, results: Sequence[Result]) -> Iterator[tuple[Column, 
     with_gains = ["goal_rate", "judge_rate"] + ([] if "goal_rate" in result else ["reward"])
     for metric, column in _METRICS.items():
         yield column, _metric_cell(result, metric, column)
+        published = Column(f"{column.heading} published", "g", "the paper's figure, at its scale")
+        yield published, _cell(result.get("published", {}).get(metric), None, published)
         if column == GOAL:
             yield from _kl_cells(result, results)
         if metric in with_gains:

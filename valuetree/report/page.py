@@ -13,11 +13,9 @@ from valuetree.report.calibration import calibration_panels
 from valuetree.report.columns import table_cells
 from valuetree.report.figures import Panel
 from valuetree.report.table import table_notes, written_forms
-from valuetree.report.task import task_sentence
 from valuetree.report.training import training_panels
 from valuetree.runtime.files import write_atomically
 
-_SCRIPTS = ("elements", "table", "steering", "explorer", "completions", "plots", "page")
 _MARK = b'<meta name="generator" content="valuetree">'
 
 
@@ -52,7 +50,7 @@ def write_report(folder: Path) -> Path:
     described = zip(names, metas, strict=True)
     content = {
         "title": _title(folder),
-        "task": task_sentence(summaries, [row.generations for row in with_texts]),
+        "task": with_texts and overview.task_sentence(summaries, with_texts[0].generations),
         "facts": overview.facts(summaries, metas),
         "verdicts": overview.verdicts(summaries),
         "rows": table_cells(summaries),
@@ -77,19 +75,11 @@ def _title(folder: Path) -> str:
     return folder.parent.name if folder.name == "results" else folder.name
 
 
-def _asset(name: str) -> str:
-    return (Path(__file__).parent / name).read_text("utf-8")
-
-
 def _render(content: dict[str, Any], data: dict[str, Any]) -> str:
     """`content` fills the template, and `data` is for the page's scripts."""
-    template = jinja2.Environment(autoescape=True).from_string(_asset("page.html"))
-    # With no < in it, no text can close the script element.
-    embedded = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-    return template.render(
-        content,
-        data=embedded,
-        style=_asset("page.css"),
-        script="\n".join(_asset(f"scripts/{name}.js") for name in _SCRIPTS),
-        plotly=get_plotlyjs(),
-    )
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    template = jinja2.Environment(loader=loader, autoescape=True).get_template("page.html")
+    # With no < in it, no text can close the script element. JSON has no NaN or infinity.
+    finite = json.loads(json.dumps(data), parse_constant=lambda _: None)
+    embedded = json.dumps(finite, separators=(",", ":")).replace("<", "\\u003c")
+    return template.render(content, data=embedded, plotly=get_plotlyjs())

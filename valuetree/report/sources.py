@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from valuetree.report.calibration import Predictions
+from valuetree.report.calibration import Predictions, by_position
 from valuetree.report.columns import Result
-from valuetree.report.explain import chosen_child, with_chances
+from valuetree.report.explain import as_shown, chosen_child
 from valuetree.report.stages import LoggedStage, stages_of
 from valuetree.rewards.reward import without_folders
 from valuetree.rewards.weighted_sum import Scale
@@ -78,7 +78,8 @@ def rows_under(folder: Path) -> list[ReportRow]:
         if path.exists() and path.parent.parent / "results.json" not in tables:
             read = read_generations(path)
             name = path.relative_to(folder).with_suffix("").as_posix()
-            summaries[path] = {"name": name, "prompts": read.rows[-1].group + 1, **costs(read.meta)}
+            size = {"prompts": read.rows[-1].group + 1}
+            summaries[path] = {"name": name, "series": name, **size, **costs(read.meta)}
     return [ReportRow(path, summary) for path, summary in summaries.items()]
 
 
@@ -129,7 +130,7 @@ def predictions(rows: Iterable[ReportRow]) -> dict[str, Predictions]:
         rewards = _normalised_rewards(row) if row.values else None
         if rewards:
             values = [sample["values"] for sample in row.values["rows"]]
-            found[row.summary["name"]] = Predictions(values, rewards)
+            found[row.summary["name"]] = by_position(values, rewards)
     return found
 
 
@@ -158,10 +159,10 @@ def samples_by_prompt(rows: Sequence[ReportRow]) -> list[dict[str, Any]]:
 def _search(
     trees: list[dict[str, Any]], tokens: list[int], settings: dict[str, Any]
 ) -> dict[str, Any]:
-    trees = with_chances(trees, settings)
-    chosen = [chosen_child(tree, token) for tree, token in zip(trees, tokens, strict=True)]
+    shown = as_shown(trees, settings)
+    chosen = [chosen_child(tree, token) for tree, token in zip(shown, tokens, strict=True)]
     return {
-        "trees": trees,
+        "trees": shown,
         "settings": {key: settings.get(key) for key in _SEARCH_SETTINGS},
         "tokens": tokens,
         "pieces": [child["text"] for child in chosen],

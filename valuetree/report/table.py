@@ -1,28 +1,22 @@
-"""Summaries as a table: for the terminal, the report and wandb, and as CSV, Markdown and LaTeX."""
+"""Summaries as a table with its notes, and as CSV, Markdown and LaTeX."""
 
 import csv
 import io
 import re
 from collections.abc import Sequence
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 from valuetree.report.columns import (
     ABSENT,
     AT_MOST,
-    KL,
-    KL_CANDIDATES,
     Cell,
+    Line,
     Result,
+    Rows,
     has,
     name_of,
     table_cells,
 )
 from valuetree.report.latex import latex_lines
-from valuetree.report.layout import Line, Rows, joined, split_columns
 from valuetree.runtime.console import printable
 
 _MARKDOWN_SPECIALS = re.compile(r"[\\|*_`<&$]|(?<=])\(")
@@ -31,8 +25,6 @@ _KL_NOTE = (
     "kl is nats a completion from the untrained model, over that many candidate tokens; "
     f"{AT_MOST} marks an upper bound, and a dash a row without the figure"
 )
-_LEAST_WIDTH_IN_A_PIPE = 120
-_COLUMN_GAP = 3
 
 
 def table_rows(results: Sequence[Result]) -> list[dict[str, str]]:
@@ -44,19 +36,19 @@ def table_rows(results: Sequence[Result]) -> list[dict[str, str]]:
 def spreadsheet(results: Sequence[Result], delimiter: str = ",") -> str:
     """Numbers stand alone, with their intervals beside them. No text can pass for a formula."""
     rows = table_cells(results)
-    fields: list[tuple[str, list[str | float]]] = []
+    fields: dict[str, Sequence[object]] = {}
     for column in rows[0]:
         cells = [row[column] for row in rows]
-        fields.append((column.heading, [_field(cell) for cell in cells]))
+        fields[column.heading] = [_field(cell) for cell in cells]
         if any(cell.interval for cell in cells):
-            fields.append((f"{column.heading} low", [_bound(cell, 0) for cell in cells]))
-            fields.append((f"{column.heading} high", [_bound(cell, 1) for cell in cells]))
+            for side, name in enumerate(("low", "high")):
+                ends = [round(cell.interval[side], 4) if cell.interval else "" for cell in cells]
+                fields[f"{column.heading} {name}"] = ends
         if any(cell.is_bound for cell in cells):
-            marks: list[str | float] = ["yes" if cell.is_bound else "" for cell in cells]
-            fields.append((f"{column.heading} is a bound", marks))
+            fields[f"{column.heading} is a bound"] = ["yes" * cell.is_bound for cell in cells]
     text = io.StringIO()
     writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
-    writer.writerows(zip(*([heading, *values] for heading, values in fields), strict=True))
+    writer.writerows([list(fields), *zip(*fields.values(), strict=True)])
     return text.getvalue().removesuffix("\n")
 
 
@@ -66,10 +58,6 @@ def _field(cell: Cell) -> str | float:
     if cell.text == ABSENT:  # A dash would turn a column of numbers into one of text.
         return ""
     return re.sub(r"^(?=\s*[=+@-])", "'", printable(cell.text))
-
-
-def _bound(cell: Cell, side: int) -> str | float:
-    return round(cell.interval[side], 4) if cell.interval else ""
 
 
 def markdown_table(rows: Rows) -> str:
@@ -118,34 +106,3 @@ def table_notes(results: Sequence[Result]) -> list[str]:
         everyone = with_gains if note.startswith("gains") else len(results)
         notes.append(note if len(names) == everyone else f"{'; '.join(names)}: {note}")
     return [*notes, _KL_NOTE] if has(results, "kl") else notes
-
-
-def print_table(results: Sequence[Result], form: str = "text") -> None:
-    """Print to standard output, as text, csv, markdown or latex."""
-    if form == "text":
-        _print_text(results)
-    elif form == "csv":
-        print(spreadsheet(results))
-    else:
-        print(joined(written_forms(results)[form]))
-
-
-def _print_text(results: Sequence[Result]) -> None:
-    """As several tables, one under another, where one would be too wide."""
-    console = Console()
-    limit = console.width if console.is_terminal else max(console.width, _LEAST_WIDTH_IN_A_PIPE)
-    rows = [{key: printable(text) for key, text in row.items()} for row in table_rows(results)]
-    widths = {
-        heading: _COLUMN_GAP + max(len(heading), *(len(row[heading]) for row in rows))
-        for heading in rows[0]
-    }
-    for headings in split_columns(widths, limit, attached=(KL.heading, KL_CANDIDATES.heading)):
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        for heading in headings:
-            table.add_column(Text(printable(heading)))
-        for row in rows:
-            table.add_row(*(Text(row[heading]) for heading in headings))
-        width = max(limit, sum(widths[heading] for heading in headings))
-        Console(highlight=False, width=width).print(table, "")
-    for note in table_notes(results):
-        print(f"* {printable(note)}")

@@ -4,16 +4,14 @@ from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
-import plotly.graph_objects as go
-
-from valuetree.report.figures import OTHER_COLOURS, Chart, Panel, chart
+from valuetree.report.figures import OTHER_COLOURS, Chart, Panel, Trace, axis, chart
 from valuetree.report.stages import LoggedStage
 from valuetree.storage.checkpoints import recent_explained_variance
 
 Runs = Mapping[str, Sequence[LoggedStage]]
 """Each run's stages, by its name."""
 _CURVES = {
-    "reward": "Reward",
+    "reward": "Raw reward",
     "goal_rate": "Goal rate, %",
     "kl": "KL from the reference, nats",
     "entropy": "Entropy a token, nats",
@@ -22,6 +20,10 @@ _CURVES = {
     "eval/reward": "Reward on held-out prompts, unguided",
     "eval/goal_rate": "Goal rate on held-out prompts, unguided, %",
 }
+_UNLIKE_THE_TABLE = (
+    "These figures are for training's own prompts, sampling and reward, while the policy was still "
+    "changing, so they differ from the table's."
+)
 _SHADE = "rgba(128, 136, 150, 0.16)"
 _MOST_MARKERS = 10
 
@@ -50,7 +52,7 @@ def _note(runs: Runs, with_names: bool) -> str:
         sentences.append(f"In {steps} ({stage.name}), {stage.meaning}.")
         if stage.trains_policy and len(runs) == 1 and "goal_rate" in last:
             sentences.append(f"In the last of them, its goal rate was {last['goal_rate']:.0f}%.")
-    return " ".join(sentences)
+    return " ".join([*sentences, _UNLIKE_THE_TABLE])
 
 
 def _marks(stages: Sequence[LoggedStage]) -> dict[str, Any]:
@@ -62,39 +64,30 @@ def _marks(stages: Sequence[LoggedStage]) -> dict[str, Any]:
         start, end = edges[number : number + 2]
         if not stage.trains_policy:
             band = {"x0": start, "x1": end, "y0": 0, "y1": 1, "yref": "paper"}
-            shapes.append(band | {"fillcolor": _SHADE, "line_width": 0, "layer": "below"})
+            shapes.append(band | {"fillcolor": _SHADE, "line": {"width": 0}, "layer": "below"})
         # The names keep to the outer edges, so that a short stage's does not run into the next.
         place = {"x": end, "xanchor": "right"} if number else {"x": start, "xanchor": "left"}
         above = {"y": 1, "yref": "paper", "yanchor": "bottom", "showarrow": False}
         names.append({"text": stage.name, **place, **above})
-    return {
-        "xaxis_range": [edges[0], edges[-1]],
-        "xaxis_dtick": 1 if edges[-1] - edges[0] <= _MOST_MARKERS else None,
-        "shapes": shapes,
-        "annotations": names,
-        "margin_t": 24,
-    }
+    dtick = 1 if edges[-1] - edges[0] <= _MOST_MARKERS else None
+    x = axis("step", range=[edges[0], edges[-1]], dtick=dtick)
+    return {"xaxis": x, "yaxis": axis(""), "shapes": shapes, "annotations": names}
 
 
-def _lines(name: str, stages: Sequence[LoggedStage], metric: str, colour: str) -> list[go.Scatter]:
+def _lines(name: str, stages: Sequence[LoggedStage], metric: str) -> list[Trace]:
     """A line for each stage, since a figure means something else in the next."""
-    lines: list[go.Scatter] = []
-    for stage in stages:
-        points = {row["step"]: row[metric] for row in stage.rows if metric in row}
-        if not points:
-            continue
-        line = go.Scatter(
-            name=name,
-            x=list(points),
-            y=list(points.values()),
-            mode="lines+markers" if len(points) <= _MOST_MARKERS else "lines",
-            line_color=colour,
-            hovertext=stage.name,
-            legendgroup=name,
-            showlegend=not lines,
-        )
-        lines.append(line)
-    return lines
+    by_stage = [{row["step"]: row[metric] for row in each.rows if metric in row} for each in stages]
+    return [
+        {
+            "name": name,
+            "x": list(points),
+            "y": list(points.values()),
+            "mode": "lines+markers" if len(points) <= _MOST_MARKERS else "lines",
+            "legendgroup": name,
+            "showlegend": number == 0,
+        }
+        for number, points in enumerate(filter(None, by_stage))
+    ]
 
 
 def _charts(runs: Runs) -> list[Chart]:
@@ -104,17 +97,13 @@ def _charts(runs: Runs) -> list[Chart]:
     parts = {key: key for key in logged if key.startswith("reward/")}
     charts = []
     for metric, title in (_CURVES | parts).items():
-        traces = []
-        for name, stages in runs.items():
-            traces += _lines(name, stages, metric, colours[name])
-        if traces:
-            charts.append(chart(title, "step", "", traces, 230, **marks))
+        traces = [line for name, stages in runs.items() for line in _lines(name, stages, metric)]
+        charts.append(chart(title, traces, 230, colours, **marks))
     traces = []
     for name, stages in runs.items():
         by_position = recent_explained_variance([row for stage in stages for row in stage.rows])
         if by_position:
-            traces.append(go.Scatter(name=name, y=by_position, mode="lines"))
-    if traces:
-        title = "The last steps' explained variance, by position"
-        charts.append(chart(title, "tokens generated", "", traces, 230, colours))
-    return charts
+            traces.append({"name": name, "y": by_position, "mode": "lines"})
+    title = "The last steps' explained variance, by position"
+    last = chart(title, traces, 230, colours, xaxis=axis("tokens generated"), yaxis=axis(""))
+    return [each for each in [*charts, last] if each["data"]]

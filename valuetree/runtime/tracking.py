@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlparse
 from urllib.request import getproxies
 
@@ -89,7 +89,7 @@ class Tracker:
                     resume="allow" if run_id and attempt == "online" else None,
                     dir=str(folder),
                     config=dict(config),
-                    mode=attempt,
+                    mode=cast(Any, attempt),
                     reinit="create_new",
                     settings=wandb.Settings(**settings),
                 )

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
-from math import isfinite
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from valuetree.data.columns import Record, by_plain_name, plain_name, with_nested
+from pydantic import BaseModel, FiniteFloat, ValidationError
+
+from valuetree.data.columns import Record, by_plain_name, cell, plain_name, with_nested
 from valuetree.data.containers import listed
 from valuetree.data.prompts import TEXT_COLUMNS, Prompt, to_prompt
 from valuetree.data.records import read_records
@@ -19,13 +20,19 @@ from valuetree.runtime.console import warn
 from valuetree.runtime.files import read_json, write_json
 from valuetree.runtime.settings import Settings
 from valuetree.storage import upgrade
+from valuetree.storage.upgrade import RESULTS_FORMAT
 
-FORMAT_VERSION = upgrade.RESULTS_FORMAT
 KINDS_BESIDE = ("meta", "trees", "kl", "values", "scores")
 _OWN_KEYS = ("index", "sample", "completion", "token_ids", "reference", "columns")
-_KL_FACTS = ("kl_is_bound", "kl_candidates")
-_KL_KEYS = ("kl", *_KL_FACTS)
-"""A row in memory may have these. A file has them beside it, since they vary in the last digits."""
+
+
+class Kl(BaseModel):
+    """A row in memory has these fields. A file has them beside it, as their last digits vary."""
+
+    kl: FiniteFloat
+    """Nats from the untrained model."""
+    kl_is_bound: bool = False
+    kl_candidates: int | None = None
 
 
 def beside(path: Path, kind: str) -> Path:
@@ -42,13 +49,13 @@ def read_beside(path: Path, kind: str) -> dict[str, Any]:
 def write_beside(path: Path, kind: str, content: dict[str, Any]) -> None:
     """Store something beside a generations file. Only the meta is laid out for people to read."""
     indent = 1 if kind == "meta" else None
-    write_json(beside(path, kind), {"format_version": FORMAT_VERSION, **content}, indent=indent)
+    write_json(beside(path, kind), {"format_version": RESULTS_FORMAT, **content}, indent=indent)
 
 
 def read_results(path: Path) -> list[dict[str, Any]]:
     """The summaries in a comparison's results.json."""
     stored = read_json(path)
-    version = upgrade.format_of(stored, FORMAT_VERSION, path)
+    version = upgrade.format_of(stored, RESULTS_FORMAT, path)
     return [upgrade.figures(result, version) for result in stored["results"]]
 
 
@@ -72,7 +79,7 @@ class GenerationColumns(Settings):
 
 
 @dataclass(frozen=True)
-class Row:
+class Generation:
     """One completion of one prompt."""
 
     group: int
@@ -80,8 +87,7 @@ class Row:
     prompt: Prompt
     completion: str
     token_ids: list[int] | None
-    kl: float | None = None
-    """Nats from the untrained model, where the method that wrote it knew them."""
+    kl: Kl | None = None
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,7 @@ class GenerationFile:
     """The rows of a file, and what is known of how they were made."""
 
     name: str
-    rows: list[Row]
+    rows: list[Generation]
     meta: dict[str, Any] = field(default_factory=dict)
 
 
@@ -119,12 +125,12 @@ def read_generations(
         records = _with_kl(records, read_beside(path, "kl"))
     read = to_generations(str(path), records, columns)
     rows = [row for row in read.rows if limit is None or row.group < limit]
-    return GenerationFile(read.name, rows, read.meta | meta)
+    return GenerationFile(read.name, rows, meta)
 
 
 def take_kl(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
     """Remove `kl` from the rows, and return what goes beside their file, if every row had it."""
-    taken = [{key: row.pop(key, None) for key in _KL_KEYS} for row in rows]
+    taken = [{key: row.pop(key, None) for key in Kl.model_fields} for row in rows]
     if not taken or any(each["kl"] is None for each in taken):
         return None
     return {
@@ -137,7 +143,7 @@ def take_kl(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
 def _with_kl(records: Iterator[Record], stored: Mapping[str, Any]) -> Iterator[Record]:
     """The rows as they were before `take_kl`."""
     figures = stored.get("kl", {})
-    facts = {key: stored.get(key) for key in _KL_FACTS}
+    facts = {key: stored[key] for key in stored.keys() & Kl.model_fields.keys()}
     for where, row in records:
         key = _kl_key(row)
         yield where, (row | facts | {"kl": figures[key]} if key in figures else row)
@@ -154,8 +160,7 @@ def to_generations(
     """Rows with one prompt, and one index if they have any, are that prompt's samples."""
     named = (columns.completion_column, columns.prompt_column, columns.reference_column)
     nested = [plain_name(each) for each in named if each]
-    rows: list[Row] = []
-    meta: dict[str, Any] = {}
+    rows: list[Generation] = []
     groups: dict[tuple[str, str], int] = {}
     blank: list[str] = []
     for where, record in records:
@@ -168,20 +173,16 @@ def to_generations(
         group = groups.setdefault((index, prompt.text), len(groups))
         if len(completions) == 1:
             tokens = fields["token_ids"] if isinstance(fields.get("token_ids"), list) else None
-            rows.append(Row(group, prompt, completions[0], tokens, _number(fields.get("kl"))))
+            rows.append(Generation(group, prompt, completions[0], tokens, _kl_of((where, fields))))
         else:
-            rows += [Row(group, prompt, text, None) for text in completions]
-        if fields.get("kl_is_bound") in (True, "True", "true"):
-            meta["kl_is_bound"] = True
-        if _number(fields.get("kl_candidates")):
-            meta["kl_candidates"] = int(float(fields["kl_candidates"]))
+            rows += [Generation(group, prompt, text, None) for text in completions]
     if not rows:
         raise ValuetreeError(f"{name} holds no generations")
     if blank:
         warn(f"{blank[0]}: the prompt is blank ({len(blank)} in all), and the row is still scored")
     if len(groups) > 1 and all(_repeats_prompt(row) for row in rows):
         warn(f"{name}: every completion starts with its prompt, which is then scored twice")
-    return GenerationFile(name, rows, meta)
+    return GenerationFile(name, rows)
 
 
 def _prompt_and_completions(record: Record, columns: GenerationColumns) -> tuple[Prompt, list[str]]:
@@ -209,8 +210,8 @@ def _prompt_and_completions(record: Record, columns: GenerationColumns) -> tuple
     prompt = to_prompt((where, row), wanted[:1] if wanted[0] in fields else wanted)
     hidden = {*_OWN_KEYS, key}
     if {"index", "sample", "token_ids"} <= fields.keys():  # In another's row, kl is a column too.
-        hidden.update(_KL_KEYS)
-    others = {name: cell for name, cell in prompt.columns.items() if plain_name(name) not in hidden}
+        hidden.update(Kl.model_fields)
+    others = {name: each for name, each in prompt.columns.items() if plain_name(name) not in hidden}
     return replace(prompt, columns=others | stored), completions
 
 
@@ -225,14 +226,15 @@ def _texts(value: Any) -> list[Any]:
     return [value]
 
 
-def _number(cell: Any) -> float | None:
-    with suppress(TypeError, ValueError):
-        if isfinite(float(cell)):
-            return float(cell)
+def _kl_of(record: Record) -> Kl | None:
+    """Where the method that wrote the row knew it. A spreadsheet may have turned it into text."""
+    cells = {key: cell(record, key) for key in Kl.model_fields}
+    with suppress(ValidationError):
+        return Kl(**{key: value for key, value in cells.items() if value not in (None, "")})
     return None
 
 
-def _repeats_prompt(row: Row) -> bool:
+def _repeats_prompt(row: Generation) -> bool:
     text = row.prompt.text.strip()
     return bool(text) and row.completion.lstrip().startswith(text)
 

@@ -47,7 +47,7 @@ def manifest(stored: Stored, folder: Path) -> Stored:
     """The manifest of the checkpoint or the export in `folder`."""
     version = format_of(stored, CHECKPOINT_FORMAT, folder)
     run = folder.parent.parent
-    new = stored | {"format_version": CHECKPOINT_FORMAT}
+    new: Stored = stored | {"format_version": CHECKPOINT_FORMAT}
     if version == 1:
         scale = {"mean": new["reward_mean"], "std": new["reward_std"]}
         new["reward_parts"] = [{"name": new["reward"], "weight": 1, **scale}]
@@ -168,3 +168,11 @@ def beside(stored: Stored, kind: str, path: Path) -> Stored:
     if kind == "scores" and not stored.get("goals"):
         return stored | {"goals": stored.get("measures", {}).get("reward", {}).get("goals")}
     return stored
+
+
+def choice(tree: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The record of one token's choice. `guided` once noted only the critic's advantages."""
+    if "visits" in tree or "terms" in tree["children"][0]:
+        return tree
+    children = [child | {"terms": {"advantage": child["advantage"]}} for child in tree["children"]]
+    return {**tree, "children": children}

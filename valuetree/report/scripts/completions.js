@@ -50,7 +50,7 @@ function completion(prompt, sample) {
     if (sample.values) {
       const value = sample.values[position + 1];
       tinted(token, value);
-      token.title = `value ${signed(value)}`;
+      token.title = `normalised value ${signed(value)}`;
     }
     if (sample.trees) makeExplorable(token, () => explore(prompt, sample, position));
     return token;
@@ -89,13 +89,20 @@ function article(prompt) {
   return make("article", { className: "prompt" }, text, methods);
 }
 
-function showPage(page) {
+function showPage(wanted) {
   const pages = Math.max(1, Math.ceil(matching.length / PROMPTS_A_PAGE));
+  const page = Math.min(wanted, pages - 1);
   $("page").textContent = `page ${page + 1} of ${pages}`;
-  enable($("previous"), page > 0 && (() => showPage(page - 1)));
-  enable($("next"), page < pages - 1 && (() => showPage(page + 1)));
+  enable($("previous"), page > 0 && (() => turnTo(page - 1)));
+  enable($("next"), page < pages - 1 && (() => turnTo(page + 1)));
   const shown = matching.slice(page * PROMPTS_A_PAGE, (page + 1) * PROMPTS_A_PAGE);
   $("prompts").replaceChildren(...shown.map(article));
+}
+
+function turnTo(page) {
+  remember({ page });
+  showPage(page);
+  if ($("count").getBoundingClientRect().top < 0) $("count").scrollIntoView();
 }
 
 // A pattern for each word, and for each phrase in quotation marks. Phones and word processors
@@ -126,7 +133,7 @@ function byReward(sign) {
 }
 
 // A sample matches if every term is in it or in its prompt.
-function select() {
+function select(page) {
   terms = termsOf($("filter").value);
   const method = $("method").value;
   const hasOutcome = OUTCOMES[$("outcome").value];
@@ -143,18 +150,20 @@ function select() {
   });
   if (sign) matching.sort((one, other) => order(one.samples[0], other.samples[0]));
   showCount();
-  showPage(0);
+  showPage(page);
 }
 
 data.methods.forEach((method, value) => $("method").append(make("option", { value }, method.name)));
-for (const id of ["filter", "method", "outcome", "order"]) $(id).oninput = select;
+for (const id of ["filter", "method", "outcome", "order"]) {
+  if (id in place) $(id).value = place[id];
+  $(id).oninput = () => {
+    select(0);
+    remember({ [id]: $(id).value, page: 0 });
+  };
+}
 const recorded = data.prompts.filter((prompt) => prompt.samples.some(OUTCOMES.trees)).length;
 $("recorded").textContent = recorded
   ? `The choice behind each token was recorded for the first ${recorded} prompt(s) (--trees). ` +
     "Click an underlined token, or press Enter on it."
   : "No search was recorded.";
-select();
-// After Back or a reload, the browser fills the controls in again once the scripts have run.
-addEventListener("pageshow", (event) => {
-  if (!event.persisted && $("completions")) select();
-});
+select(place.page);

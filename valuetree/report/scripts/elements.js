@@ -1,7 +1,6 @@
 "use strict";
 // Prompts and completions are anyone's text: they reach the page as text nodes, never as markup.
 
-const data = JSON.parse(document.getElementById("data").textContent);
 const $ = (id) => document.getElementById(id);
 
 function make(tag, properties, ...children) {
@@ -26,15 +25,10 @@ function percent(share) {
   return `${Math.round(100 * share)}%`;
 }
 
-// Critics differ in scale, so the tint runs between the 2nd and 98th percentiles of these values.
-const everySample = data.prompts.flatMap((prompt) => prompt.samples);
-const everyValue = Float64Array.from(everySample.flatMap((sample) => sample.values ?? [])).sort();
-const [low, high] = [0.02, 0.98].map((share) => everyValue[Math.floor(share * everyValue.length)]);
-
-function tinted(element, value) {
-  const fromMiddle = (2 * value - low - high) / (high - low || 1);
-  const colour = fromMiddle < 0 ? "230, 115, 15" : "45, 130, 210";
-  const opacity = 0.52 * Math.min(1, Math.abs(fromMiddle));
+// From orange at -1, through clear at 0, to blue at 1.
+function tint(element, strength) {
+  const colour = strength < 0 ? "230, 115, 15" : "45, 130, 210";
+  const opacity = 0.52 * Math.min(1, Math.abs(strength));
   element.style.backgroundColor = `rgba(${colour}, ${opacity.toFixed(2)})`;
   return element;
 }

@@ -1,7 +1,8 @@
-// The choice behind one token: the tree of mcts, or the advantages of guided.
+// The choice behind one token: the tree of mcts, or the terms that guided added.
 
 const DEEPEST_INDENT = 8;
 const PROMPT_CHARACTERS = 300;
+const NATS_AT_FULL_TINT = 2;
 
 // Only the first level has chances, and only mcts has visits.
 function byChance(nodes) {
@@ -14,13 +15,24 @@ function expectedLine(node) {
   return node.children.length ? [node, ...expectedLine(byChance(node.children)[0])] : [node];
 }
 
-function figures(child, view) {
-  if (!view.searched) {
-    const advantage = tinted(make("td", {}, signed(child.advantage)), child.value);
-    return view.hasGoal ? [advantage, make("td", {}, percent(child.goal_chance))] : [advantage];
+function headingsOf(child) {
+  if ("visits" in child) return ["prior", "visits", "Q"];
+  const start = "unsteered" in child ? "unsteered" : "prior";
+  return [start, ...Object.keys(child.terms), ...("goal_chance" in child ? ["P(goal)"] : [])];
+}
+
+function figures(child) {
+  const cell = (text) => make("td", {}, text);
+  const prior = cell(child.prior.toFixed(3));
+  if ("visits" in child) {
+    const q = child.visits ? tinted(cell(signed(child.q)), child.q) : cell("");
+    return [prior, cell(child.visits), q];
   }
-  const q = child.visits ? tinted(make("td", {}, signed(child.q)), child.q) : make("td", {});
-  return [make("td", {}, child.visits), q];
+  return [
+    "unsteered" in child ? cell(percent(child.unsteered)) : prior,
+    ...Object.values(child.terms).map((nats) => tint(cell(signed(nats)), nats / NATS_AT_FULL_TINT)),
+    ...("goal_chance" in child ? [cell(percent(child.goal_chance))] : []),
+  ];
 }
 
 function toggleFor(child, view) {
@@ -46,10 +58,9 @@ function treeRow(child, depth, view) {
   name.style.setProperty("--depth", Math.min(depth, DEEPEST_INDENT));
   if (child === view.line[0]) name.append(badge("badge chosen", "chosen"));
   if (child === view.favourite) name.append(badge("badge", "policy's favourite"));
-  const prior = make("td", {}, child.prior.toFixed(3));
   const chance = make("td", { className: "chance" }, depth ? "" : percent(child.chance));
   chance.style.setProperty("--share", `${100 * (child.chance ?? 0)}%`);
-  const row = make("tr", {}, name, prior, ...figures(child, view), chance);
+  const row = make("tr", {}, name, ...figures(child), chance);
   if (view.line.includes(child)) row.className = "line";
   else if (child.visits === 0) row.className = "unvisited";
   return row;
@@ -97,17 +108,14 @@ function explore(prompt, sample, position) {
   const view = {
     line,
     favourite: tree.children[0],
-    searched: "visits" in tree,
-    hasGoal: "goal_chance" in tree,
     open: new Set(line),
     toggles: new Map(),
     draw: () => $("tree").tBodies[0].replaceChildren(...treeRows(tree, 0, view)),
   };
   view.draw();
 
-  const own = view.searched ? ["visits", "Q"] : ["advantage"];
-  if (view.hasGoal) own.push("goal");
-  const headings = ["token", "prior", ...own, "chance"];
+  const headings = ["token", ...headingsOf(chosen), "chance"];
+  $("tree").classList.toggle("with-goal", "goal_chance" in chosen);
   const cells = headings.map((heading) => make("th", { scope: "col" }, heading));
   $("tree").tHead.rows[0].replaceChildren(...cells);
   const method = data.methods[sample.method].name;

@@ -50,15 +50,29 @@ function placeLabels(plot) {
   return Plotly.relayout(plot, changes);
 }
 
+function labelOf({ name, x, y, line: { color } }) {
+  const leader = { arrowcolor: color, arrowwidth: 1, arrowhead: 0, standoff: 6 };
+  return { text: name, x: x.at(-1), y: y.at(-1), font: { color, size: 12 }, ...leader };
+}
+
 async function draw(plot, { data: traces, layout }) {
+  // Plotly is most of the page, so the table and the texts do not wait for it to be parsed.
+  if (!window.Plotly) document.head.append(make("script", {}, $("plotly").textContent));
   if (navigator.maxTouchPoints) {
     // A finger on a chart must scroll the page, so only a mouse may zoom.
     layout.dragmode = false;
     layout.xaxis.fixedrange = layout.yaxis.fixedrange = true;
   }
   await Plotly.newPlot(plot, traces, layout, { responsive: true, displayModeBar: false });
-  if (!layout.annotations?.some((label) => label.standoff)) return;
+  if (layout.meta !== "labelled") return;
   plot.classList.add("labelled");
+  // Plotly would widen a range of its own choosing each time that a name was moved.
+  const widened = ([from, to]) => [from - 0.05 * (to - from), to + 0.05 * (to - from)];
+  await Plotly.relayout(plot, {
+    "xaxis.range": widened(plot.layout.xaxis.range),
+    "yaxis.range": widened(plot.layout.yaxis.range),
+    annotations: traces.map(labelOf),
+  });
   await placeLabels(plot);
   plot.on("plotly_relayout", (changes) => {
     const isOurs = Object.keys(changes).every((key) => key.startsWith("annotations"));

@@ -4,21 +4,30 @@ const SEARCH_RULE =
   "The token is drawn at random, in proportion to visits^(1 / visit temperature), so a less " +
   "visited one can win. The prior is the policy's probability at the prior temperature, and Q " +
   "the mean value that search found below a token.";
-const PRIOR_AND_ADVANTAGE =
-  "The prior is the policy's probability, with the proxy's term if there is a proxy. The " +
-  "advantage is what the critic expects the token to add to the value.";
-const LINEAR_RULE =
-  "The token is drawn at random, in proportion to prior × exp(strength × advantage), after which " +
-  `the temperature applies. ${PRIOR_AND_ADVANTAGE}`;
+const TERMS_RULE =
+  "The token is drawn at random. Steering adds the tinted terms, in nats, to its unsteered " +
+  "log-probability, so chance = unsteered × exp(their sum / temperature), before top_p or min_p. " +
+  "Each term is shown against the other candidates: a positive one raised the token's chance.";
 const EASING_RULE =
-  "The token is drawn at random, with the prior tilted towards tokens that raise the chance of " +
-  "meeting the goal if the text then goes on unsteered (the goal column). That tilt, and any " +
-  "proxy's, fades once the chance passes the confidence. The reward's other parts always count. " +
-  PRIOR_AND_ADVANTAGE;
+  " The goal term favours tokens that raise P(goal), the chance of meeting the goal if the text " +
+  "then goes on unsteered. That term, and any proxy's, fades once the chance passes the " +
+  "confidence. The critic term is for the reward's other parts, which always count.";
+const NO_TERMS_RULE =
+  "This file does not record the terms that steering added. The prior includes any proxy's term, " +
+  "and the advantage is what the critic expected the token to add to the value.";
 
-const rounded = (value) => String(Number(value.toPrecision(3)));
+function ruleOf(tree) {
+  if ("visits" in tree) return SEARCH_RULE;
+  if (!("unsteered" in tree.children[0])) return NO_TERMS_RULE;
+  return "goal_chance" in tree ? TERMS_RULE + EASING_RULE : TERMS_RULE;
+}
 
-// A file from before guided had a temperature was sampled at 1.
+// Several proxies have a value each.
+function rounded(value) {
+  if (typeof value === "number") return String(Number(value.toPrecision(3)));
+  return Object.entries(value).map(([name, own]) => `${name}=${rounded(own)}`).join(" ");
+}
+
 function settingsUsed(settings, tree) {
   if ("visits" in tree) {
     return {
@@ -30,7 +39,7 @@ function settingsUsed(settings, tree) {
   }
   return {
     strength: settings.strength,
-    temperature: settings.temperature ?? 1,
+    temperature: settings.temperature,
     confidence: settings.confidence,
     "proxy strength": settings.proxy_strength || null,
     top_p: settings.top_p < 1 ? settings.top_p : null,
@@ -65,10 +74,8 @@ function showSteering({ settings, trees, pieces }, position, stepTo) {
     .filter(([, value]) => value !== null)
     .map(([name, value]) => `${name} ${rounded(value)}`);
   $("used").textContent = `Settings: ${used.join(", ")}.`;
-  const isSearched = "visits" in tree;
-  const guidedRule = settings.confidence ? EASING_RULE : LINEAR_RULE;
-  $("rule").textContent = isSearched ? SEARCH_RULE : guidedRule;
-  $("steering").hidden = isSearched;
+  $("rule").textContent = ruleOf(tree);
+  $("steering").hidden = "visits" in tree;
   $("push").textContent = pushOf(tree);
   const bars = ("moved" in tree ? trees : []).map(({ moved }, at) =>
     pushBar(pieces[at], moved, at === position, stepTo(at)),

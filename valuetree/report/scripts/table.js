@@ -18,17 +18,21 @@ function compareCells(one, other, sign) {
   return sign * one.textContent.localeCompare(other.textContent, "en", { numeric: true });
 }
 
-// Names start in ascending order, and figures with the highest.
-function sortBy(heading) {
-  const column = heading.cellIndex;
-  const ascending = heading.ariaSort ? heading.ariaSort === "descending" : column === 0;
-  for (const other of heading.parentElement.cells) other.ariaSort = null;
-  heading.ariaSort = ascending ? "ascending" : "descending";
-  const sign = ascending ? 1 : -1;
+function sortBy(column, sign) {
+  const headings = $("results").tHead.rows[0].cells;
+  for (const heading of headings) heading.ariaSort = null;
+  headings[column].ariaSort = sign > 0 ? "ascending" : "descending";
   const body = $("results").tBodies[0];
   const rows = [...body.rows];
   rows.sort((one, other) => compareCells(one.cells[column], other.cells[column], sign));
   body.append(...rows);
+  remember({ column, sign });
+}
+
+// Names start in ascending order, and figures with the highest.
+function toggleSort(column) {
+  const firstSign = column === 0 ? 1 : -1;
+  sortBy(column, column === place.column ? -place.sign : firstSign);
 }
 
 function textWithin(range, node) {
@@ -44,13 +48,19 @@ function textWithin(range, node) {
   return own.toString().trim();
 }
 
-// Any selection but one of several rows of the table is left for the browser to copy.
-function selectedRows() {
+// The lines for a selection of several cells, which may go on into the notes. Any other selection
+// is left for the browser to copy.
+function selectedLines() {
   if (!getSelection().rangeCount) return [];
   const range = getSelection().getRangeAt(0);
-  if (range.toString().trim() !== textWithin(range, $("results"))) return [];
-  const rows = [...$("results").rows].filter((row) => textWithin(range, row));
-  return rows.length < 2 ? [] : rows.filter((row) => row.dataset.row);
+  const textsOf = (nodes) => [...nodes].map((node) => textWithin(range, node)).filter(Boolean);
+  const cells = textsOf($("results").querySelectorAll("th, td"));
+  const notes = textsOf($("notes").children);
+  const squeezed = (text) => text.replace(/\s/g, "");
+  const hasNoMore = squeezed(range.toString()) === squeezed([...cells, ...notes].join(""));
+  if (!hasNoMore || cells.length < 2) return [];
+  const rows = [...$("results").tBodies[0].rows].filter((row) => textWithin(range, row));
+  return [...copied("sheet", rows), ...(notes.length ? ["", ...notes] : [])];
 }
 
 // A page opened from a file may lack the clipboard's API, so the buttons raise a copy event too.
@@ -65,17 +75,19 @@ function enableCopying() {
     };
   }
   document.addEventListener("copy", (event) => {
-    const rows = asked ? [...$("results").tBodies[0].rows] : selectedRows();
-    if (!rows.length) return;
-    event.clipboardData.setData("text/plain", copied(asked ?? "sheet", rows).join("\n"));
+    const lines = asked ? copied(asked, [...$("results").tBodies[0].rows]) : selectedLines();
+    if (!lines.length) return;
+    event.clipboardData.setData("text/plain", lines.join("\n"));
     event.preventDefault();
   });
 }
 
 if ($("results")) {
-  for (const heading of $("results").tHead.rows[0].cells) {
-    heading.firstElementChild.onclick = () => sortBy(heading);
+  const headings = $("results").tHead.rows[0].cells;
+  for (const heading of headings) {
+    heading.firstElementChild.onclick = () => toggleSort(heading.cellIndex);
   }
+  if (headings[place.column]) sortBy(place.column, place.sign);
   enableCopying();
   const frame = $("results").parentElement;
   const observer = new ResizeObserver(() => {

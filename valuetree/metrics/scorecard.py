@@ -3,11 +3,12 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from valuetree.errors import out_of_memory
 from valuetree.metrics.intervals import mean_with_interval
-from valuetree.storage.generations import GenerationFile
+from valuetree.storage.generations import GenerationFile, read_beside, write_beside
 
 _REVISION = 3
 """Raise it when the code that makes a stored score changes, so that old scores are made again."""
@@ -17,25 +18,17 @@ Measure = dict[str, Any]
 T = TypeVar("T")
 
 
-class Evaluation:
-    """A file's summary, and each metric's value on each row.
+class Scorecard:
+    """A file's summary, and each metric's value on each row."""
 
-    What models said of these texts before is taken from `measures`. What they say now is added to
-    it, and saved.
-    """
-
-    def __init__(
-        self,
-        generations: GenerationFile,
-        seed: int,
-        measures: dict[str, Measure],
-        save: Callable[[], None],
-    ) -> None:
-        rows = generations.rows
+    def __init__(self, generations: GenerationFile, seed: int, path: Path | None = None) -> None:
+        """What models say of the texts is kept beside `path`, if there is one."""
+        self.rows = rows = generations.rows
+        self.meta = generations.meta
         self.groups = [row.group for row in rows]
         self.seed = seed
-        self._measures = measures
-        self._save = save
+        self._path = path
+        self._measures = read_beside(path, "scores").get("measures", {}) if path else {}
         scored = [(replace(row.prompt, where=""), row.completion, row.token_ids) for row in rows]
         self._texts = hashlib.sha256(repr(scored).encode()).hexdigest()[:16]
         prompts = max(self.groups) + 1
@@ -48,9 +41,11 @@ class Evaluation:
         }
         self.samples: dict[str, Sequence[float | None]] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Only the figures travel to other processes."""
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+    def save(self) -> None:
+        """Keep the measures so far, and which rows met the goal."""
+        if self._path:
+            scores = {"measures": self._measures, "goals": self.samples.get("goal_rate")}
+            write_beside(self._path, "scores", scores)
 
     def add(
         self, metric: str, values: Sequence[float | None], groups: Sequence[int] | None = None
@@ -81,7 +76,7 @@ class Evaluation:
         if not key or self._measures.get(name, {}).get("by") != key:
             with out_of_memory(f"lower --batch_size, or use a smaller {name} model"):
                 self._measures[name] = {"by": key, **measure()}
-            self._save()
+            self.save()
         cut = self._measures[name].get("cut")
         if cut:
             self.note(f"{cut} texts overflowed the {name} model's window and were cut")
