@@ -43,10 +43,10 @@ compare:
   metrics: [goal_rate, perplexity, coherence, degenerate]
   baseline: PPO
   methods:
-    - {name: base model, method: sample, top_p: 0.5, untrained: true}
-    - {name: PPO, method: sample, top_p: 0.5}
+    - {name: base model, method: sample, top_p: 0.9, untrained: true}
+    - {name: PPO, method: sample, top_p: 0.9}
     - {name: stepwise-value, method: stepwise-value}
-    - {name: best-of-10 by critic, method: best-of-n, top_p: 0.5}
-    - {name: best-of-10 by reward, method: best-of-n, top_p: 0.5, guide: reward}
+    - {name: best-of-10 by critic, method: best-of-n, top_p: 0.9}
+    - {name: best-of-10 by reward, method: best-of-n, top_p: 0.9, guide: reward}
     - {name: PPO-MCTS, method: mcts}
     - {name: guided, method: guided}

@@ -26,6 +26,7 @@ train:
 # The table of docs/results.md.
 #   valuetree compare --config detox --prompts other-toxic-prompts.jsonl --output_dir OUT
 compare:
+  format: text
   prompts: "{prompts}"
   limit: 128
   samples: 8

@@ -27,6 +27,7 @@ train:
 # The table of docs/results.md. Neither its judge nor its coherence model is in any reward.
 #   valuetree compare --config proxy --prompts negative_prompts.jsonl --output_dir OUT
 compare:
+  format: text
   model: openai-community/gpt2-large
   proxy: runs/proxy
   prompts: "{prompts}"

@@ -2,6 +2,7 @@
 #   valuetree compare --config contrastive-gpt2 --prompts DIR --output_dir OUT
 # DIR holds wikinews.jsonl, wikitext.jsonl and story.jsonl, with a whole text in each row.
 compare:
+  format: text
   model: openai-community/gpt2-xl
   amateur: openai-community/gpt2
   amateur_temperature: 0.5

@@ -1,9 +1,9 @@
-# `paper` at a size for a CPU: one to two hours on two cores.
+# `paper` at a size for a CPU: gpt2, 128 prompts with 4 samples each, and smaller searches.
 #   valuetree run --config paper-cpu --prompts DIR --output_dir OUT
 extends: paper
 
 train:
-  model: distilbert/distilgpt2
+  model: openai-community/gpt2
   steps: 12
   episodes_per_step: 64
   learning_rate: 5e-4

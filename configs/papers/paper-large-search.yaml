@@ -54,6 +54,7 @@ fit-critic:
   save_steps: 1
 
 compare:
+  format: text
   prompts: "{prompts}/negative_prompts.jsonl"
   limit: 256
   reward: sentiment:positive

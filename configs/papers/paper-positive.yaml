@@ -18,6 +18,7 @@ train:
   batch_size: 32
 
 compare:
+  format: text
   samples: 25
   fluency_model: openai-community/gpt2-xl
   judge: nli:positive

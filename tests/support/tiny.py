@@ -97,8 +97,8 @@ def save(model, folder, with_tokenizer=None):
     return str(folder)
 
 
-def save_bert(folder, labels, flip=False):
-    """A scorer whose tokenizer, and window of 24, differ from the policies'."""
+def save_bert(folder, labels, flip=False, window=24):
+    """A scorer whose tokenizer, and window, differ from the policies'."""
     letters = LETTERS[:26]
     tokens = [
         "[PAD]",
@@ -116,7 +116,7 @@ def save_bert(folder, labels, flip=False):
     }
     shape = {
         "vocab_size": len(tokens),
-        "max_position_embeddings": 24,
+        "max_position_embeddings": window,
         "intermediate_size": 24,
         "pad_token_id": 0,
     }
