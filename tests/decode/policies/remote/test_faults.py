@@ -95,7 +95,12 @@ def test_waits_double_or_are_as_long_as_the_server_says(server, waits):
 
 @pytest.mark.parametrize(
     "cards",
-    [[{"id": "words", "meta": {"n_ctx": -1}}], [{"id": "words", "max_model_len": "long"}], [3], {"id": []}],
+    [
+        [{"id": "words", "meta": {"n_ctx": -1}}],
+        [{"id": "words", "max_model_len": "long"}],
+        [3],
+        {"id": []},
+    ],
 )
 def test_an_odd_list_of_models_is_one_line(server, waits, cards):
     server.intercept = lambda path, body: (200, {"data": cards})
