@@ -155,7 +155,9 @@ def test_a_run_keeps_its_question(chat_model, assets, tmp_path):
     spec = f"logit:ask:{chat_model[1]}:a + b, or c: good? - 0.5*degenerate"
     run = valuetree.train_ppo(assets.gpt2, tiny.PROMPTS, spec, tmp_path, **tiny.QUICK)
     by_run, by_name = (
-        valuetree.Decoder(run, **named).decode(tiny.PROMPTS, "best-of-n")
+        valuetree.Decoder(run, **named).decode(
+            tiny.PROMPTS[:3], "best-of-n", candidates=4, guide="reward"
+        )
         for named in ({}, {"reward": spec})
     )
     assert [row["completion"] for row in by_run] == [row["completion"] for row in by_name]
@@ -202,3 +204,15 @@ def test_any_model_and_question_are_told_apart_in_a_sum(model, question):
 def test_a_faulty_question_is_named(spec, message):
     with pytest.raises(ValuetreeError, match=message):
         parse_spec(spec)
+
+
+def test_one_question_is_enough_to_tune_and_to_compare(server, run, assets, cli, tmp_path):
+    spec = f"ask:big@{server.url}:good?"
+    flags = ["--checkpoint", run, "--prompts", assets.prompts, "--limit", 2]
+    scored = ["--reward", spec, "--coherence_model", assets.classifier]
+    cli("tune", *flags, *scored, "--target_rate", 50, "--output", tmp_path / "tuned.yaml")
+    assert server.served
+    (tmp_path / "rows.yaml").write_text("methods: [{method: greedy}]\nmetrics: [goal_rate]")
+    cli("compare", *flags, *scored, "--config", tmp_path / "rows.yaml", "--output_dir", tmp_path)
+    [row] = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert row["goal_rate"] == 50  # One of the two prompts has a cat.

@@ -68,8 +68,6 @@ class CriticModel:
 
 def critic_from(model: Any) -> CriticModel:
     """The critic in a model that is already in memory."""
-    if not isinstance(model, nn.Module):
-        raise ValuetreeError(f"a critic is a run, a folder or a model, and not {model!r:.60}")
     inner = unwrapped(twin(model))
     stored = inner.state_dict()
     tensors = {re.sub(r"\.modules_to_save\.\w+", "", key): stored[key] for key in stored}
