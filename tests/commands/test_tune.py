@@ -30,15 +30,15 @@ def test_the_written_config_gives_the_figures_that_were_printed(tune, assets, cl
     config = tmp_path / "tuned.yaml"
     printed = cli(*tune, "--target_rate", 40, "--output", config).out
     trials = re.findall(
-        r"^strength (\S+), proxy_strength \S+ goal rate (\S+)%.* kl (\S+),", printed, re.M
+        r"^dial (\S+): goal rate (\S+)%.* kl (\S+),", printed, re.M
     )
     assert len(trials) >= 4
     assert printed.count(" |") == 3 * len(trials)
     assert trials[0][::2] == ("0", "0.0")
-    strength, rate, kl = min(
+    dial, rate, kl = min(
         (each for each in trials if float(each[1]) >= 40), key=lambda each: float(each[0])
     )
-    assert yaml.safe_load(config.read_text())["decode"]["strength"] == float(strength)
+    assert yaml.safe_load(config.read_text())["decode"]["dial"] == float(dial)
 
     output = tmp_path / "out.jsonl"
     cli(
