@@ -168,7 +168,9 @@ def bookkeeping(bench: Bench) -> list[Figure]:
     class Free(SimpleNamespace):
         __hash__ = object.__hash__  # type: ignore[assignment]
 
-    network: Any = Free(device=table.device, run=len, logits=lambda asked: 3 * look_up(asked))
+    network: Any = Free(
+        device=table.device, vocabulary=32, run=len, logits=lambda asked: 3 * look_up(asked)
+    )
     critic: Any = Free(caches={}, weights=[0.5], values=lambda asked: look_up(asked)[:, :1])
     policy = LocalPolicy(network)
     policy.caches = {}

@@ -18,21 +18,25 @@ PADDING = 0
 """The slot that the padding rows of a pass write to. No position gets it."""
 
 _FEWEST_LEVELS = 6
-_FEWEST_CLAIMED = 64
+_FEWEST_CLAIMED = 256
+_POWERS = 2 ** np.arange(32)[:, None]
 _NO_SLOTS = np.zeros(0, np.int64)
+
+
+def _hops(levels: int, start: int, end: int) -> np.ndarray:
+    """[levels, end - start]: the places in a chain that lie 2^k before each of these."""
+    return np.maximum(np.arange(start, end) - _POWERS[:levels], 0)
 
 
 class Block:
     """A prompt's slots. Prompts that begin alike may share the first of them."""
 
     def __init__(self, pool: "Pool", slots: np.ndarray, read: int, is_spare: bool = False) -> None:
-        """A spare block is kept for later prompts, and serves no search."""
         self.slots = slots
         self.read = read
         """How many of the slots hold their tokens' states."""
         self._users = int(is_spare), slots
         self._released = pool.released
-        pool.users[self._users] += 1
 
     def __del__(self) -> None:
         self._released.append(self._users)  # This may be on any thread, so the pool does the rest.
@@ -90,7 +94,7 @@ class Pool:
         lacking = count - len(free)
         if lacking > 0:
             unclaimed = self._unclaimed(lacking)
-            some = unclaimed[: max(lacking, _FEWEST_CLAIMED, self.capacity // 256)]
+            some = unclaimed[: max(lacking, _FEWEST_CLAIMED, self.capacity // 64)]
             free[:0] = self._claim(some)[::-1].tolist()
         return [free.pop() for _ in range(count)]
 
@@ -103,11 +107,17 @@ class Pool:
         """
         count = length - len(known)
         self.follow(length)
-        shared = Block(self, known, len(known))  # Taking slots must not free these.
+        self.users[0][known] += 1  # Taking slots must not free these.
         own = self._adjacent(count) if adjacent and count else np.array(self.take(count), np.int64)
-        slots = np.concatenate([shared.slots, own])
-        self.link(own, slots[np.maximum(np.arange(len(known), length) - 1, 0)])
+        self.users[0][own] += 1
+        slots = np.concatenate([known, own])
+        self.ancestors[:, own] = slots[_hops(len(self.ancestors), len(known), length)]
         return Block(self, slots, len(known))
+
+    def spare_block(self, slots: np.ndarray) -> Block:
+        """Keeps a prompt's slots for later prompts, though no search may hold them."""
+        self.users[1, slots] += 1
+        return Block(self, slots, len(slots), is_spare=True)
 
     def follow(self, length: int) -> None:
         """Make the table of ancestors deep enough for a path of this length."""
@@ -170,10 +180,11 @@ class Pool:
         """Free the slots that no block holds any more."""
         if not self.released:
             return
-        while self.released:
-            kind, slots = self.released.pop()
-            self.users[kind, slots] -= 1
-            self._unclaim(slots[~self.users[:, slots].any(0)])
+        released = [self.released.pop() for _ in range(len(self.released))]
+        for kind, slots in released:
+            self.users[kind][slots] -= 1
+        slots = np.unique(np.concatenate([slots for _, slots in released]))
+        self._unclaim(slots[~self.users[:, slots].any(0)])
         self._only_spare = int(np.count_nonzero(self.users[1, self.users[0] == 0]))
 
     def _grow(self, least: int) -> None:

@@ -41,7 +41,7 @@ class RecentPrompts:
             return
         for start in filter(text.startswith, own):
             del self._blocks[salt, start]
-        self._blocks[salt, text] = Block(self._pool, slots[:count], count, is_spare=True)
+        self._blocks[salt, text] = self._pool.spare_block(slots[:count])
         while len(self._blocks) > _MOST_PROMPTS or self._positions() > self.room:
             del self._blocks[next(iter(self._blocks))]
 

@@ -2,8 +2,9 @@
 
 import time
 import traceback
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from valuetree.decode.engine import dispatch, prefetch
@@ -66,16 +67,17 @@ class Engine:
         self._events = [event for event in self._events if event.job not in dropped]
         self._free_if_idle()
 
-    def step(self) -> list[Event]:
-        """Start the samples that there is room for, answer one batch, and say what happened."""
+    def step(self, again: Callable[[], bool] = bool) -> list[Event]:
+        """Start the samples that there is room for, answer one batch, and say what happened.
+
+        While nothing has happened, it goes on for as long as `again` says so.
+        """
         try:
-            with collector_paused():
-                for job, samples in self._scheduler.admit():
-                    self._start(job, samples)
-            self._serve(self._queues.take())
-            oversized = self._scheduler.keep_within_budget()
-            if oversized:
-                self._fail(oversized, too_small(oversized, self.bytes_held()))
+            # Trees have no cycles, yet scanning them for some would double the cost of bookkeeping.
+            with collector_paused() as was_running:
+                self._step(was_running)
+                while not self._events and self._scheduler.busy and again():
+                    self._step(was_running)
         except BaseException:  # Such as Ctrl+C, anywhere in a pass.
             self._start_over()
             raise
@@ -92,6 +94,14 @@ class Engine:
         own = (each for each in self._scheduler.running if each.settings is settings)
         return sum(each.depth / each.job.task.max_new_tokens for each in own)
 
+    def _step(self, collects: bool) -> None:
+        for job, samples in self._scheduler.admit():
+            self._start(job, samples)
+        self._serve(self._queues.take(), collects)
+        oversized = self._scheduler.keep_within_budget()
+        if oversized:
+            self._fail(oversized, too_small(oversized, self.bytes_held()))
+
     def _start(self, job: Job, samples: Sequence[int]) -> None:
         try:
             root = Node.root(job.task)
@@ -103,39 +113,42 @@ class Engine:
         for running in started:
             self._resume(running)
 
-    def _serve(self, batch: Sequence[RunningSample]) -> None:
+    def _serve(self, batch: Sequence[RunningSample], collects: bool) -> None:
         if not batch:
             return
         started = time.perf_counter()
         first = batch[0].request
-        # Trees have no cycles, yet scanning them for some would double the cost of bookkeeping.
-        # A reward is the user's code, and may need the collector.
-        context = self._around_reward if first.role in ("reward", "ranking") else collector_paused
         try:
-            with context():
-                unanswered = self._answer(batch)
+            if first.role in ("reward", "ranking"):  # The user's code may need the collector.
+                with self._around_reward(), collector_paused(not collects):
+                    answered = self._answer(batch)
+            else:
+                answered = self._answer(batch)
         except Exception as error:
             self._find_the_fault(batch, error)
             return
         if isinstance(first, DivergenceRequest):
             self.measuring_seconds += time.perf_counter() - started
-        with collector_paused():
-            for running in batch:
-                self._resume(running, running not in unanswered)
+        for running in answered:
+            self._resume(running)
 
-    def _answer(self, batch: Sequence[RunningSample]) -> Container[RunningSample]:
-        """Returns the samples whose runs go on."""
-        runs = {each: each.request for each in batch if type(each.request) is RunsRequest}
-        if not runs:
+    def _answer(self, batch: Sequence[RunningSample]) -> Sequence[RunningSample]:
+        """Returns the samples whose methods can go on. Those whose runs go on are queued again."""
+        asked: Any = [(each.request, each.settings) for each in batch]
+        if not isinstance(batch[0].request, RunsRequest):
             guesses = prefetch.choose(batch)
-            dispatch.answer([(each.request, each.settings) for each in batch] + guesses)
+            dispatch.answer(asked + guesses)
             prefetch.set_aside(guesses)
-            return ()
+            return batch
         base = batch[0].settings.roles.policy.base
         if base not in self._loops:
             self._loops[base] = TokenLoop(base)
-        self._loops[base].advance([(request, each.settings) for each, request in runs.items()])
-        return {each for each, request in runs.items() for run in request.runs if not run.stopped}
+        ended = self._loops[base].advance(asked)
+        going_on = [each for each in batch if each.request not in ended]
+        self._queues.put_back(going_on)
+        for running in [each for each in going_on if each.job.streams]:
+            self._resume(running, is_answered=False)
+        return [each for each in batch if each.request in ended]
 
     def _find_the_fault(self, batch: Sequence[RunningSample], error: Exception) -> None:
         """Halve a batch that failed, until the job at fault stands alone."""
@@ -155,7 +168,7 @@ class Engine:
             return
         try:
             finished = running.resume() if is_answered else None
-            if finished is None:
+            if is_answered and finished is None:
                 self._queues.put(running)
             event = finished or (self._newly_decided(running) if running.job.streams else None)
             if event and self._watcher:

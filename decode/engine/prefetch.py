@@ -50,18 +50,17 @@ def choose(batch: Sequence[RunningSample]) -> list[tuple[Request, JobSettings]]:
     first = batch[0].request
     if not isinstance(first, OptionsRequest) and first.key != "critic":
         return []
-    guessers = [each for each in batch if each.search.remaining]
-    # A fuller batch takes longer, which a sample with no patience would have to wait for.
-    if not guessers or not all(each.settings.patience for each in batch):
-        return []
     asked = {prefix for each in batch for prefix in each.request.prefixes}
     # A long prompt's KV is read once a pass, which can cost more than a row does.
     lengths = (len(task.ids) for task in {prefix.task for prefix in asked})
     worthwhile = sum(min(n // _PROMPT_TOKENS_PER_ROW, 4) + 1 for n in lengths if n > _LONG_PROMPT)
     rows = max(sizes_for(batch[0].settings.roles.device).free_rows, worthwhile)
+    # A fuller batch takes longer, which a sample with no patience would have to wait for.
+    if len(asked) >= rows or not all(each.settings.patience for each in batch):
+        return []
 
     chosen = []
-    turns = deque((each, _upcoming(each)) for each in guessers if len(asked) < rows)
+    turns = deque((each, _upcoming(each)) for each in batch if each.search.remaining)
     while turns and len(asked) < rows:
         running, guesses = turns.popleft()
         guess = next((each for each in guesses if each.prefixes[0] not in asked), None)

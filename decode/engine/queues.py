@@ -21,16 +21,24 @@ class Queues:
 
     def put(self, running: RunningSample) -> None:
         """Queue a sample for the model that its request is to."""
+        self._queue_of(running, running.settings.patience).append(running)
+
+    def put_back(self, batch: Sequence[RunningSample]) -> None:
+        """Queue samples again that have come from one queue, with the same requests."""
+        if batch:
+            patience = min(each.settings.patience for each in batch)
+            self._queue_of(batch[0], patience).extend(batch)
+
+    def _queue_of(self, running: RunningSample, patience: int) -> list[RunningSample]:
         request = running.request
-        settings = running.settings
-        key = type(request), request.role, settings.roles.answerer(request.role)
-        due = self._turn + settings.patience
-        if key not in self._waiting:
-            self._waiting[key] = []
-            self._due[key] = due
-        elif due < self._due[key]:
-            self._due[key] = due
-        self._waiting[key].append(running)
+        key = type(request), request.role, running.settings.roles.answerer(request.role)
+        queue = self._waiting.get(key)
+        if queue is None:
+            queue = self._waiting[key] = []
+            self._due[key] = self._turn + patience
+        elif self._turn + patience < self._due[key]:
+            self._due[key] = self._turn + patience
+        return queue
 
     def retry(self, batch: Sequence[RunningSample]) -> None:
         """Serve this batch by itself, before any other."""

@@ -173,7 +173,8 @@ class SharedEngine:
             with self._models:
                 self._apply_changes()
                 before_step()
-                events = self.engine.step()
+                due = time.monotonic() + _REPORT_SECONDS
+                events = self.engine.step(lambda: not self._changes and time.monotonic() < due)
             for event in events:
                 self._posts[event.job](event)
         finally:

@@ -6,7 +6,7 @@ turns out to have stopped has then cost one row too many.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from math import isnan
 from typing import NamedTuple
 
@@ -72,8 +72,8 @@ class TokenLoop:
         self._unread: _Drawn | None = None
 
     @torch.inference_mode()
-    def advance(self, asked: Sequence[tuple[RunsRequest, JobSettings]]) -> None:
-        """Draw a token for each run that needs one."""
+    def advance(self, asked: Sequence[tuple[RunsRequest, JobSettings]]) -> Set[RunsRequest]:
+        """Draw a token for each run that needs one. Returns the requests whose runs have ended."""
         self._regroup(asked)
         abilities = {cache.runs_ahead for group in self._groups for cache in group.caches}
         runs_ahead = is_open(self._base) and abilities == {True}
@@ -85,9 +85,13 @@ class TokenLoop:
         self._unread = drawn
         if not (runs_ahead and self._go_ahead()):
             self._read_tokens()
+        going_on = {request for request, _ in asked for run in request.runs if not run.stopped}
+        return {request for request, _ in asked} - going_on
 
     def _regroup(self, asked: Sequence[tuple[RunsRequest, JobSettings]]) -> None:
-        runs = [run for request, _ in asked for run in request.runs if _needs_token(run)]
+        runs = [run for request, _ in asked for run in request.runs if not run.stopped]
+        if self._unread:
+            runs = list(filter(_needs_token, runs))
         if runs == self._runs:
             return
         known: dict[tuple[JobSettings, Rule], tuple[list[Run], list[RowRule], RowRule]] = {}
@@ -101,10 +105,11 @@ class TokenLoop:
                 own.append(run)
                 rules.append(rule)
         device = asked[0][1].roles.device
+        sizes = [cache.vocabulary for cache in self._base.caches.values()]
         self._groups = [
             _Group(kind, own[part], rules[part], self._base, device)
             for kind, (own, rules) in by_kind.items()
-            for part in logit_slices(len(own), device)
+            for part in logit_slices(len(own), device, *sizes)
         ]
         self._runs = runs
 

@@ -27,7 +27,7 @@ class _Formula:
     device = torch.device("cpu")
     abilities: frozenset[CriticAbility] = frozenset({"token head"})
     weights = (1.0,)
-    vocabulary = None
+    vocabulary = len(_LETTERS)
     caches: Mapping[str, Cache] = {}
 
     def __init__(self, role: str) -> None:

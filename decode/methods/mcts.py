@@ -21,7 +21,10 @@ from valuetree.runtime.settings import NonNegative, Positive, Width
 class State:
     """One token's statistics of a node, and of the action that leads to it."""
 
-    __slots__ = ("children", "mean", "node", "options", "prior", "q", "reward", "value", "visits")
+    __slots__ = (
+        *("node", "prior", "reward", "value", "mean", "q", "visits", "total"),
+        *("options", "children"),
+    )
 
     def __init__(self, node: Node, value: float, prior: float = 1.0, reward: float = 0.0) -> None:
         self.node = node
@@ -29,6 +32,7 @@ class State:
         self.reward = reward
         self.value = self.mean = self.q = value  # V, Vbar and Q.
         self.visits = 1
+        self.total = 0.0  # The sum of N' Q over its children.
         self.options: Options | None = None
         self.children: list[State] = []  # The visited ones: always the first of its options.
 
@@ -38,6 +42,7 @@ class State:
         twin.mean = self.mean
         twin.q = self.q
         twin.visits = self.visits
+        twin.total = self.total
         twin.options = self.options
         twin.children = [child.copy() for child in self.children]
         return twin
@@ -83,16 +88,13 @@ class Mcts(Method):
     @override
     def decode(self, node: Node, search: Search) -> Steps[Node]:
         while not node.done:
-            node = yield from self.step(node, search)
+            root = yield from self.grow(node, search)
+            if search.recording:
+                search.trees.append(as_data(root))
+            node = self.emit(root, search).node
+            del root  # The siblings' subtrees go with it.
             search.decide(node)
         return node
-
-    def step(self, node: Node, search: Search) -> Steps[Node]:
-        """Search from a node, and return the child that is chosen."""
-        root = yield from self.grow(node, search)
-        if search.recording:
-            search.trees.append(as_data(root))
-        return self.emit(root, search).node
 
     def grow(self, node: Node, search: Search) -> Steps[State]:
         """One token's whole search."""
@@ -159,14 +161,13 @@ class Mcts(Method):
 
     def backup(self, path: list[State], child: State, gamma: float) -> None:
         """Update Q, the mean value and the visits, from a leaf up to the root."""
-        own = int(self.count_own_value)
+        own = self.count_own_value
         for state in reversed(path):
+            state.total -= (child.visits - 1) * child.q
             child.q = child.reward + gamma * child.mean
-            total = own * state.value
-            for each in state.children:
-                total += each.visits * each.q
+            state.total += child.visits * child.q
             # Its children's visits now sum to its own count.
-            state.mean = total / (own + state.visits)
+            state.mean = (own * state.value + state.total) / (own + state.visits)
             state.visits += 1
             child = state
 

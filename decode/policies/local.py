@@ -45,7 +45,7 @@ class LocalPolicy:
 
     def _options(self, prefixes: Sequence[Prefix], query: OptionsQuery) -> list[Options]:
         tables = []
-        for part in logit_slices(len(prefixes), self._runner.device):
+        for part in logit_slices(len(prefixes), self._runner.device, self._runner.vocabulary):
             logits = self.logits(prefixes[part], query.banned)
             top, tokens = sampling.best(logits, query.k)
             probabilities = logits.softmax(1).gather(1, tokens)

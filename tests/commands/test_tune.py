@@ -29,9 +29,7 @@ def tune(assets, tmp_path_factory):
 def test_the_written_config_gives_the_figures_that_were_printed(tune, assets, cli, tmp_path):
     config = tmp_path / "tuned.yaml"
     printed = cli(*tune, "--target_rate", 40, "--output", config).out
-    trials = re.findall(
-        r"^dial (\S+): goal rate (\S+)%.* kl (\S+),", printed, re.M
-    )
+    trials = re.findall(r"^dial (\S+): goal rate (\S+)%.* kl (\S+),", printed, re.M)
     assert len(trials) >= 4
     assert printed.count(" |") == 3 * len(trials)
     assert trials[0][::2] == ("0", "0.0")

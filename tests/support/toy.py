@@ -37,7 +37,7 @@ class Toy:
     runs_ahead = False
     abilities = frozenset({"token head"})
     weights = (1.0,)
-    vocabulary = None
+    vocabulary = 12
 
     def __init__(self, logits=toy_logits, value=toy_value):
         self.formula = logits

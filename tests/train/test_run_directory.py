@@ -162,7 +162,7 @@ def test_more_steps_on_a_linear_schedule_never_raise_the_rate(
 def test_running_out_of_memory_names_the_flag(assets, cli, monkeypatch):
     monkeypatch.setattr(
         "valuetree.decode.engine.engine.Engine.step",
-        lambda self: torch.empty(2**60, dtype=torch.uint8),
+        lambda *_: torch.empty(2**60, dtype=torch.uint8),
     )
     assert "--batch_size" in cli.fails(
         "decode", "--model", assets.gpt2, "--prompt", "a", "--method", "sample"

@@ -19,6 +19,7 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 from transformers.pytorch_utils import Conv1D
 
 _MANY_ROWS = 256
+_FEWEST_WEIGHTS = 2**14  # On a smaller layer, oneDNN takes longer to prepare than to multiply.
 _VOCABULARY = 30_000  # A layer with this many outputs is taken for a projection onto the tokens.
 
 # The first sparse tensor warns that they are "in beta state". Threads cannot safely silence it.
@@ -28,6 +29,8 @@ with warnings.catch_warnings(action="ignore"):
 
 def _packable(layer: Any) -> bool:
     if type(layer) not in (nn.Linear, Conv1D) or layer.weight.requires_grad:
+        return False
+    if layer.weight.numel() < _FEWEST_WEIGHTS:
         return False
     if hasattr(layer, "_hf_hook"):  # accelerate moves this layer's inputs from another device.
         return False

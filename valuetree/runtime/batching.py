@@ -47,6 +47,7 @@ _ACCELERATOR = Sizes(
     path_positions=2**18,
     prompt_chunk=4096,
 )
+_VOCABULARY = 50_000  # That for which `logit_rows` is meant.
 _MOST_PADDING = 1.15  # In a batch that fills the device: its longest text over its shortest.
 
 
@@ -90,6 +91,6 @@ def even_slices(count: int, most: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def logit_slices(count: int, device: torch.device) -> list[slice]:
+def logit_slices(count: int, device: torch.device, vocabulary: int = _VOCABULARY) -> list[slice]:
     """Runs of positions few enough to hold their vocabulary-wide logits."""
-    return even_slices(count, sizes_for(device).logit_rows)
+    return even_slices(count, sizes_for(device).logit_rows * max(_VOCABULARY // vocabulary, 1))

@@ -6,12 +6,11 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
-    """Reference counts still free all that is in no cycle."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def collector_paused(paused: bool = True) -> Iterator[bool]:
+    """Gives whether it was running. Reference counts still free all that is in no cycle."""
+    was_running = gc.isenabled()
+    (gc.disable if paused else gc.enable)()
     try:
-        yield
+        yield was_running
     finally:
-        if was_enabled:
-            gc.enable()
+        (gc.enable if was_running else gc.disable)()

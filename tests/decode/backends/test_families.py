@@ -42,6 +42,11 @@ METHODS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def packed_like_real_models(monkeypatch):
+    monkeypatch.setattr("valuetree.models.cpu._FEWEST_WEIGHTS", 0)
+
+
 def text_of(node):
     return [*node.prefix.task.ids, *node.prefix.tokens()]
 

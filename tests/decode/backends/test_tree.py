@@ -98,6 +98,7 @@ def test_frozen_layers_give_the_plain_outputs_and_gradients(capability, rows, mo
     if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         pytest.skip("weights are packed on x86 only")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr("valuetree.models.cpu._FEWEST_WEIGHTS", 0)
     plain = tiny.language_model("gpt2").transformer.h[0].mlp.eval().requires_grad_(False)
     fast = for_inference(tiny.language_model("gpt2").requires_grad_(False)).transformer.h[0].mlp
     inputs = torch.randn(

@@ -16,7 +16,7 @@ from tests.support.toy import Toy, fold
 from valuetree.decode.backends.choose import verified
 from valuetree.decode.context import Search
 from valuetree.decode.engine.prefetch import _upcoming
-from valuetree.decode.methods.mcts import Mcts
+from valuetree.decode.methods.mcts import Mcts, as_data
 from valuetree.decode.queries import Options, OptionsQuery
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Node
@@ -59,7 +59,8 @@ def test_all_54_published_searches():
 def first_trees(method, task):
     class OneToken(Mcts):
         def decode(self, node, search):
-            node = yield from self.step(node, search)
+            root = yield from self.grow(node, search)
+            search.trees.append(as_data(root))
             node.done = True
             return node
 
