@@ -17,6 +17,7 @@ from tests.support import decoding, tiny
 from tests.support.toy import Toy, fold, toy_logits
 from valuetree import Method, ValuetreeError
 from valuetree.decode.backends.choose import verified
+from valuetree.decode.backends.tree import TreeRunner
 from valuetree.decode.engine.engine import Engine
 from valuetree.decode.engine.jobs import GB, Decided, Failed, Finished, Job, JobSettings
 from valuetree.decode.engine.threads import SharedEngine
@@ -56,7 +57,8 @@ def reward(prefixes):
 
 def fresh_roles(mode=None):
     policy, critic, other = (
-        each.on_trial(lambda own: mode or own).variant() for each in networks()
+        TreeRunner(each.model, each.critic, mode=mode) if mode else each.variant()
+        for each in networks()
     )
     return decoding.roles(policy, critic, amateur=other, reward=reward)
 
