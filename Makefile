@@ -47,7 +47,7 @@ test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 test-families: install
-	FAMILIES=all $(BIN)/pytest --numprocesses 2 tests/decode/backends/test_families.py $(ARGS)
+	FAMILIES=all $(BIN)/pytest --numprocesses 2 --dist loadgroup tests/decode/backends/test_families.py tests/runtime/test_simulated_gpu.py $(ARGS)
 
 .servers/%/.installed: tests/servers/install.sh | install
 	PYTHON=$(BIN)/python tests/servers/install.sh $* $(abspath $(@D))

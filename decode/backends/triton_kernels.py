@@ -14,6 +14,7 @@ from valuetree.models.attention import Layer
 
 _ENOUGH_PROGRAMS = 256  # About twice a large GPU's multiprocessors.
 _NO_WINDOW = 2**30
+_OPTIONS = {"num_stages": 2, "enable_fp_fusion": True}  # Triton warns if it must choose the second.
 
 
 def find_paths(ancestors: Tensor, slots: Tensor, lengths: Tensor, longest: int) -> Tensor:
@@ -22,8 +23,9 @@ def find_paths(ancestors: Tensor, slots: Tensor, lengths: Tensor, longest: int) 
     levels, capacity = ancestors.shape
     with _launching(slots):
         _find_paths[len(slots), 8](
-            ancestors, capacity, slots, lengths, paths, longest, LEVELS=levels, BLOCK=256
-        )
+            ancestors, capacity, slots, lengths, paths, longest,
+            LEVELS=levels, BLOCK=256, **_OPTIONS,
+        )  # fmt: skip
     return paths
 
 
@@ -45,11 +47,11 @@ def attend(
         _attend[rows, shape["K"], splits](
             queries, keys, values, paths, paths.shape[1], lengths,
             layer.window or _NO_WINDOW, float(layer.cap or 1), sinks, parts, log_masses,
-            **shape, num_stages=2,
+            **shape, **_OPTIONS,
         )  # fmt: skip
         if splits > 1:
             _merge[(rows * heads,)](
-                parts, log_masses, mixed, SPLITS=splits, V=shape["V"], VP=shape["VP"]
+                parts, log_masses, mixed, SPLITS=splits, V=shape["V"], VP=shape["VP"], **_OPTIONS
             )
     return mixed
 

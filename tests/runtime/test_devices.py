@@ -1,12 +1,8 @@
-"""Devices and loading: the simulated GPU, precision, 4-bit weights, and hub revisions."""
+"""Devices and loading: precision, 4-bit weights, and hub revisions."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 from importlib.util import find_spec
-from types import SimpleNamespace
 
 import huggingface_hub.constants
 import pytest
@@ -15,36 +11,8 @@ import torch
 import valuetree
 from tests.support import tiny
 from valuetree.models.loading import load_model
-from valuetree.runtime.devices import device_of
 from valuetree.runtime.settings import Runtime
 from valuetree.storage.checkpoints import open_checkpoint
-
-
-def test_on_a_simulated_gpu(tmp_path):
-    command = [sys.executable, "-m", "tests.support.on_sim", tmp_path]
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"}
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    found, check = (
-        json.loads((tmp_path / name).read_text()) for name in ("found.json", "check.json")
-    )
-    assert 1 <= found["weights"] <= 1.2
-    assert found["rows"][0] == found["rows"][1]
-    assert found["budget"] == 5
-    assert max(found["split"]) < 1e-4
-    assert check["passed"] == ["back_ends", "training_and_resume", "operations"]
-    assert check["skipped"] == ["hybrid_model", "model_on_two_gpus", "qlora", "nccl", "fsdp2"]
-    assert f"skipped: {', '.join(check['skipped'])}" in done.stdout
-    assert check["checks"]["speed"]["mcts, tree"]["first"] > 0
-
-
-@pytest.mark.parametrize("present", [["cuda", "mps"], ["mps"], []])
-def test_auto_takes_a_cuda_gpu_or_else_a_macs(monkeypatch, present):
-    for kind in ("cuda", "mps"):
-        monkeypatch.setattr(getattr(torch, kind), "is_available", lambda kind=kind: kind in present)
-    monkeypatch.setattr(torch, "empty", lambda size, device: SimpleNamespace(device=device))
-    assert device_of(Runtime()) == [*present, "cpu"][0]
 
 
 def test_loading_fetches_no_kernels(assets):

@@ -1,25 +1,36 @@
-"""What test_devices.py runs on the simulated device, which once loaded cannot be unloaded."""
+"""What test_simulated_gpu.py runs on the simulated device, which once loaded stays loaded.
+
+Each argument after the folder names a part, whose findings go to a file of that name.
+"""
 
 import gc
 import json
 import runpy
 import sys
+import traceback
+from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 import valuetree
-from tests.support import plain, simdevice, tiny
+from tests.support import families, plain, simdevice, simgraph, tiny
 from tests.support.paths import ROOT
+from valuetree.decode.backends import choose
 from valuetree.decode.backends.choose import verified
+from valuetree.decode.backends.device_passes import DevicePasses
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Node
 from valuetree.runtime.devices import default_kv_budget
 
+QUICK = tiny.QUICK | {"report_to": "none", "chat": False}
+
 
 def copies_of_the_weights(run, model):
-    decoder = valuetree.Decoder(run, device="sim")
+    """A simulated graph keeps every temporary tensor, so this has none."""
+    decoder = valuetree.Decoder(run, device="sim", cuda_graphs=False)
     decoder.decode(["a"], "mcts", simulations=2, kl_term=True)
     gc.collect()
     return simdevice.memory["now"] / (2 * sum(weight.numel() for weight in model.parameters()))
@@ -46,25 +57,90 @@ def error_across_two_devices(backend):
     return float((found.cpu() - expected).abs().max())
 
 
-def main(folder):
+def memory(folder):
     shape = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.02}
     model = tiny.language_model("llama", **shape)
     saved = tiny.save(model, folder / "model")
-    settings = tiny.QUICK | {"steps": 1, "lora_r": 2}
+    settings = QUICK | {"steps": 1, "lora_r": 2}
     run = valuetree.train_ppo(saved, tiny.PROMPTS, tiny.vowels, folder / "run", **settings)
-    torch.get_device_module("sim").mem_get_info = lambda device: (10 * 2**30, 16 * 2**30)
-    found = {
+    return {
         "weights": copies_of_the_weights(run, model),
         "rows": [rows_on(device, run) for device in ("cpu", "sim")],
         "budget": default_kv_budget(simdevice.SIM) / 2**30,
         "split": [error_across_two_devices(backend) for backend in ("tree", "stock")],
     }
-    (folder / "found.json").write_text(json.dumps(found))
-    sys.argv = ["gpu_check", "--device", "sim", "--size", "small"]
-    sys.argv += ["--output", str(folder / "check.json")]
+
+
+def launches(folder):
+    per_token = runpy.run_path(str(ROOT / "benchmarks/launches.py"))["per_token"]
+    return [per_token(layers, folder / str(layers)) for layers in (1, 2)]
+
+
+def gpu_check(folder):
+    output = folder / "check.json"
+    sys.argv = ["gpu_check", "--device", "sim", "--size", "small", "--output", str(output)]
+    code = runpy.run_path(str(ROOT / "benchmarks/gpu_check.py"))["main"]()
+    return json.loads(output.read_text()) | {"exit code": code}
+
+
+def with_passes_counted(work):
+    """Its result, and the decoding passes and replays that were no part of a model's check."""
+
+    def tried(*given):
+        before = simgraph.counts.copy()
+        outcome = really_tried(*given)
+        of_checks.update(simgraph.counts - before)
+        return outcome
+
+    def prepare(*given):
+        simgraph.counts["passes"] += 1
+        return really_prepare(*given)
+
+    really_tried, really_prepare = choose._tried, DevicePasses._prepare
+    of_checks, start = Counter(), simgraph.counts.copy()
+    with patch.object(choose, "_tried", tried), patch.object(DevicePasses, "_prepare", prepare):
+        result = work()
+    own = simgraph.counts - start - of_checks
+    return {"result": result, "passes": own["passes"], "replays": own["replays"]}
+
+
+def trained_and_decoded(model, device, folder):
+    runtime = {"device": device, "dtype": "float32"}
+
+    def train():
+        settings = QUICK | runtime | {"max_new_tokens": 3, "minibatches": 1}
+        valuetree.train_ppo(model, tiny.PROMPTS, tiny.vowels, folder, **settings)
+        steps = tiny.rows(folder / "metrics.jsonl")
+        return [step[key] for step in steps for key in ("reward", "kl", "loss/value")]
+
+    found = {"training": with_passes_counted(train)}
+    decoder = valuetree.Decoder(folder, **runtime)
+    prompts = tiny.PROMPTS[:3]
+    found["guided"] = with_passes_counted(lambda: decoder.generate(prompts, "guided"))
+    found["mcts"] = with_passes_counted(lambda: decoder.generate(prompts, "mcts", simulations=3))
+    return found
+
+
+def family(name, folder):
+    model = tiny.save(families.build(name), folder / "model")
+    return {each: trained_and_decoded(model, each, folder / each) for each in ("cpu", "sim")}
+
+
+def main(folder, *parts):
+    assert not {"wandb", "plotly"} & sys.modules.keys()
+    sys.modules.update(wandb=None, plotly=None)  # As if they were not installed.
     sys.path.insert(0, str(ROOT / "benchmarks"))  # As it is for a script.
-    runpy.run_path(str(ROOT / "benchmarks/gpu_check.py"), run_name="__main__")
+    torch.get_device_module("sim").mem_get_info = lambda device: (10 * 2**30, 16 * 2**30)
+    for part in parts:
+        own = Path(folder, part)
+        own.mkdir()
+        try:
+            found = family(part, own) if part in families.TREE else globals()[part](own)
+        except Exception:
+            traceback.print_exc()
+            continue
+        Path(folder, f"{part}.json").write_text(json.dumps(found))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(*sys.argv[1:])

@@ -8,13 +8,13 @@ behave as they do on a GPU. It has `simgraph`'s streams and graphs, and tells th
 import re
 import weakref
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from tests.support import simgraph
 
@@ -51,7 +51,22 @@ def _point(tensor, storage, like):
 
 
 def _host(tensor):
-    return _point(torch.empty(0, dtype=tensor.dtype), _storage(tensor, CPU), tensor)
+    host = torch.empty(0, dtype=tensor.dtype)
+    place = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return host.set_(_storage(tensor, CPU), *place)
+
+
+def _each(function, values):
+    """Like `tree_map`, in a fraction of its time."""
+    if isinstance(values, list | tuple):
+        kind = list if isinstance(values, list) else tuple
+        return kind(_each(function, value) for value in values)
+    return function(values)
+
+
+@cache
+def _tensor_places(op):
+    return [place for place, own in enumerate(op._schema.arguments) if str(own.type) == "Tensor"]
 
 
 def _adopt(host, into=None):
@@ -75,7 +90,7 @@ def _run(op, *args, **kwargs):
     if name == "histc" and not args[0].is_floating_point():  # CUDA's takes integers too.
         return op(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     # As on CUDA: copies cross devices, indices may be on the host, and so may a 0-d tensor.
-    checked = [args, kwargs]
+    checked = [args, *kwargs.values()]
     if name == "copy_":
         checked = []
         non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking")
@@ -83,15 +98,15 @@ def _run(op, *args, **kwargs):
             simgraph.host_waits("a blocking copy")
     elif name in ("index", "_index_put_impl_"):
         checked = [args[0], *args[2:]]
-    if any(
-        isinstance(t, torch.Tensor) and t.device == CPU and t.dim() for t in tree_leaves(checked)
-    ):
-        raise RuntimeError(
-            f"Expected all tensors to be on the same device, but found sim:0 and cpu in {op}"
-        )
+
+    def refuse_the_host(value):
+        if isinstance(value, torch.Tensor) and value.is_cpu and value.dim():
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device, but found sim:0 and cpu in {op}"
+            )
 
     def down(value):
-        if isinstance(value, torch.Tensor) and value.device.type == "sim":
+        if isinstance(value, torch.Tensor) and value.device == SIM:
             if value.dtype == torch.float64:
                 float64.add(name)
             host = _host(value)
@@ -109,13 +124,12 @@ def _run(op, *args, **kwargs):
         original = seen[id(value)][1]
         return original if original.shape == value.shape else _adopt(value, original)
 
-    args, kwargs = tree_map(down, (args, kwargs))
+    _each(refuse_the_host, checked)
+    args = _each(down, args)
+    kwargs = {key: _each(down, value) for key, value in kwargs.items()}
     # A Python number that torch had wrapped as a tensor arrives bare, and needs another overload.
-    numbers = any(
-        str(own.type) == "Tensor" and not torch.is_tensor(arg)
-        for own, arg in zip(op._schema.arguments, args, strict=False)
-    )
-    return tree_map(up, (op.overloadpacket if numbers else op)(*args, **kwargs))
+    numbers = not all(torch.is_tensor(args[at]) for at in _tensor_places(op) if at < len(args))
+    return _each(up, (op.overloadpacket if numbers else op)(*args, **kwargs))
 
 
 def _overload(name):
@@ -125,7 +139,9 @@ def _overload(name):
 
 _library = torch.library.Library("aten", "IMPL")
 _METADATA = {"as_strided", "view", "_reshape_alias", "unfold", "set_", "is_set_to"}
-for _name in {*torch._C._dispatch_get_registrations_for_dispatch_key("CPU"), "aten::copy_"}:
+# Its grouped product makes no wait, as an H100's in bf16.
+_KERNELS = {"aten::copy_", "aten::_grouped_mm"}
+for _name in {*torch._C._dispatch_get_registrations_for_dispatch_key("CPU"), *_KERNELS}:
     if _name.startswith("aten::") and (_op := _overload(_name)) is not None:
         if _op.overloadpacket.__name__ in _METADATA:
             _library.impl(_op, partial(_op.redispatch, _CPU_KEYS), "PrivateUse1")

@@ -8,6 +8,7 @@ stale. It runs as late as it may, so whoever forgets to wait for its stream read
 import warnings
 from collections import Counter
 from contextlib import contextmanager
+from functools import cache
 from itertools import cycle
 
 import torch
@@ -42,6 +43,11 @@ def has_a_result_for_the_host(operator, arguments):
     """Whether its result, or that result's shape, must be read on the host."""
     if operator.overloadpacket in _BY_MASK:
         return any(index is not None and index.dtype == torch.bool for index in arguments[1])
+    return _depends_on_data(operator)
+
+
+@cache
+def _depends_on_data(operator):
     tags = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
     return bool(tags & {*operator.tags}) or operator is aten.where.default
 
