@@ -222,21 +222,20 @@ def _copy_processor(checkpoint: Checkpoint, staging: Path) -> None:
 
 def _prepare_for_transformers(export: Export, staged: Checkpoint) -> dict[str, Any]:
     """Write the generation config, and return what the card's example needs to know."""
-    from valuetree.models.exporting import PlainUse, StoredPolicy
+    from valuetree.models.exporting import prepare_generation
 
     settings, checkpoint, _ = export
     turn = staged.manifest.turn
     is_chat = bool(turn.system) if turn.chat is None else turn.chat
     is_whole = (staged.path / "config.json").exists()
     whole_model = staged.resolve("." if is_whole else staged.manifest.base_model)
+    prompts = _logged_prompts(checkpoint)
+    ban_eos = staged.manifest.ban_eos
     try:
-        policy = StoredPolicy(whole_model, staged.path, settings)
+        return prepare_generation(whole_model, staged.path, settings, is_chat, prompts, ban_eos)
     except ValuetreeError as error:  # Adapters can be exported without their base at hand.
         warn(f"the export has no generation config of its own: {error}")
-        return PlainUse(is_chat=is_chat)._asdict()
-    is_chat = is_chat or policy.were_chats(_logged_prompts(checkpoint))
-    policy.save_generation_config(staged.path, is_chat, staged.manifest.ban_eos)
-    return policy.plain_use(is_chat)._asdict()
+        return {"loader": "AutoModelForCausalLM", "is_chat": is_chat, "adds_tokens": False}
 
 
 def _logged_prompts(checkpoint: Checkpoint) -> Iterator[str]:

@@ -176,7 +176,7 @@ def load_model(
     """
     runtime = resolved(runtime)
     avoid_cudnn_attention()
-    kind = kind or _language_model_class(load_model_config(name, runtime))
+    kind = kind or language_model_class(load_model_config(name, runtime))
     if runtime.device != "cpu":  # The weights go straight there, with no whole copy on the host.
         options.setdefault("device_map", {"": runtime.device})
     with loading(name):
@@ -218,7 +218,8 @@ def _refuse_missing(name: str, report: dict[str, Any], supplied: Collection[str]
         )
 
 
-def _language_model_class(config: transformers.PreTrainedConfig) -> Any:
+def language_model_class(config: transformers.PreTrainedConfig) -> Any:
+    """The auto class that loads such a model to write text."""
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
