@@ -10,7 +10,7 @@ from valuetree.rewards.modified import modified, without_prompt
 from valuetree.rewards.reward import Reward, RewardInput, Score, without_folders
 from valuetree.rewards.terms import Term, name_of, to_stored
 from valuetree.runtime.console import warn
-from valuetree.storage.checkpoints import PartScale
+from valuetree.storage.manifest import PartScale
 
 _LEAST_SPREAD = 1e-6
 _ENOUGH_TO_CALL_RARE = 32

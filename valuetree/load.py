@@ -43,7 +43,7 @@ from valuetree.rewards.specs import load_reward
 from valuetree.rewards.weighted_sum import WeightedSum
 from valuetree.runtime.console import warn
 from valuetree.runtime.devices import resolved
-from valuetree.storage.checkpoints import copy_model
+from valuetree.storage.exports import copy_model
 
 _PROXY_ROLES = ("proxy", "proxy reference")
 

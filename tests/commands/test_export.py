@@ -112,9 +112,8 @@ def test_a_released_format_is_exported_with_its_critics_record(cli, tmp_path, ve
     assert decoding.probe(tmp_path / "out") == pytest.approx(decoding.probe(run), abs=1e-4)
 
 
-@pytest.mark.parametrize("merge", [False, True])
 @pytest.mark.parametrize("kind", ["plain", "chat", "messages", "critic", "critic of an adapter"])
-def test_the_cards_example_loads_the_model_that_the_run_decodes_with(base, cli, kind, merge):
+def test_the_cards_example_loads_the_model_that_the_run_decodes_with(base, cli, kind):
     penalties = {"repetition_penalty": 5.0, "eos_token_id": tiny.EOS}
     transformers.GenerationConfig(**penalties).save_pretrained(base)
     prompts = tiny.PROMPTS
@@ -131,8 +130,12 @@ def test_the_cards_example_loads_the_model_that_the_run_decodes_with(base, cli, 
         valuetree.fit_critic(base, prompts, tiny.vowels, "run", **fitting)
     else:
         valuetree.train_ppo(base, prompts, lengths, "run", **BRIEF, **settings)
-    cli("export", "--checkpoint", "run", "--output_dir", "out", "--merge", merge)
+    for merge in (False, True):
+        cli("export", "--checkpoint", "run", "--output_dir", "out", "--merge", merge, "--overwrite")
+        check_the_card(kind)
 
+
+def check_the_card(kind):
     example = run_the_card("out")
     is_chat = kind in ("chat", "messages")
     assert ("messages" in example) == is_chat

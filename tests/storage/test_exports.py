@@ -2,7 +2,7 @@
 
 import json
 
-from valuetree.storage.exports import forget_local_paths, model_files
+from valuetree.storage.exports import copy_model, forget_local_paths, sizes_in
 
 
 def test_shards_and_a_models_own_code_are_found_through_what_names_them(tmp_path):
@@ -18,7 +18,8 @@ def test_shards_and_a_models_own_code_are_found_through_what_names_them(tmp_path
     others = {"pytorch_model.bin": "", "train.py": "", "optimizer.pt": "", "data.json": ""}
     for name, text in (wanted | others).items():
         (tmp_path / name).write_text(text)
-    assert model_files(tmp_path) == wanted.keys()
+    copy_model(tmp_path, tmp_path / "copy")
+    assert sizes_in(tmp_path / "copy").keys() == wanted.keys()
 
 
 def test_configs_lose_their_paths_and_keep_their_tokens(tmp_path):

@@ -10,6 +10,7 @@ import valuetree
 from tests.support import decoding, plain, tiny, training
 from valuetree.commands import train
 from valuetree.storage.checkpoints import checkpoints_in, open_checkpoint, recent_explained_variance
+from valuetree.train.settings import PpoSettings
 from valuetree.train.stages import ppo
 from valuetree.train.stages.critic import update_critic
 
@@ -171,9 +172,9 @@ def test_critic_strength_samples_the_tokens_that_the_critic_favours():
 def test_critic_sampling_without_critic_steps_draws_a_warning(tmp_path, capsys):
     values = {"model": "m", "prompts": "demo:test/negative", "reward": "degenerate"}
     values |= {"output_dir": tmp_path, "critic_top_k": 4}
-    train.check({}, values | {"critic_steps": 1})
+    train.check_training(PpoSettings.parse(values | {"critic_steps": 1}))
     assert "does nothing" not in capsys.readouterr().err
-    train.check({}, values)
+    train.check_training(PpoSettings.parse(values))
     assert "--critic_top_k does nothing without --critic_steps" in capsys.readouterr().err
 
 

@@ -20,7 +20,8 @@ from valuetree.models.cpu import PackedWeight
 from valuetree.models.output_layer import OutputLayer
 from valuetree.models.structure import text_config, twin
 from valuetree.models.texts import rope_switch
-from valuetree.storage.checkpoints import TRAINER_STATE, copy_model
+from valuetree.storage.checkpoints import TRAINER_STATE
+from valuetree.storage.exports import copy_model
 from valuetree.train.inputs import TrainingInputs
 from valuetree.train.models.critic import TrainableCritic
 from valuetree.train.models.network import Network

@@ -15,7 +15,8 @@ from valuetree.rewards.reward import without_folders
 from valuetree.rewards.weighted_sum import Scale, WeightedSum
 from valuetree.runtime.console import warn
 from valuetree.runtime.processes import World
-from valuetree.storage.checkpoints import COPY_MARK, TRAINER_STATE, Checkpoint, copy_model
+from valuetree.storage.checkpoints import COPY_MARK, TRAINER_STATE, Checkpoint
+from valuetree.storage.exports import copy_model
 from valuetree.storage.manifest import MODEL_KEYS, PartScale
 from valuetree.storage.runs import is_borrowed, lasting_name, located, new_copy, point_at_base
 

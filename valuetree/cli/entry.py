@@ -62,7 +62,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
         raise ValuetreeError(f"{name}: unexpected argument {unknown[0]}")
     command = import_module(f"valuetree.commands.{name.replace('-', '_')}")
     with verbosely(flags.pop(VERBOSE, False)):
-        command.run(command.check(config, flags))
+        command.main(config, flags)
 
 
 def _terminate(number: int, frame: FrameType | None) -> NoReturn:

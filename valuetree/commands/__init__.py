@@ -1,7 +1,6 @@
 """One module for each command.
 
-Each has `check(config, flags)`, which refuses all that it can before torch is imported, and `run`,
-which takes what `check` returned and does the work.
+Each has `main(config, flags)`, which refuses all that it can before it imports torch.
 """
 
 from typing import Any

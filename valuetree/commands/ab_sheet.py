@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from pathlib import Path
 from random import Random
-from typing import NamedTuple
+from typing import Any
 
 from valuetree.commands import Values
 from valuetree.errors import ValuetreeError
@@ -41,16 +41,7 @@ class SheetSettings(Settings):
     """Replace an earlier sheet and key instead of refusing."""
 
 
-class Pairing(NamedTuple):
-    """Two files' names, and their samples of the prompts that both have."""
-
-    settings: SheetSettings
-    first: str
-    second: str
-    pairs: list[tuple[Generation, Generation]]
-
-
-def check(config: Values, flags: Values) -> Pairing:
+def main(config: Values, flags: Values) -> None:
     """Pair the files' samples, once it is sure that the sheet and the key will replace no input."""
     inputs = [Path(flags.pop("first")), Path(flags.pop("second"))]
     settings = SheetSettings.parse(flags)
@@ -69,7 +60,12 @@ def check(config: Values, flags: Values) -> Pairing:
     pairs = [(row, theirs[place]) for place, row in _by_prompt(first).items() if place in theirs]
     if not pairs:
         raise ValuetreeError(f"{first.name} and {second.name} have no prompt in common")
-    return Pairing(settings, first.name, second.name, pairs)
+    show_settings(settings)
+    sheet, answers = _blinded(pairs, settings)
+    key = {"format_version": RESULTS_FORMAT, "first": first.name, "second": second.name}
+    key_text = json.dumps(key | {"pairs": answers}, indent=1) + "\n"
+    write_together({outputs[0]: [_EXCEL_UTF8_MARK, sheet], outputs[1]: [key_text]})
+    say(f"wrote {len(answers)} pairs to {settings.output}; keep {settings.key} from the raters")
 
 
 def _by_prompt(generations: GenerationFile) -> dict[tuple[str, int], Generation]:
@@ -82,13 +78,13 @@ def _by_prompt(generations: GenerationFile) -> dict[tuple[str, int], Generation]
     return rows
 
 
-def run(pairing: Pairing) -> None:
-    """Write both files, or neither."""
-    settings = pairing.settings
-    show_settings(settings)
+def _blinded(
+    pairs: list[tuple[Generation, Generation]], settings: SheetSettings
+) -> tuple[str, dict[str, Any]]:
+    """The sheet's text, and what the key says of each of its rows."""
     rng = Random(settings.seed)
-    count = min(settings.limit or len(pairing.pairs), len(pairing.pairs))
-    pairs = rng.sample(pairing.pairs, count)
+    count = min(settings.limit or len(pairs), len(pairs))
+    pairs = rng.sample(pairs, count)
     sides = rng.sample("ab" * (count // 2 + 1), count)  # Balanced, since raters favour a side.
     # The ids tie a sheet to its key. They depend on the texts, so that one seed does not give two
     # different sheets the same ids.
@@ -105,19 +101,7 @@ def run(pairing: Pairing) -> None:
         shown = [first.prompt.text, left.completion, right.completion]
         writer.writerow([name, *map(_cell, shown), ""])
         answers[name] = {"first_is": side, "prompt": first.group}
-    key = {
-        "format_version": RESULTS_FORMAT,
-        "first": pairing.first,
-        "second": pairing.second,
-        "pairs": answers,
-    }
-    write_together(
-        {
-            Path(settings.output): [_EXCEL_UTF8_MARK, sheet.getvalue()],
-            Path(settings.key): [json.dumps(key, indent=1), "\n"],
-        }
-    )
-    say(f"wrote {count} pairs to {settings.output}; keep {settings.key} from the raters")
+    return sheet.getvalue(), answers
 
 
 def _cell(text: str) -> str:

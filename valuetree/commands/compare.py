@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from valuetree.commands import Values
 from valuetree.commands.decode import check_inputs, decode_to_file, placed_models
@@ -33,36 +33,27 @@ if TYPE_CHECKING:
 _PAIRED_METRICS = ("goal_rate", "judge_rate", "reward", "coherence")
 
 
-class Checked(NamedTuple):
-    """The rows that can run, and each one's prompts."""
-
-    comparison: Comparison
-    prompts: list[list[Prompt]]
+def main(config: Values, flags: Values) -> None:
+    """Expand the config's rows, check each as `decode` would, and run them."""
+    run(checked(plan_comparison(values_for("compare", config), flags)))
 
 
-def check(config: Values, flags: Values) -> Checked:
-    """Expand the config's rows, and check each as `decode` would."""
-    return check_comparison(plan_comparison(values_for("compare", config), flags))
-
-
-def check_comparison(comparison: Comparison, planned: Planned = NONE_PLANNED) -> Checked:
-    """Open each row's runs, and read its prompts."""
+def checked(comparison: Comparison, planned: Planned = NONE_PLANNED) -> Comparison:
+    """The rows that can run, with their runs opened and their prompts read."""
     _check_results_folder(Path(comparison.settings.output_dir))
     read: dict[Any, list[Prompt]] = {}
     entries: list[Entry] = []
-    prompts = []
     for entry in comparison.entries:
         try:
             decoding = entry.decoding.on(open_runs(entry.decode.models, planned))
-            checked = check_inputs(entry.decode, decoding, read)
-            entries.append(replace(entry, decoding=checked.decoding))
-            prompts.append(checked.prompts)
+            decoding, prompts = check_inputs(entry.decode, decoding, read)
+            entries.append(replace(entry, decoding=decoding, prompts=prompts))
         except NoTokenHeadError as error:  # A preset's `guided` must not cost an old run its table.
             none_left = not entries and entry is comparison.entries[-1]
             if none_left or any(other.baseline == entry.name for other in comparison.entries):
                 raise
             warn(f"the row {entry.name} is left out, since {error}")
-    return Checked(replace(comparison, entries=entries), prompts)
+    return replace(comparison, entries=entries)
 
 
 def _check_results_folder(folder: Path) -> None:
@@ -76,19 +67,18 @@ def _check_results_folder(folder: Path) -> None:
             )
 
 
-def run(checked: Checked) -> None:
+def run(comparison: Comparison) -> None:
     """Decode and score each row, write the report, and print the table."""
     from valuetree.metrics.evaluator import Evaluator
     from valuetree.runtime.processes import World
 
-    comparison, prompts = checked
     entries = comparison.entries
     show_settings(comparison.settings, comparison.scoring)
     say(f"comparing {', '.join(entry.name for entry in entries)}")
     world = World(comparison.scoring.device)
     folder = Path(comparison.settings.output_dir)
     with world.writing(folder, folder / ".lock"):
-        _decode_all(entries, prompts, world)
+        _decode_all(entries, world)
         evaluator = Evaluator(world.place(comparison.scoring))
         own = world.shard(entries)
         shards = world.each(lambda: {row.name: _score(row, comparison, evaluator) for row in own})
@@ -100,7 +90,7 @@ def run(checked: Checked) -> None:
         print_results(results, comparison.settings.format or "brief", examples)
 
 
-def _decode_all(entries: Sequence[Entry], prompts: Sequence[list[Prompt]], world: World) -> None:
+def _decode_all(entries: Sequence[Entry], world: World) -> None:
     from valuetree.load import Models
     from valuetree.plan import plan_decoding
 
@@ -111,7 +101,7 @@ def _decode_all(entries: Sequence[Entry], prompts: Sequence[list[Prompt]], world
     for number, (entry, settings) in enumerate(zip(entries, placed, strict=True)):
         if settings not in opened:
             opened[settings] = Models(settings)
-        plan = plan_decoding(opened[settings], entry.decoding, prompts[number])
+        plan = plan_decoding(opened[settings], entry.decoding, entry.prompts)
         decode_to_file(entry.decode, plan, world, f"[{number + 1}/{len(entries)}] {entry.name}")
         if plan.models.runs.has_critic and not plan.models.gives_only_text:
             _note_values(entry.path, plan, world)

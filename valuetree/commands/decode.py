@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from valuetree.commands import Values
 from valuetree.config.layers import values_for_method
@@ -31,60 +31,16 @@ if TYPE_CHECKING:
     from valuetree.runtime.processes import World
 
 
-class Checked(NamedTuple):
-    """A decoding's inputs."""
-
-    settings: DecodeSettings
-    decoding: Decoding
-    prompts: list[Prompt]
-
-
-def check(config: Values, flags: Values) -> Checked:
-    """Resolve the settings, and read the prompts. A flag that would be ignored is an error."""
+def main(config: Values, flags: Values) -> None:
+    """Resolve the settings and read the prompts. Then load the models and decode."""
     settings, decoding = resolve_command(DecodeSettings, flags, values_for_method(config, flags))
-    method = decoding.method
-    models = settings.models
-    given = flags.keys() - method.options().keys()
-    ignores = f"--method {settings.method}, as set, ignores"
-    for flag in sorted(given & {"critic", "mix"}):
-        names_the_model = flag == "critic" and models.critic == models.checkpoint
-        if "critic" not in method.needs() and not names_the_model:
-            raise ValuetreeError(f"{ignores} --{flag}: drop it")
-    if "reward" in given and "reward" not in method.needs() and not settings.output:
-        raise ValuetreeError(f"{ignores} --reward: drop it, or add --guide reward")
-    return check_inputs(settings, decoding, {})
+    _refuse_ignored_flags(settings, decoding, flags)
+    decoding, prompts = check_inputs(settings, decoding, {})
 
-
-def check_inputs(
-    settings: DecodeSettings, decoding: Decoding, read: dict[Any, list[Prompt]]
-) -> Checked:
-    """Check all that needs no model. Calls that are given one `read` read a prompt file once."""
-    decoding.runs.check(decoding.method)
-    if settings.output:
-        output = Path(settings.output)
-        if settings.prompts and output.resolve() == Path(settings.prompts).resolve():
-            raise ValuetreeError("--output is the prompt file: choose another")
-        Journal(output).refuse_to_clobber(settings.overwrite)
-    key = settings.prompts, settings.selection
-    if settings.prompts is None:
-        prompts = [to_prompt(("--prompt", {"prompt": settings.prompt}))]
-    else:
-        prompts = read[key] = read.get(key) or read_prompts(settings.prompts, settings.selection)
-    if settings.output and decoding.has_usual_length and not settings.overwrite:
-        # Chats used to get a text's length, which a file that was begun so keeps.
-        stored = Journal(Path(settings.output)).stored_identity().get("max_new_tokens")
-        if stored == TEXT_LENGTH:
-            decoding = decoding.with_flags({"max_new_tokens": stored})
-    return Checked(settings, decoding.for_prompts(prompts), prompts)
-
-
-def run(checked: Checked) -> None:
-    """Load the models and decode."""
     from valuetree.load import Models
     from valuetree.plan import plan_decoding
     from valuetree.runtime.processes import World
 
-    settings, decoding, prompts = checked
     world = World(settings.models.device)
     placed = placed_models(settings, world)
     say(f"decoding on {placed.server or f'{placed.device} in {placed.dtype}'}")
@@ -106,6 +62,42 @@ def run(checked: Checked) -> None:
         rows = plan.all_rows(world, settings.method)
         if world.is_main:
             _print_rows(rows, plan, as_json=bool(settings.prompts))
+
+
+def _refuse_ignored_flags(settings: DecodeSettings, decoding: Decoding, flags: Values) -> None:
+    method = decoding.method
+    models = settings.models
+    given = flags.keys() - method.options().keys()
+    ignores = f"--method {settings.method}, as set, ignores"
+    for flag in sorted(given & {"critic", "mix"}):
+        names_the_model = flag == "critic" and models.critic == models.checkpoint
+        if "critic" not in method.needs() and not names_the_model:
+            raise ValuetreeError(f"{ignores} --{flag}: drop it")
+    if "reward" in given and "reward" not in method.needs() and not settings.output:
+        raise ValuetreeError(f"{ignores} --reward: drop it, or add --guide reward")
+
+
+def check_inputs(
+    settings: DecodeSettings, decoding: Decoding, read: dict[Any, list[Prompt]]
+) -> tuple[Decoding, list[Prompt]]:
+    """Check all that needs no model. Calls that are given one `read` read a prompt file once."""
+    decoding.runs.check(decoding.method)
+    if settings.output:
+        output = Path(settings.output)
+        if settings.prompts and output.resolve() == Path(settings.prompts).resolve():
+            raise ValuetreeError("--output is the prompt file: choose another")
+        Journal(output).refuse_to_clobber(settings.overwrite)
+    key = settings.prompts, settings.selection
+    if settings.prompts is None:
+        prompts = [to_prompt(("--prompt", {"prompt": settings.prompt}))]
+    else:
+        prompts = read[key] = read.get(key) or read_prompts(settings.prompts, settings.selection)
+    if settings.output and decoding.has_usual_length and not settings.overwrite:
+        # Chats used to get a text's length, which a file that was begun so keeps.
+        stored = Journal(Path(settings.output)).stored_identity().get("max_new_tokens")
+        if stored == TEXT_LENGTH:
+            decoding = decoding.with_flags({"max_new_tokens": stored})
+    return decoding.for_prompts(prompts), prompts
 
 
 def placed_models(settings: DecodeSettings, world: World) -> ModelSettings:

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from valuetree.commands import Values
 from valuetree.config.commands import EvaluateSettings
@@ -14,42 +14,25 @@ from valuetree.runtime.settings import show_settings
 from valuetree.storage.generations import GenerationFile, read_generations
 
 
-class Checked(NamedTuple):
-    """Valid settings, and the rows of every file."""
-
-    settings: EvaluateSettings
-    files: list[GenerationFile]
-
-
-def check(config: Values, flags: Values) -> Checked:
+def main(config: Values, flags: Values) -> None:
     """Read all the files first, so that a fault in the last is not found after scoring the rest."""
-    given = {name: value for name, value in flags.items() if name != "files"}
-    settings = EvaluateSettings.parse(layered(values_for("evaluate", config), given))
-    if settings.scoring.reward:
-        parse_spec(settings.scoring.reward)
-    if settings.scoring.judge:
-        check_judge(settings.scoring.judge)
-    paths = map(Path, flags["files"])
+    paths = map(Path, flags.pop("files"))
+    settings = EvaluateSettings.parse(layered(values_for("evaluate", config), flags))
+    reward, judge = settings.scoring.reward, settings.scoring.judge
+    if reward:
+        parse_spec(reward)
+    check_judge(judge)
     files = [read_generations(path, settings.limit, settings.columns) for path in paths]
-    return Checked(settings, files)
+    show_settings(settings)
 
-
-def run(checked: Checked) -> None:
-    """Score each file, and print the table or its JSON."""
     from valuetree.metrics.evaluator import Evaluator
 
-    settings, files = checked
-    show_settings(settings)
-    scoring = settings.scoring
-    evaluator = Evaluator(scoring)
-    results = [
-        evaluator.evaluate(each, scoring.reward, scoring.judge, _grader(each, files)).summary
-        for each in files
-    ]
+    evaluate = Evaluator(settings.scoring).evaluate
+    results = [evaluate(file, reward, judge, _grader(file, files)).summary for file in files]
     if settings.as_json:
         print(json.dumps(results, indent=1))
     else:
-        print_results(results, settings.table.format or "text", [each.rows[0] for each in files])
+        print_results(results, settings.table.format or "text", [file.rows[0] for file in files])
 
 
 def _grader(file: GenerationFile, files: list[GenerationFile]) -> dict[str, Any]:

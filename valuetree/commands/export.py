@@ -2,11 +2,9 @@
 
 import posixpath
 import shutil
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from valuetree.commands import Values
 from valuetree.errors import ValuetreeError
@@ -17,11 +15,10 @@ from valuetree.runtime import files
 from valuetree.runtime.console import say, warn
 from valuetree.runtime.settings import Runtime, show_settings
 from valuetree.storage import exports, hub, upgrade
-from valuetree.storage.checkpoints import Checkpoint, copy_model, open_checkpoint
+from valuetree.storage.checkpoints import Checkpoint, open_checkpoint
+from valuetree.storage.exports import copy_model
 from valuetree.storage.manifest import MODEL_KEYS, Manifest
 
-# The first two hold text for the model, which may look like a path.
-_KEPT_AS_THEY_ARE = ("turn", "chat", *MODEL_KEYS)
 _RUNS_NEARBY = ("checkpoints/step-*", "*/checkpoints/step-*", "*/*/checkpoints/step-*")
 
 
@@ -42,16 +39,8 @@ class ExportSettings(Runtime):
     """Replace an earlier export instead of refusing."""
 
 
-class Export(NamedTuple):
-    """What to export, and the resolved folder that it goes to."""
-
-    settings: ExportSettings
-    checkpoint: Checkpoint
-    folder: Path
-
-
-def check(config: Values, flags: Values) -> Export:
-    """Open the checkpoint, and make sure that its models exist and that the folder is free."""
+def main(config: Values, flags: Values) -> None:
+    """Write the export beside its folder, move it in once it is whole, and push it if asked."""
     settings = ExportSettings.parse(flags)
     checkpoint = open_checkpoint(settings.checkpoint)
     for model in _local_models(checkpoint):
@@ -60,29 +49,14 @@ def check(config: Values, flags: Values) -> Export:
                 f"the run needs the model folder {model}, which does not exist: "
                 "put it back, or link to it from there"
             )
-    given = Path(settings.output_dir).expanduser()
-    folder = given.resolve()
-    if checkpoint.path.resolve().is_relative_to(folder):
-        raise ValuetreeError(f"{given} holds the checkpoint itself: choose another --output_dir")
-    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
-        if not exports.is_export(folder):
-            raise ValuetreeError(
-                f"{given} exists and is not an export: choose another --output_dir"
-            )
-        files.refuse_existing([given], settings.overwrite)
-        _refuse_to_change_a_run(checkpoint, folder)
-    return Export(settings, checkpoint, folder)
-
-
-def run(export: Export) -> None:
-    """Write the export beside its folder, move it in once it is whole, and push it if asked."""
-    settings, _, folder = export
+    folder = Path(settings.output_dir).expanduser().resolve()
+    _refuse_to_clobber(folder, checkpoint, settings.overwrite)
     show_settings(settings)
     staging = folder.with_name(f".{folder.name}.writing")
     with files.locked(folder.with_name(f".{folder.name}.lock"), folder):
         shutil.rmtree(staging, ignore_errors=True)
         try:
-            _write(export, staging)
+            _write(settings, checkpoint, staging, settings.push_to_hub or folder.name)
             exports.install(staging, folder)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
@@ -99,8 +73,15 @@ def _local_models(checkpoint: Checkpoint) -> list[Path]:
     return [path for path in paths if path.is_absolute()]
 
 
-def _refuse_to_change_a_run(exported: Checkpoint, folder: Path) -> None:
-    """A run may name an export as its base. The export does not know, so look where runs lie."""
+def _refuse_to_clobber(folder: Path, exported: Checkpoint, overwrite: bool) -> None:
+    if exported.path.resolve().is_relative_to(folder):
+        raise ValuetreeError(f"{folder} holds the checkpoint itself: choose another --output_dir")
+    if not folder.is_file() and not any(folder.glob("*")):
+        return
+    if not exports.is_export(folder):
+        raise ValuetreeError(f"{folder} exists and is not an export: choose another --output_dir")
+    files.refuse_existing([folder], overwrite)
+    # A run may name an export as its base. The export does not know, so look where runs lie.
     checkpoints = [exported]
     for place, pattern in product({Path.cwd(), folder.parent, exported.run.parent}, _RUNS_NEARBY):
         for path in place.glob(pattern):
@@ -119,13 +100,12 @@ def _refuse_to_change_a_run(exported: Checkpoint, folder: Path) -> None:
         )
 
 
-def _write(export: Export, staging: Path) -> None:
-    settings, checkpoint, folder = export
+def _write(settings: ExportSettings, checkpoint: Checkpoint, staging: Path, name: str) -> None:
     manifest = _shareable_manifest(checkpoint)
     _copy_tokenizer(checkpoint, staging)
     _copy_local_models(checkpoint, manifest, staging)
     if settings.merge:
-        _write_merged(export, staging)
+        _write_merged(settings, checkpoint, staging)
         manifest.load_in_4bit = False
     else:
         copy_model(checkpoint.path / "critic", staging / "critic")
@@ -133,34 +113,24 @@ def _write(export: Export, staging: Path) -> None:
             copy_model(checkpoint.stored_policy, staging)
     _copy_processor(checkpoint, staging)
     staged = Checkpoint(staging, manifest)
-    use = _prepare_for_transformers(export, staged)
+    use = _prepare_for_transformers(settings, checkpoint, staged)
     exports.forget_local_paths(staging)
     _point_adapters_at_their_bases(manifest, staging)
     manifest.files = exports.sizes_in(staging)
     files.write_json(staging / exports.MANIFEST, manifest.model_dump())
     use |= settings.model_dump(include={"push_to_hub", "trust_remote_code"})
-    card = model_card(checkpoint, staged, name=settings.push_to_hub or folder.name, **use)
+    card = model_card(checkpoint, staged, name=name, **use)
     files.write_atomically(staging / exports.CARD, [card])
 
 
 def _shareable_manifest(checkpoint: Checkpoint) -> Manifest:
-    """The whole manifest, less the folders in it. The models' names are dealt with apart."""
-
-    def shared(key: str, value: Any) -> Any:
-        if key in _KEPT_AS_THEY_ARE:
-            return value
-        if isinstance(value, dict):
-            return {name: shared(name, each) for name, each in value.items()}
-        if isinstance(value, list):
-            return [shared(key, each) for each in value]
-        if key == "name":  # A part of the reward must keep the name that the reward has for it.
-            return without_folders(value)
-        return files.without_local_folders(value)
-
-    manifest = checkpoint.manifest
-    reward, terms = shareable(manifest.reward, manifest.reward_terms)
-    stored = shared("", manifest.model_dump()) | {"reward": reward, "reward_terms": terms}
-    return Manifest.model_validate(stored | {"exported": True})
+    """The manifest, less the folders in its reward. The models' names are dealt with apart."""
+    manifest = checkpoint.manifest.model_copy(deep=True, update={"exported": True})
+    manifest.reward, manifest.reward_terms = shareable(manifest.reward, manifest.reward_terms)
+    manifest.reward_signature = files.without_local_folders(manifest.reward_signature)
+    for part in [*manifest.reward_parts, *manifest.critic.parts]:
+        part.name = without_folders(part.name)
+    return manifest
 
 
 def _copy_tokenizer(checkpoint: Checkpoint, staging: Path) -> None:
@@ -183,11 +153,10 @@ def _copy_local_models(checkpoint: Checkpoint, manifest: Manifest, staging: Path
             setattr(manifest, key, copies[source])
 
 
-def _write_merged(export: Export, staging: Path) -> None:
+def _write_merged(settings: Runtime, checkpoint: Checkpoint, staging: Path) -> None:
     """In fp32 unless --dtype says otherwise: half precision would round much of an adapter away."""
     from valuetree.models.exporting import save_merged_critic, save_merged_policy
 
-    settings, checkpoint, _ = export
     if checkpoint.manifest.load_in_4bit:
         warn(
             "the adapters were trained on 4-bit weights and are merged into the whole ones, "
@@ -220,27 +189,22 @@ def _copy_processor(checkpoint: Checkpoint, staging: Path) -> None:
             shutil.copyfile(source, staging / name)
 
 
-def _prepare_for_transformers(export: Export, staged: Checkpoint) -> dict[str, Any]:
+def _prepare_for_transformers(settings: Runtime, source: Checkpoint, staged: Checkpoint) -> Values:
     """Write the generation config, and return what the card's example needs to know."""
     from valuetree.models.exporting import prepare_generation
 
-    settings, checkpoint, _ = export
     turn = staged.manifest.turn
     is_chat = bool(turn.system) if turn.chat is None else turn.chat
     is_whole = (staged.path / "config.json").exists()
     whole_model = staged.resolve("." if is_whole else staged.manifest.base_model)
-    prompts = _logged_prompts(checkpoint)
+    log = files.appended_lines(source.run / "metrics.jsonl")
+    prompts = (sample["prompt"] for step in log for sample in step.get("samples", []))
     ban_eos = staged.manifest.ban_eos
     try:
         return prepare_generation(whole_model, staged.path, settings, is_chat, prompts, ban_eos)
     except ValuetreeError as error:  # Adapters can be exported without their base at hand.
         warn(f"the export has no generation config of its own: {error}")
         return {"loader": "AutoModelForCausalLM", "is_chat": is_chat, "adds_tokens": False}
-
-
-def _logged_prompts(checkpoint: Checkpoint) -> Iterator[str]:
-    for step in files.appended_lines(checkpoint.run / "metrics.jsonl"):
-        yield from (sample["prompt"] for sample in step.get("samples", []))
 
 
 def _point_adapters_at_their_bases(manifest: Manifest, staging: Path) -> None:

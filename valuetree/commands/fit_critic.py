@@ -10,19 +10,12 @@ from valuetree.decode.queries import SamplingParams
 from valuetree.errors import ValuetreeError
 from valuetree.rewards.specs import stored_terms
 from valuetree.storage.checkpoints import REFIT, open_checkpoint
-from valuetree.train.job import TrainingJob
 from valuetree.train.settings import CriticSettings
 
 
-def check(config: Values, flags: Values) -> TrainingJob:
-    """The fitting that the config and the flags describe."""
-    values = complete(layered(values_for("fit-critic", config), flags))
-    return train.check_training(critic_settings(values))
-
-
-def run(job: TrainingJob) -> None:
+def main(config: Values, flags: Values) -> None:
     """Fit the critic, or resume, to the last step."""
-    train.run(job)
+    train.run_training(critic_settings(complete(layered(values_for("fit-critic", config), flags))))
 
 
 def critic_settings(values: Mapping[str, Any]) -> CriticSettings:

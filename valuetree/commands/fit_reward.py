@@ -100,11 +100,12 @@ def _describe(rows: Sequence[Judgement], split: Split, wanted: set[str]) -> None
         )
 
 
-def run(checked: Checked) -> None:
+def main(config: Values, flags: Values) -> None:
     """Train, save, and only then measure, so that no later failure can cost the model."""
+    settings, split, wanted = checked = check(config, flags)
+
     from valuetree.train.reward_model import fit_reward_model
 
-    settings, split, wanted = checked
     show_settings(settings)
     folder = Path(settings.output_dir).expanduser().resolve()
     with _claimed(folder):

@@ -41,20 +41,16 @@ def half_sentences(texts: Iterable[str]) -> Iterator[str]:
                 yield half
 
 
-def check(config: Values, flags: Values) -> PromptsSettings:
-    """Refuse to replace earlier prompt sets."""
-    settings = PromptsSettings.parse(layered(values_for("prompts", config), flags))
-    refuse_existing(_files(settings), settings.overwrite)
-    return settings
-
-
 def _files(settings: PromptsSettings) -> list[Path]:
     folders = (Path(settings.output_dir, split) for split in ("train", "test"))
     return [folder / f"{kind}.jsonl" for folder in folders for kind in _KINDS]
 
 
-def run(settings: PromptsSettings) -> None:
+def main(config: Values, flags: Values) -> None:
     """Write `{train,test}/{negative,neutral,positive}.jsonl`, and print their sizes."""
+    settings = PromptsSettings.parse(layered(values_for("prompts", config), flags))
+    refuse_existing(_files(settings), settings.overwrite)
+
     from valuetree.load import Models
 
     show_settings(settings)

@@ -3,16 +3,10 @@
 from pathlib import Path
 
 from valuetree.commands import Values
+from valuetree.report.page import write_report
 from valuetree.runtime.console import printable
 
 
-def check(config: Values, flags: Values) -> Path:
-    """The folder to report on."""
-    return Path(flags["dir"])
-
-
-def run(folder: Path) -> None:
+def main(config: Values, flags: Values) -> None:
     """Write the page and print its path."""
-    from valuetree.report.page import write_report
-
-    print(printable(str(write_report(folder))))
+    print(printable(str(write_report(Path(flags["dir"])))))

@@ -6,7 +6,6 @@ import platform
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from valuetree.commands import Values, compare
 from valuetree.commands.fit_critic import critic_settings
@@ -24,30 +23,21 @@ from valuetree.train.job import check_job
 from valuetree.train.settings import CriticSettings, FitSettings
 
 
-class Pipeline(NamedTuple):
-    """What `run` does, in order."""
-
-    trainings: list[Training]
-    comparison: Comparison
-
-
-def check(config: Values, flags: Values) -> Pipeline:
-    """Refuse now whatever any training or the comparison would refuse before loading models."""
+def main(config: Values, flags: Values) -> None:
+    """Refuse now what any stage would refuse before loading models. Then run what is unfinished."""
     trainings, comparison = plan_run(config, flags)
     fits = [settings for training in trainings for settings in _fits(training)]
     planned = _check_fits(fits)
-    _check_comparison(comparison, planned)
+    for name in _models_of(compare.checked(comparison, planned)):
+        path = Path(name).resolve()
+        if not planned.keys() & {path, *path.parents}:
+            refuse_missing_folder(name)
     _refuse_lost_inputs(fits, comparison, planned)
-    return Pipeline(trainings, comparison)
-
-
-def run(pipeline: Pipeline) -> None:
-    """Run whatever is not yet finished."""
-    for number, training in enumerate(pipeline.trainings, 1):
-        say(f"training {number}/{len(pipeline.trainings)}: {training.settings.output_dir}")
+    for number, training in enumerate(trainings, 1):
+        say(f"training {number}/{len(trainings)}: {training.settings.output_dir}")
         _train(training)
         _give_back_memory()
-    compare.run(compare.check_comparison(pipeline.comparison))
+    compare.run(compare.checked(comparison))
 
 
 def _train(training: Training) -> None:
@@ -107,14 +97,6 @@ def _check_fits(fits: Sequence[FitSettings]) -> dict[Path, Checkpoint]:
         if settings.eval_prompts:
             planned[folder / BEST] = planned[folder]
     return planned
-
-
-def _check_comparison(comparison: Comparison, planned: Planned) -> None:
-    comparison, _ = compare.check_comparison(comparison, planned)
-    for name in _models_of(comparison):
-        path = Path(name).resolve()
-        if not planned.keys() & {path, *path.parents}:
-            refuse_missing_folder(name)
 
 
 def _models_of(comparison: Comparison) -> list[str]:

@@ -74,9 +74,9 @@ def bound_socket(host: str, port: int) -> socket.socket:
     return bound
 
 
-def run(checked: Checked) -> None:
+def main(config: Values, flags: Values) -> None:
     """Load the models and serve. SIGTERM or Ctrl+C ends it once the requests in hand are done."""
-    settings, decoding = checked
+    settings, decoding = check(config, flags)
     show_settings(settings, but=settings.models.options())
     with bound_socket(settings.host, settings.port) as bound:  # First, since loading takes long.
         address, port = bound.getsockname()[:2]

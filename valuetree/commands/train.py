@@ -26,10 +26,9 @@ if TYPE_CHECKING:
 _MEMORY_REMEDY = "lower --batch_size, --max_new_tokens or --lora_r, or use --gradient_checkpointing"
 
 
-def check(config: Values, flags: Values) -> TrainingJob:
-    """The training that the config and the flags describe."""
-    values = complete(layered(values_for("train", config), flags))
-    return check_training(PpoSettings.parse(values))
+def main(config: Values, flags: Values) -> None:
+    """Run the training that the config and the flags describe."""
+    run_training(PpoSettings.parse(complete(layered(values_for("train", config), flags))))
 
 
 def check_training(settings: FitSettings, **in_memory: Any) -> TrainingJob:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from math import prod
@@ -13,6 +13,7 @@ from valuetree.config.layers import complete, keys_of, layered
 from valuetree.config.resolve import Decoding, resolve_command
 from valuetree.config.runs import Runs
 from valuetree.config.settings import CompareSettings, DecodeSettings, method_only_keys
+from valuetree.data.prompts import Prompt
 from valuetree.decode.methods.registry import method_class
 from valuetree.errors import ValuetreeError, suggest
 from valuetree.metrics.settings import Metric, Scoring, check_judge
@@ -36,6 +37,8 @@ class Entry:
     baseline: str | None
     published: dict[str, float]
     """A paper's figures for this row, by metric."""
+    prompts: Sequence[Prompt] = ()
+    """They too are read when it is checked."""
 
     @property
     def path(self) -> Path:
@@ -179,8 +182,7 @@ def _expand(values: dict[str, Any], settings: CompareSettings) -> list[Entry]:
         chosen: dict[str, Any] = values | swept
         chosen |= {"output": output, "overwrite": settings.overwrite}
         judge = chosen.pop("judge", None)
-        if judge:
-            check_judge(judge)
+        check_judge(judge)
         decode, decoding = resolve_command(DecodeSettings, {}, chosen, Runs)
         entries.append(Entry(name, series, swept, decode, decoding, judge, baseline, published))
     return entries

@@ -63,9 +63,9 @@ class Scoring(Runtime):
         return set(self.metrics or _DEFAULT)
 
 
-def check_judge(spec: str) -> None:
+def check_judge(spec: str | None) -> None:
     """Refuse a judge that can neither pass nor fail a text, without loading it."""
-    if parse_spec(spec)[0].kind in ("model", "coherence", "degenerate"):
+    if spec and parse_spec(spec)[0].kind in ("model", "coherence", "degenerate"):
         raise ValuetreeError(
             f"--judge {spec} has no classes: use a classifier, a zero-shot judge or Python"
         )

@@ -14,7 +14,6 @@ from valuetree.report.stages import LoggedStage, stages_of
 from valuetree.rewards.reward import without_folders
 from valuetree.rewards.weighted_sum import Scale
 from valuetree.runtime.files import appended_lines, stored_config, without_local_folders
-from valuetree.storage.checkpoints import PartScale
 from valuetree.storage.generations import (
     GenerationFile,
     costs,
@@ -22,6 +21,7 @@ from valuetree.storage.generations import (
     read_generations,
     read_results,
 )
+from valuetree.storage.manifest import PartScale
 
 _DEPTH = 4
 _SEARCH_SETTINGS = (

@@ -13,9 +13,8 @@ from pydantic import ValidationError
 
 from valuetree.errors import ValuetreeError, brief
 from valuetree.runtime.files import read_json
-from valuetree.storage import exports, hub, upgrade
+from valuetree.storage import hub, upgrade
 from valuetree.storage.manifest import CriticRecord, Manifest
-from valuetree.storage.manifest import PartScale as PartScale
 from valuetree.storage.ratings import Rating, merits
 
 REFIT = "refit"
@@ -115,11 +114,6 @@ def best_checkpoints(run: Path) -> dict[Path, Rating]:
         winner = max(merit, key=merit.__getitem__)
         best[winner] = rivals[winner]
     return best
-
-
-def copy_model(source: Path, target: Path) -> None:
-    """Copy a model's own files, without the rest of an export."""
-    exports.copy_files(source, exports.model_files(source), target)
 
 
 def open_checkpoint(location: str | Path) -> Checkpoint:

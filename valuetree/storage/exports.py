@@ -89,17 +89,17 @@ def tokenizer_files(folder: Path) -> set[str]:
     return _matching(folder, _TOKENIZER_FILES)
 
 
-def model_files(folder: Path) -> set[str]:
-    """The names of a model's own files. Its folder may also hold data, logs and keys."""
-    others = [*_CONFIG_FILES, *_TOKENIZER_FILES, *PROCESSOR_FILES, *_LICENCE_FILES]
-    return {*_weights(folder), *_matching(folder, others)}
-
-
 def copy_files(source: Path, names: Iterable[str], target: Path) -> None:
     """Copy files' contents, and not the links that a download's folder holds."""
     for name in names:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / name, target / name)
+
+
+def copy_model(source: Path, target: Path) -> None:
+    """Copy only a model's own files. Its folder may also hold data, logs and keys."""
+    others = [*_CONFIG_FILES, *_TOKENIZER_FILES, *PROCESSOR_FILES, *_LICENCE_FILES]
+    copy_files(source, {*_weights(source), *_matching(source, others)}, target)
 
 
 def sizes_in(folder: Path) -> dict[str, int]:

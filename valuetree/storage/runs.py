@@ -17,11 +17,10 @@ from valuetree.storage.checkpoints import (
     REFIT,
     best_checkpoints,
     checkpoints_in,
-    copy_model,
     is_checkpoint,
     open_checkpoint,
 )
-from valuetree.storage.exports import MANIFEST, is_export, sizes_in
+from valuetree.storage.exports import MANIFEST, copy_model, is_export, sizes_in
 from valuetree.storage.manifest import MODEL_KEYS, Manifest
 
 RUN_FILES = ("run.json", "config.yaml", "metrics.jsonl")
