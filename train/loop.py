@@ -3,7 +3,6 @@
 import signal
 import time
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,8 @@ from valuetree.storage.checkpoints import (
     checkpoints_in,
     recent_explained_variance,
 )
-from valuetree.train import held_out
 from valuetree.train.calibration import calibrate
+from valuetree.train.held_out import evaluate
 from valuetree.train.run import resume
 from valuetree.train.run.checkpoints import Checkpointer, Row
 from valuetree.train.stages.base import Stage
@@ -27,7 +26,6 @@ _SHOWN = ("reward", "goal_rate", "kl", "explained_variance", "eval/reward", "eva
 
 def train(stages: Sequence[Stage]) -> None:
     """Run to the last step of the last stage."""
-    world = stages[0].environment.world
     run = Checkpointer(stages[0])
     latest = run.latest
     unevaluated = _unevaluated_stage(stages, run)
@@ -35,17 +33,17 @@ def train(stages: Sequence[Stage]) -> None:
         if resume.is_finished(latest.manifest, run.settings) and not unevaluated:
             say(f"{run.path} has already trained {run.saved_step} steps")
             return
-        world.on_main(lambda: resume.check_resumable(latest, stages[0]))
+        stages[0].environment.world.on_main(lambda: resume.check_resumable(latest, stages[0]))
     with run.opened():
         if latest:
             say(f"resuming {run.path} after step {run.saved_step}")
             resume.restore(stages, latest)
         else:
             calibrate(stages[0])
-        if latest and unevaluated:
+        if unevaluated:
             say(f"evaluating step {run.saved_step}")
-            _evaluate(unevaluated, run)
-            world.on_main(lambda: run.amend(latest))
+            run.add_evaluation(unevaluated, *evaluate(unevaluated, run.saved_step))
+            run.track()
         _run_steps(stages, run)
     _report(run.path, run.history)
 
@@ -71,19 +69,17 @@ def _run_steps(stages: Sequence[Stage], run: Checkpointer) -> None:
         progress("training", len(steps)) as advance,
         run.saving_on_error(),
     ):
-        started = time.monotonic()
         if environment.held_out and not done:
-            say(f"before training: {_summary(held_out.evaluate(stages[0], 1)[0])}")
-        eval_seconds = time.monotonic() - started
+            say(f"before training: {_summary(evaluate(stages[0], 1)[0])}")
         for stage, step in steps:
-            row = take_step(stage, step)
-            with run.finished(stage, row):
+            run.add(stage, take_step(stage, step))
+            try:
                 if _evaluates(stage, step):
-                    _evaluate(stage, run)
+                    run.add_evaluation(stage, *evaluate(stage, step))
+            finally:
+                run.track()
             _warn_of_collapse(run.history)
-            advance(1, _summary(row))
-            if step == done + 1 and len(steps) > 1:
-                _forecast(steps, row["seconds"], eval_seconds)
+            advance(1, _summary(run.history[-1]))
             number = max(environment.world.gather(received_signal()))
             if number:
                 raise Stopped(signal.Signals(number))
@@ -98,14 +94,6 @@ def take_step(stage: Stage, step: int) -> Row:
     stage.models.optimizer.set_rates(stage.schedule.at(step) if is_linear else 1.0)
     figures = stage.environment.describe(episodes) | stage.update(step, episodes)
     return {"step": step, **figures, **seconds, "seconds": time.monotonic() - started}
-
-
-def _evaluate(stage: Stage, run: Checkpointer) -> None:
-    """Add an evaluation to the last finished step."""
-    figures, rating = held_out.evaluate(stage, run.history[-1]["step"])
-    run.history[-1].update(figures)
-    if stage.trains_policy:
-        run.rating = rating
 
 
 def _evaluates(stage: Stage, step: int) -> bool:
@@ -127,15 +115,6 @@ def _warn_of_collapse(history: Sequence[Row]) -> None:
 
 def _summary(figures: Mapping[str, Any]) -> str:
     return " ".join(f"{key} {figures[key]:.2f}" for key in _SHOWN if key in figures)
-
-
-def _forecast(steps: Sequence[tuple[Stage, int]], seconds: float, eval_seconds: float) -> None:
-    """`seconds` is what the first of these steps took."""
-    first_stage, first_step = steps[0]
-    work = sum(stage.relative_time for stage, _ in steps) / first_stage.relative_time
-    evaluations = sum(_evaluates(stage, step) for stage, step in steps)
-    total = timedelta(seconds=round(seconds * work + eval_seconds * evaluations))
-    say(f"step {first_step} took {seconds:.1f} s, so the run should take about {total}")
 
 
 def _report(run: Path, history: Sequence[Row]) -> None:

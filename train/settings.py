@@ -127,18 +127,18 @@ class FitSettings(Settings):
 
     @property
     def last_step(self) -> int:
-        """The number of the last step of the last stage."""
-        return self.steps
+        """Critic steps are numbered on from PPO's."""
+        return self.steps + getattr(self, "critic_steps", 0)
 
     @property
     def policy_run(self) -> str | None:
         """The run whose policy and critic the training starts from, if there is one."""
-        return None
+        return getattr(self, "start_from", None) or getattr(self, "checkpoint", None)
 
     @property
     def critic_run(self) -> str | None:
         """The run whose critic alone the training starts from, if there is one."""
-        return None
+        return getattr(self, "critic", None)
 
     @property
     def unused(self) -> dict[str, str]:
@@ -191,11 +191,6 @@ class PpoSettings(FitSettings):
     critic_steps: Annotated[int, Field(ge=0)] = 0
     """Further steps that fit the critic alone, with the policy frozen and a new schedule."""
 
-    @property
-    def last_step(self) -> int:
-        """Critic steps are numbered on from PPO's."""
-        return self.steps + self.critic_steps
-
     @model_validator(mode="after")
     def _has_what_its_stages_need(self) -> Self:
         if self.start_from and self.model:
@@ -206,16 +201,6 @@ class PpoSettings(FitSettings):
                 "--samples_per_prompt 2 or more, and --critic_steps"
             )
         return self
-
-    @property
-    def policy_run(self) -> str | None:
-        """The run that --start_from names."""
-        return self.start_from
-
-    @property
-    def critic_run(self) -> str | None:
-        """The run that --critic names."""
-        return self.critic
 
     @property
     def unused(self) -> dict[str, str]:
@@ -237,11 +222,6 @@ class CriticSettings(FitSettings):
     """A run directory, or one of its checkpoints."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sample among the likeliest tokens that together hold this probability, as search does."""
-
-    @property
-    def policy_run(self) -> str | None:
-        """The run that --checkpoint names."""
-        return self.checkpoint
 
     @model_validator(mode="after")
     def _one_filter(self) -> Self:

@@ -42,4 +42,5 @@ def out_of_memory(remedy: str) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        raise ValuetreeError(f"out of memory: {remedy} ({brief(error)})") from error
+        notes = "".join(f"; {note}" for note in getattr(error, "__notes__", ()))
+        raise ValuetreeError(f"out of memory: {remedy} ({brief(error)}){notes}") from error

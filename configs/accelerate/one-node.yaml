@@ -1,4 +1,5 @@
-# Every GPU of one machine: accelerate launch --config_file one-node.yaml --num_processes N -m valuetree ...
+# Every GPU of one machine:
+#   TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600 accelerate launch --config_file one-node.yaml --num_processes N -m valuetree ...
 # With mixed_precision off, --dtype auto takes bf16 on a GPU that has it.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU

@@ -1,8 +1,7 @@
-"""Two real processes over gloo on loopback, launched as one machine and as two."""
+"""Two real processes over gloo on loopback: forked, launched as one machine, and as two."""
 
 import json
 import os
-import socket
 import subprocess
 import sys
 
@@ -10,19 +9,13 @@ import pytest
 import torch
 import yaml
 
-from tests.support import decoding, tiny, training
+from tests.support import decoding, forks, ranks, tiny, training, victim
 from tests.support.paths import ROOT
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback"),
     pytest.mark.xdist_group("launches"),
 ]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def launch(port, *arguments, machines=1, rank=0, config=None, **environment):
@@ -83,9 +76,8 @@ def job(assets, train_flags, run, tmp_path_factory):
         "one": [*decode, "--limit", "1", "--output", f"{folder}/one.jsonl"],
     }
     (folder / "commands.json").write_text(json.dumps(commands))
-    process = launch(free_port(), "-m", "tests.support.ranks", folder, WANDB_MODE="offline")
-    output = finish(process)
-    assert process.returncode == 0, output
+    for status, log in forks.two_ranks(ranks.run, folder, logs=folder, WANDB_MODE="offline"):
+        assert status == 0, log
     return folder, commands, [torch.load(folder / f"rank-{rank}.pt") for rank in (0, 1)]
 
 
@@ -134,7 +126,7 @@ def test_rows_are_whole_in_order_and_those_of_one_process(job, cli, tmp_path):
     assert tiny.rows(folder / "one.jsonl") == tiny.rows(tmp_path / "alone.jsonl")[:1]
 
 
-def test_two_machines_run_a_job_and_notice_when_one_dies(assets, tmp_path, cli):
+def test_a_death_is_noticed_and_two_machines_resume_the_job(assets, tmp_path, cli):
     (tmp_path / "mortal.py").write_text(
         "import os, pathlib\n"
         "def reward(completions):\n"
@@ -166,30 +158,15 @@ def test_two_machines_run_a_job_and_notice_when_one_dies(assets, tmp_path, cli):
     )
     (tmp_path / "armed").touch()
 
-    def both():
-        port = free_port()
-        machines = [
-            launch(
-                port,
-                "-m",
-                "valuetree",
-                "run",
-                "--config",
-                tmp_path / "my.yaml",
-                "--output_dir",
-                tmp_path / "out",
-                machines=2,
-                rank=rank,
-            )
-            for rank in (0, 1)
-        ]
-        return [(finish(machine), machine.returncode) for machine in machines]
-
-    (output, code), _ = both()
+    command = ["run", "--config", tmp_path / "my.yaml", "--output_dir", tmp_path / "out"]
+    (code, output), _ = forks.two_ranks(victim.run, command, logs=tmp_path)
     assert code != 0
     assert "error: another process of this job died" in output
     assert decoding.probe(tmp_path / "out/ppo")
-    (output, code), (_, other_code) = both()
+
+    port = forks.free_port()
+    machines = [launch(port, "-m", "valuetree", *command, machines=2, rank=rank) for rank in (0, 1)]
+    (output, code), (_, other_code) = [(finish(each), each.returncode) for each in machines]
     assert (code, other_code) == (0, 0), output
     assert "after step 1" in output
     assert (
@@ -265,7 +242,7 @@ def test_fsdp2_shards_equals_one_process_resumes_and_opens_in_one(
     ]
     (tmp_path / "commands.json").write_text(json.dumps(commands))
     process = launch(
-        free_port(), "-m", "tests.support.sharded_ranks", tmp_path, config="fsdp2.yaml"
+        forks.free_port(), "-m", "tests.support.sharded_ranks", tmp_path, config="fsdp2.yaml"
     )
     output = finish(process)
     assert process.returncode == 0, output

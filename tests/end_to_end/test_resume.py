@@ -2,7 +2,6 @@
 
 import errno
 import json
-import multiprocessing
 import os
 import random
 import shutil
@@ -14,7 +13,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from tests.support import decoding, tiny, training, victim
+from tests.support import decoding, forks, tiny, training, victim
 from valuetree.storage.checkpoints import checkpoints_in, open_checkpoint
 
 KILLS = int(os.environ.get("KILLS", "4"))
@@ -22,24 +21,10 @@ KILLS = int(os.environ.get("KILLS", "4"))
 
 @pytest.fixture(scope="module")
 def start():
-    """Starts a command in a process of its own, forked from one that has done the slow imports."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        [
-            "valuetree.cli",
-            "valuetree.train.loop",
-            "valuetree.plan",
-            "valuetree.rewards.classifier",
-            "transformers.models.bert.modeling_bert",
-        ]
-    )
     started = []
 
     def launch(*arguments):
-        started.append(
-            context.Process(target=victim.run, args=([str(argument) for argument in arguments],))
-        )
-        started[-1].start()
+        started.append(forks.start(victim.run, arguments))
         return started[-1]
 
     yield launch
@@ -168,7 +153,7 @@ def test_a_file_from_before_a_setting_existed_counts_as_made_without_it(run, cli
     assert "different top_p" in cli.fails(*decode, "--top_p", 0.5)
 
 
-def test_nothing_is_overwritten_unasked_or_mixed(run, train_flags, assets, cli, tmp_path):
+def test_no_run_is_overwritten_unasked_or_mixed(run, train_flags, cli, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
     train = ["train", *train_flags, "--output_dir", copy]
     assert "already holds a run" in cli.fails(*train)
@@ -176,7 +161,13 @@ def test_nothing_is_overwritten_unasked_or_mixed(run, train_flags, assets, cli, 
     assert "different prompts" in cli.fails(*train, "--resume", "--limit", 2)
     assert "does not exist" in cli.fails(*train, "--overwrite", "--model", "./missing")
     assert tiny.rows(copy / "metrics.jsonl") == tiny.rows(run / "metrics.jsonl")
+    cli(*train, "--overwrite", "--steps", 1)
+    assert [path.name for path in checkpoints_in(copy)] == ["step-000001"]
 
+
+def test_no_generations_are_overwritten_unasked_or_mixed(run, train_flags, assets, cli, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    train = ["train", *train_flags, "--output_dir", copy]
     output = tmp_path / "out.jsonl"
     decode = [
         "decode",
@@ -200,8 +191,6 @@ def test_nothing_is_overwritten_unasked_or_mixed(run, train_flags, assets, cli, 
     assert "different policy weights" in cli.fails(*decode)
     assert output.read_text() == first
     assert "is the prompt file" in cli.fails(*decode, "--prompts", output, "--overwrite")
-    cli(*train, "--overwrite", "--steps", 1)
-    assert [path.name for path in checkpoints_in(copy)] == ["step-000001"]
 
 
 def test_two_jobs_cannot_write_one_place(train_flags, assets, cli, tmp_path):

@@ -3,7 +3,6 @@
 import copy
 import json
 import sys
-from pathlib import Path
 
 import torch
 
@@ -60,8 +59,7 @@ def with_uneven_ranks(world):
     return found
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
+def run(folder):
     world = World("cpu")
     stage = training.ppo(world=world, episodes_per_step=7)
     found = {"world": (world.rank, world.size)} | three_steps(stage)

@@ -71,12 +71,14 @@ def test_critic_steps_freeze_the_policy_and_resume_exactly(train_flags, run, cli
 
 def test_a_model_never_trained_with_ppo_gets_a_critic(assets, tmp_path):
     settings = {
-        "steps": 40,
-        "episodes_per_step": 32,
-        "batch_size": 32,
+        "steps": 20,
+        "episodes_per_step": 128,
+        "batch_size": 128,
+        "minibatches": 1,
+        "epochs": 2,
         "max_new_tokens": 2,
-        "head_learning_rate": 1e-2,
-        "critic_learning_rate": 3e-3,
+        "head_learning_rate": 3e-2,
+        "critic_learning_rate": 1e-2,
     }
     run = valuetree.fit_critic(assets.llama, tiny.PROMPTS, tiny.vowels, tmp_path, **settings)
     assert tiny.rows(run / "metrics.jsonl")[-1]["explained_variance"] > 0.15

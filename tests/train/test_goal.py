@@ -11,7 +11,8 @@ from tests.support import tiny, training
 from valuetree.storage.checkpoints import open_checkpoint
 from valuetree.train import losses
 
-RARE = set("fjpqxz")  # No prompt has these, so the critic need not learn where a prompt ends.
+RARE = set("fjpqxz")
+PROMPT = "a"  # With only one, even a tiny critic can tell how many tokens are left.
 
 
 def has_a_rare_letter(completions):
@@ -20,21 +21,23 @@ def has_a_rare_letter(completions):
 
 @pytest.fixture(scope="module")
 def fitted(assets, tmp_path_factory):
-    settings = {"episodes_per_step": 64, "batch_size": 64, "max_new_tokens": 3, "ban_eos": True}
-    rates = {"head_learning_rate": 1e-2, "critic_learning_rate": 5e-3, "lr_schedule": "linear"}
-    goal = {"critic_target": "goal", "critic_strength": 5, "steps": 50, "epochs": 2}
+    settings = {"episodes_per_step": 128, "batch_size": 128, "max_new_tokens": 3, "ban_eos": True}
+    rates = {"head_learning_rate": 3e-2, "critic_learning_rate": 1e-2, "lr_schedule": "linear"}
+    goal = {"critic_target": "goal", "critic_strength": 5}
+    updates = {"steps": 25, "epochs": 3, "minibatches": 1}
     folder = tmp_path_factory.mktemp("goal")
     return valuetree.fit_critic(
-        assets.llama, tiny.PROMPTS, has_a_rare_letter, folder, **settings, **rates, **goal
+        assets.gpt2, [PROMPT], has_a_rare_letter, folder, **settings | rates | goal | updates
     )
 
 
+@pytest.mark.xdist_group("goal critic")
 def test_it_predicts_the_unsteered_chance_although_its_episodes_were_steered(fitted):
     decoder = valuetree.Decoder(fitted)
     part = open_checkpoint(fitted).critic_record.parts[0]
 
-    plain = decoder.decode(tiny.PROMPTS, "guided", samples=40, strength=0)
-    steered = decoder.generate(tiny.PROMPTS, "guided", samples=40, strength=5)
+    plain = decoder.decode([PROMPT], "guided", samples=300, strength=0)
+    steered = decoder.generate([PROMPT], "guided", samples=100, strength=5)
     prompts, tokens, texts = (
         [row[key] for row in plain] for key in ("prompt", "token_ids", "completion")
     )
@@ -42,19 +45,26 @@ def test_it_predicts_the_unsteered_chance_although_its_episodes_were_steered(fit
     met = torch.tensor(has_a_rare_letter(texts))
 
     assert sum(has_a_rare_letter(steered)) / len(steered) > met.mean() + 0.25
-    # A critic that expected rescue would be too high. One so small confuses the first position
-    # with later ones, where the chance is lower.
-    assert -0.2 < chances[:, 0].mean() - met.mean() < 0.1
-    assert chances[met == 1, -1].mean() > chances[met == 0, -1].mean() + 0.4
+    assert abs(chances[:, 0].mean() - met.mean()) < 0.12
+    assert chances[met == 1, -1].mean() > 0.7
+    assert chances[met == 0, -1].mean() < 0.3
 
 
+@pytest.mark.xdist_group("goal critic")
 def test_guided_eases_off_once_the_goal_is_met(fitted):
-    rows = valuetree.Decoder(fitted).decode(tiny.PROMPTS, "guided", samples=40, confidence=0.6)
-    openers = [row["completion"] for row in rows if row["completion"][:1] in RARE]
-    later = sum(letter in RARE for text in openers for letter in text[1:]) / (2 * len(openers))
-    assert len(openers) / len(rows) > 1.5 * later
+    decoder = valuetree.Decoder(fitted)
+
+    def nats(texts, confidence):
+        """How hard the next token is steered."""
+        rows = decoder.decode(texts, "guided", max_new_tokens=1, kl=True, confidence=confidence)
+        return sum(row["kl"] for row in rows) / len(rows)
+
+    met = [PROMPT + letter for letter in sorted(RARE)]
+    assert nats([PROMPT], 0.6) > 0.2
+    assert nats(met, 0.6) < nats(met, 1 - 1e-6) / 3
 
 
+@pytest.mark.xdist_group("goal critic")
 def test_the_run_stores_defaults_that_a_flag_beats(fitted, assets, cli, tmp_path):
     decode = ["decode", "--critic", fitted, "--prompts", assets.prompts, "--method", "guided"]
     cli(*decode, "--output", tmp_path / "a.jsonl", "--strength", 2)
@@ -114,7 +124,7 @@ def test_a_further_fit_keeps_the_goal_critic_unless_asked(train_flags, cli, tmp_
     cli("train", *train_flags, "--critic_steps", 1, "--critic_target", "goal", "--output_dir", run)
     fit = ["fit-critic", "--checkpoint", run, "--prompts", "demo:test/negative", "--limit", 4]
     fit += ["--steps", 1, "--episodes_per_step", 4, "--calibration_episodes", 4, "--overwrite"]
-    cli(*fit)
+    cli(*fit, "--top_p", 1)
     record = open_checkpoint(run / "refit").critic_record
     assert (record.target, record.sampling["top_k"], record.defaults["branching"]) == (
         "goal",

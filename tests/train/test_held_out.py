@@ -38,7 +38,7 @@ def test_evaluation_leaves_training_as_it_was_and_keeps_the_best_checkpoint(
     assert rows[3]["eval/kl"] == rows[4]["eval/kl"] != 0
     assert [path.name for path in checkpoints_in(run)] == ["step-000002", "step-000005"]
     assert decoding.probe(run / "best") == decoding.probe(run / "checkpoints/step-000002")
-    assert "the run should take about" in capsys.readouterr().err
+    assert "before training: eval/reward" in capsys.readouterr().err
     with pytest.raises(valuetree.ValuetreeError, match="eval_prompts"):
         valuetree.Decoder(plain / "best")
 
@@ -126,3 +126,15 @@ def test_an_interrupted_evaluation_is_done_again(assets, tmp_path, steps):
     assert best_step(tmp_path) == 2
     logged = [row["eval/reward"] for row in tiny.rows(tmp_path / "metrics.jsonl")]
     assert logged == [1, 9, 2][:steps]
+
+
+def test_the_last_step_is_on_disk_before_its_evaluation_begins(assets, tmp_path):
+    saved = []
+
+    def reward(completions, prompts):
+        if prompts[0] not in tiny.PROMPTS:
+            saved.append(len(checkpoints_in(tmp_path)))
+        return tiny.vowels(completions)
+
+    train(assets, tmp_path, reward, steps=1)
+    assert saved == [0, 1]

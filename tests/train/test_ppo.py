@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -18,8 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import valuetree
-from tests.support import decoding, plain, tiny, training
-from tests.support.paths import ROOT
+from tests.support import decoding, forks, plain, tiny, training, victim
 from tests.support.tiny import QUICK, vowels
 from valuetree.rewards.reward import Score
 from valuetree.storage.checkpoints import open_checkpoint
@@ -190,13 +187,9 @@ def test_a_new_process_and_stock_loaders_get_the_same_numbers(assets, tmp_path, 
         logprob, abs=1e-4
     )
     assert critic(torch.tensor([[4, 5, 6, 7]])).logits.item() == pytest.approx(value, abs=1e-4)
-    script = f"from tests.support import decoding; print(*decoding.probe({str(tmp_path)!r}))"
-    ours = (
-        subprocess.check_output([sys.executable, "-c", script], cwd=ROOT).split()
-        if lora
-        else decoding.probe(tmp_path)
-    )
-    assert list(map(float, ours)) == pytest.approx([logprob, value], abs=1e-4)
+    assert forks.status(forks.start(victim.probe, tmp_path)) == 0
+    ours = json.loads((tmp_path / "probe.json").read_text())
+    assert ours == pytest.approx([logprob, value], abs=1e-4)
 
 
 def test_the_generation_config_is_ignored(assets, tmp_path):

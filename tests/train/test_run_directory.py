@@ -1,19 +1,25 @@
 """Nothing finished is lost, and nothing of the user's is removed."""
 
+import json
+import re
 import shutil
 import signal
-import subprocess
-import sys
+import weakref
 
 import pytest
 import torch
 
-from tests.support import decoding, tiny
+import valuetree
+from tests.support import decoding, forks, tiny, victim
+from tests.support.paths import ROOT
+from valuetree.commands import compare
 from valuetree.plan import stored_scale
 from valuetree.rewards.specs import load_reward
+from valuetree.runtime.collector import collector_paused
 from valuetree.runtime.settings import Runtime
 from valuetree.storage import runs
 from valuetree.storage.checkpoints import checkpoints_in, open_checkpoint
+from valuetree.train import loop, losses
 from valuetree.train.models.optimizer import Optimizer
 
 
@@ -121,10 +127,8 @@ def test_a_checkpoint_that_cannot_be_pruned_stops_no_training(
 
 
 def test_a_closed_log_is_no_success(train_flags, tmp_path):
-    command = [sys.executable, "-m", "valuetree", "train", *train_flags, "--output_dir", tmp_path]
-    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
-        process.stderr.close()
-    assert process.returncode == 141
+    arguments = ["train", *train_flags, "--output_dir", tmp_path]
+    assert forks.status(forks.start(victim.with_its_log_closed, arguments)) == 141
 
 
 def test_an_edited_reward_warns_on_resume_and_loses_its_stored_scale(train_flags, cli, tmp_path):
@@ -167,3 +171,56 @@ def test_running_out_of_memory_names_the_flag(assets, cli, monkeypatch):
     assert "--batch_size" in cli.fails(
         "decode", "--model", assets.gpt2, "--prompt", "a", "--method", "sample"
     )
+
+
+def test_an_update_that_fails_before_it_moves_a_weight_leaves_the_last_step_saved(
+    assets, tmp_path, monkeypatch
+):
+    step = Optimizer.step
+
+    def failing(self, groups):
+        return torch.empty(2**60, dtype=torch.uint8) if self.count == 8 else step(self, groups)
+
+    monkeypatch.setattr(Optimizer, "step", failing)
+    with pytest.raises(valuetree.ValuetreeError, match=r"(?s)out of memory.*saved at step 1"):
+        valuetree.train_ppo(assets.gpt2, tiny.PROMPTS, tiny.vowels, tmp_path, **tiny.QUICK)
+    assert open_checkpoint(tmp_path).manifest.step == 1
+
+
+def test_gradients_that_overflow_are_never_saved(assets, tmp_path, monkeypatch):
+    monkeypatch.setattr(losses, "whiten", lambda advantages, mask: advantages / 0)
+    with pytest.raises(valuetree.ValuetreeError, match="overflowed at step 1"):
+        valuetree.train_ppo(assets.gpt2, tiny.PROMPTS, tiny.vowels, tmp_path, **tiny.QUICK)
+    assert not checkpoints_in(tmp_path)
+
+
+def test_run_frees_its_training_before_it_compares_and_says_where_that_is(
+    assets, cli, tmp_path, monkeypatch
+):
+    alive = weakref.WeakSet()
+    calibrate = loop.calibrate
+    monkeypatch.setattr(loop, "calibrate", lambda stage: (alive.add(stage), calibrate(stage)))
+
+    def comparing(checked):
+        raise valuetree.ValuetreeError(f"{len(alive)} are alive")
+
+    monkeypatch.setattr(compare, "run", comparing)
+    config = {"reward": "degenerate", "prompts": assets.prompts}
+    config["train"] = tiny.QUICK | {"model": assets.gpt2, "steps": 1}
+    config["compare"] = {"metrics": ["length"], "methods": [{"method": "sample"}]}
+    (tmp_path / "my.yaml").write_text(json.dumps(config))
+    with collector_paused():
+        flags = ["--config", tmp_path / "my.yaml", "--output_dir", tmp_path / "out"]
+        said = cli("run", *flags, expected=1).err
+    assert said.splitlines()[-2:] == [
+        f"{tmp_path / 'out/ppo'} is trained and saved",
+        "error: 0 are alive",
+    ]
+
+
+def test_each_example_of_a_launch_leaves_time_for_the_last_save():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("configs/accelerate/*")]
+    lines = [line for page in pages for line in page.read_text().splitlines()]
+    launches = [line for line in lines if re.search("(?<!`)accelerate launch", line)]
+    assert len(launches) >= 4
+    assert all("TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600" in line for line in launches)

@@ -41,7 +41,7 @@ class Checkpointer:
         self._locks = ExitStack()
         self.latest, self.history = self._world.on_main(self._read)
         self.saved_step = self.latest.manifest.step if self.latest else 0
-        self.rating = self.latest.manifest.rating if self.latest else None
+        self._rating = self.latest.manifest.rating if self.latest else None
         """The policy's. Critic steps keep it, so they replace their policy's step as the best."""
         self._unsaved_at: int | None = None
         """The optimiser's count of updates at the last finished step, if no checkpoint has it."""
@@ -80,32 +80,33 @@ class Checkpointer:
             self._world.on_main(begin)
             yield
 
-    @contextmanager
-    def finished(self, stage: Stage, row: Row) -> Iterator[None]:
-        """A step's update is whole. Its row is logged after the block, even if that fails.
+    def add(self, stage: Stage, row: Row) -> None:
+        """Log a step whose update is whole, and save it if that is due.
 
-        It is saved every `save_steps` steps, at the end, and whenever its policy is the best yet.
+        This comes before its evaluation, so that nothing which ends that can cost the weights.
         """
         self.history.append(row)
         self._stage = stage
         self._unsaved_at = stage.models.optimizer.count
         if stage.trains_policy:
-            self.rating = None
-        try:
-            yield
-        finally:
-            self._world.on_main(self._record)
-        step = row["step"]
-        is_due = step % self.settings.save_steps == 0 or step == self.settings.last_step
-        if is_due or (self.rating and self._world.on_main(self._is_best)):
+            self._rating = None
+        self._world.on_main(lambda: None if self._replacing else files.append_line(self._log, row))
+        if row["step"] % self.settings.save_steps == 0 or row["step"] == self.settings.last_step:
             self._world.each(self._save)
 
-    def amend(self, latest: Checkpoint) -> None:
-        """On the main process, store an evaluation that was made after its step had been saved."""
-        rated = latest.manifest.rated(self.rating)
-        files.write_json(latest.path / "manifest.json", rated.model_dump())
-        files.write_atomically(self._log, map(files.json_line, self.history))
-        self._track()
+    def add_evaluation(self, stage: Stage, figures: Row, rating: Rating | None) -> None:
+        """Store an evaluation of the last step, and keep that step if its policy is the best."""
+        self.history[-1].update(figures)
+        if stage.trains_policy:
+            self._rating = rating
+        self._world.on_main(self._amend)
+        if self._unsaved_at is not None and self._world.on_main(self._is_best):
+            self._world.each(self._save)
+
+    def track(self) -> None:
+        """Send the last step's row, once it is complete."""
+        if self._tracker:
+            self._tracker.log(self.history[-1])
 
     @contextmanager
     def saving_on_error(self) -> Iterator[None]:
@@ -127,27 +128,28 @@ class Checkpointer:
                 error.add_note(where)
             raise
 
-    def _record(self) -> None:
+    def _amend(self) -> None:
+        if self._unsaved_at is None:
+            latest = open_checkpoint(self.path)
+            rated = latest.manifest.rated(self._rating)
+            files.write_json(latest.path / "manifest.json", rated.model_dump())
+            runs.prune(self.path, self.settings.keep_checkpoints)
         if not self._replacing:
-            files.append_line(self._log, self.history[-1])
-        self._track()
-
-    def _track(self) -> None:
-        if self._tracker:
-            self._tracker.log(self.history[-1])
+            files.write_atomically(self._log, map(files.json_line, self.history))
 
     def _is_best(self) -> bool:
         """Whether the rating beats that of every checkpoint that was measured in the same way."""
-        assert self.rating is not None, "the policy has been evaluated"
+        if self._rating is None:
+            return False
         stored: list[Rating] = [] if self._replacing else [*ratings_in(self.path).values()]
-        rivals = [each for each in stored if each.identity == self.rating.identity]
-        own, *others = merits([self.rating, *rivals])
+        rivals = [each for each in stored if each.identity == self._rating.identity]
+        own, *others = merits([self._rating, *rivals])
         return all(own > other for other in others)
 
     def _save(self) -> None:
         self._unsaved_at = None  # A save that fails is not tried again.
         fill = self._stage.models.writer()
-        manifest = _manifest(self._stage, self.history).rated(self.rating)
+        manifest = _manifest(self._stage, self.history).rated(self._rating)
 
         def make_way() -> None:
             if self._replacing:

@@ -39,8 +39,6 @@ class Stage(ABC):
 
     trains_policy = False
     """Whether its steps change the policy. Only such steps compete to be RUN/best."""
-    relative_time = 1.0
-    """How long one of its steps takes, as a share of a PPO step."""
     keeps_choices = False
     """Whether its update needs to know how each steered token was drawn."""
 

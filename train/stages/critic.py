@@ -23,7 +23,6 @@ from valuetree.train.tables import Outputs, as_rows, flatten, places
 class CriticStage(Stage):
     """Steps that fit the critic to the score, with the policy frozen."""
 
-    relative_time = 0.65  # It neither reads the reference nor updates the policy.
     top_k_by_default = 0
 
     @property

@@ -30,9 +30,8 @@ def critic_settings(values: Mapping[str, Any]) -> CriticSettings:
     defaults.update(ban_eos=manifest.ban_eos, max_new_tokens=manifest.max_new_tokens)
     if values.get("reward") in (None, manifest.reward):
         defaults["goal_threshold"] = manifest.goal_threshold
-        if (
-            SamplingParams.parse({"top_p": values.get("top_p", 1)}).top_p == 1
-        ):  # A goal critic takes no top-p.
+        top_p = SamplingParams.parse({"top_p": values.get("top_p", 1)}).top_p
+        if top_p == 1:  # A goal critic takes no other.
             defaults["critic_target"] = checkpoint.critic_record.target
     if not values.get("reward"):
         stored_terms(manifest.reward, manifest.reward_terms)  # It refuses Python code.

@@ -36,8 +36,12 @@ def main(config: Values, flags: Values) -> None:
     for number, training in enumerate(trainings, 1):
         say(f"training {number}/{len(trainings)}: {training.settings.output_dir}")
         _train(training)
-        _give_back_memory()
-    compare.run(compare.checked(comparison))
+    try:
+        compare.run(compare.checked(comparison))
+    except Exception:
+        for training in trainings:
+            say(f"{training.settings.output_dir} is trained and saved")
+        raise
 
 
 def _train(training: Training) -> None:
@@ -49,8 +53,10 @@ def _train(training: Training) -> None:
         output = settings.output.model_copy(update={"overwrite": False})
         settings = settings.model_copy(update={"resume": True, "output": output})
     run_training(settings)
+    _give_back_memory()
     if training.refit is not None:
         run_training(critic_settings(training.refit))
+        _give_back_memory()
 
 
 def _give_back_memory() -> None:

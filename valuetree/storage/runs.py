@@ -175,14 +175,19 @@ def write_checkpoint(
         raise ValuetreeError(
             f"cannot save step {manifest.step} in {run} ({brief(error)}); {where}"
         ) from error
+    prune(run, keep)
+
+
+def prune(run: Path, keep: int) -> None:
+    """Delete all checkpoints but the best and the `keep` latest."""
     try:
-        sync(folder)
+        sync(run / "checkpoints")
         best = best_checkpoints(run)
         for old in checkpoints_in(run)[:-keep]:
             if old not in best:
                 discard(old)
     except OSError as error:
-        warn(f"{place} is saved, but earlier checkpoints were not pruned ({brief(error)})")
+        warn(f"{run} is saved, but earlier checkpoints were not pruned ({brief(error)})")
 
 
 def _rescue(staging: Path, place: Path, stage: Callable[[Path], None]) -> str:
