@@ -69,6 +69,12 @@ def test_a_guided_token_takes_few_operations_at_any_depth_and_one_wait(found):
     assert (deeper["waits"], deeper["replays"], deeper["captures"]) == (1, 4, 0)
 
 
+@pytest.mark.on_sim("training_steps")
+def test_training_keeps_its_graphs_and_waits_once_for_each_model_over_four_minibatches(found):
+    expected = {"PpoStage": 3, "CriticStage": 1, "ProxyStage": 2, "GoalStage": 1}
+    assert found("training_steps") == {name: [0, waits] for name, waits in expected.items()}
+
+
 @pytest.mark.on_sim("gpu_check")
 def test_gpu_check_passes_and_prints_its_table(found):
     check = found("gpu_check")

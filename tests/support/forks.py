@@ -11,6 +11,7 @@ _CONTEXT.set_forkserver_preload(
         "valuetree.plan",
         "valuetree.rewards.classifier",
         "valuetree.train.loop",
+        "peft.tuners.lora.bnb",  # It takes seconds, where bitsandbytes is installed.
         "transformers.models.bert.modeling_bert",
         "transformers.models.gpt2.modeling_gpt2",
     ]

@@ -16,7 +16,7 @@ import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 import valuetree
-from tests.support import families, plain, simdevice, simgraph, tiny
+from tests.support import families, plain, simdevice, simgraph, tiny, training
 from tests.support.paths import ROOT
 from valuetree.decode.backends import choose
 from valuetree.decode.backends.choose import verified
@@ -74,6 +74,26 @@ def memory(folder):
 def launches(folder):
     per_token = runpy.run_path(str(ROOT / "benchmarks/launches.py"))["per_token"]
     return [per_token(layers, folder / str(layers)) for layers in (1, 2)]
+
+
+def training_steps(folder):
+    """For each kind of stage: the graphs that a later rollout captures, and its update's waits."""
+    settings = {"device": "sim", "dtype": "float32", "ban_eos": True, "max_new_tokens": 2}
+    settings |= {"critic_steps": 2, "episodes_per_step": 4, "calibration_episodes": 4}
+    model = tiny.language_model("llama", num_hidden_layers=1).to("sim")
+    proxy = {"proxy_for": "large", "large": model, "samples_per_prompt": 2}
+    goal = {"critic_target": "goal", "goal_threshold": 1, "critic_strength": 1}
+    found = {}
+    for changes in ({"lora": False}, proxy | goal):
+        for stage in training.stages(model, ["a"], **settings | changes):
+            training.take_step(stage, 1)
+            simgraph.counts.clear()
+            episodes = stage.rollout(1)
+            captures = simgraph.counts["captures"]
+            simgraph.counts.clear()
+            stage.update(1, episodes)
+            found[type(stage).__name__] = [captures, simgraph.counts["waits"]]
+    return found
 
 
 def gpu_check(folder):

@@ -64,23 +64,3 @@ def score_by(stage, function):
 def untimed(row):
     """A step's figures, without those that change from one run to the next."""
     return {name: figure for name, figure in row.items() if not name.startswith("seconds")}
-
-
-def waits_on_a_device(device, counts):
-    """How often the host waits in each kind of update, and what a later rollout captures."""
-    goal = {"critic_target": "goal", "goal_threshold": 1, "critic_strength": 1}
-    proxy = {"proxy_for": "large", "samples_per_prompt": 2}
-    settings = {"device": device, "dtype": "float32", "ban_eos": True, "max_new_tokens": 2}
-    settings |= {"critic_steps": 2, "episodes_per_step": 4, "calibration_episodes": 4}
-    model = language_model("llama", num_hidden_layers=1).to(device)
-    found = {}
-    for changes in ({}, goal | proxy | {"large": model}):
-        for stage in stages(model, ["a"], batch_size=1, **settings, **changes):
-            take_step(stage, 1)
-            before = counts["captures"]
-            episodes = stage.rollout(1)
-            captures = counts["captures"] - before
-            before = counts["waits"]
-            stage.update(1, episodes)
-            found[type(stage).__name__] = {"captures": captures, "waits": counts["waits"] - before}
-    return found
