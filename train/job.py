@@ -1,9 +1,8 @@
 """A training, checked as far as it can be without a model. Nothing here imports torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from valuetree.data.prompts import Prompt, as_chats, read_prompts
 from valuetree.errors import ValuetreeError
@@ -14,32 +13,23 @@ from valuetree.storage.runs import may_delete, refuse_to_clobber
 from valuetree.train.settings import FitSettings
 
 
-@dataclass(frozen=True)
-class TrainingJob:
-    """A training's settings, with its prompts read."""
+class TrainingJob(NamedTuple):
+    """What a training's settings name, read."""
 
-    settings: FitSettings
     prompts: Sequence[Prompt]
     held_out: Sequence[Prompt]
     reward: Spec
-    model: Any = None
-    tokenizer: Any = None
-    """These two stand in for `settings.model`, if it is already in memory."""
 
 
 def check_job(
     settings: FitSettings,
     prompts: Sequence[Prompt] | None = None,
     reward: Spec | None = None,
-    model: Any = None,
-    tokenizer: Any = None,
     eval_prompts: Sequence[Prompt] = (),
 ) -> TrainingJob:
     """Refuse what can be refused. Objects in memory stand in for the settings of the same name."""
     if not settings.model and not settings.policy_run:
         raise ValuetreeError("--model is required, or a preset such as --config demo")
-    if model is not None and tokenizer is None:
-        raise ValuetreeError("a model in memory needs its tokenizer too")
     if reward is None:
         reward = _named_reward(settings)
     run = Path(settings.output_dir)
@@ -53,9 +43,7 @@ def check_job(
         prompt for name in settings.prompts for prompt in read_prompts(name, settings.selection)
     ]
     held_out = as_chats(eval_prompts or _read_held_out(settings), settings.chat)
-    return TrainingJob(
-        settings, as_chats(prompts, settings.chat), held_out, reward, model, tokenizer
-    )
+    return TrainingJob(as_chats(prompts, settings.chat), held_out, reward)
 
 
 def _sources(settings: FitSettings) -> list[str]:

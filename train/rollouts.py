@@ -61,7 +61,7 @@ class Environment:
         self.world = world
         self.reward = inputs.reward
         self.scale = inputs.scale or Scale.fit(inputs.reward)
-        readers = filter(None, [inputs.critic and inputs.critic.model, inputs.large])
+        readers = filter(None, [inputs.critic.model if inputs.critic else None, inputs.large])
         window = min(filter(None, (window_of(each.config) for each in readers)), default=None)
         prompts = [*inputs.prompts, *inputs.held_out]
         length = settings.max_new_tokens

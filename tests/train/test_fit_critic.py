@@ -8,9 +8,7 @@ from peft import AutoPeftModelForSequenceClassification
 
 import valuetree
 from tests.support import decoding, plain, tiny, training
-from valuetree.commands import train
 from valuetree.storage.checkpoints import checkpoints_in, open_checkpoint, recent_explained_variance
-from valuetree.train.settings import PpoSettings
 from valuetree.train.stages import ppo
 from valuetree.train.stages.critic import update_critic
 
@@ -171,13 +169,13 @@ def test_critic_strength_samples_the_tokens_that_the_critic_favours():
     assert first.rollout(1) == plain_first.rollout(1)
 
 
-def test_critic_sampling_without_critic_steps_draws_a_warning(tmp_path, capsys):
-    values = {"model": "m", "prompts": "demo:test/negative", "reward": "degenerate"}
-    values |= {"output_dir": tmp_path, "critic_top_k": 4}
-    train.check_training(PpoSettings.parse(values | {"critic_steps": 1}))
-    assert "does nothing" not in capsys.readouterr().err
-    train.check_training(PpoSettings.parse(values))
-    assert "--critic_top_k does nothing without --critic_steps" in capsys.readouterr().err
+@pytest.mark.parametrize("critic_steps", [0, 1])
+def test_critic_sampling_without_critic_steps_draws_a_warning(
+    train_flags, cli, tmp_path, critic_steps
+):
+    flags = ["--critic_top_k", 4, "--critic_steps", critic_steps, "--output_dir", tmp_path]
+    said = cli("train", *train_flags, *flags, "--model", "./missing", expected=1).err
+    assert ("--critic_top_k does nothing without --critic_steps" in said) == (not critic_steps)
 
 
 def test_prefixes_that_an_objective_leaves_out_teach_nothing():

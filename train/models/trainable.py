@@ -44,10 +44,10 @@ def trainable_copy(start: Any, role: str, settings: FitSettings) -> Any:
     if settings.gradient_checkpointing:
         # transformers' own switch works only in training mode, which would bring dropout back.
         # With none, the random state need not be kept, and reading it would break a CUDA graph.
-        options = {"use_reentrant": False, "preserve_rng_state": False}
+        recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
         for layer in model.modules():
             if isinstance(layer, GradientCheckpointingLayer):
-                layer.forward = partial(checkpoint, layer.forward, **options)
+                layer.forward = partial(recomputed, layer.forward)
     return model.eval()
 
 

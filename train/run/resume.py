@@ -51,7 +51,7 @@ def fingerprint(value: object) -> str:
 
 def as_config(settings: FitSettings) -> str:
     """A config with which the training can be resumed or repeated, on any device."""
-    config = settings.flat() | {"device": "auto"}
+    config: dict[str, Any] = settings.flat() | {"device": "auto"}
     del config["resume"], config["overwrite"]
     for key in ("critic", "proxy_strength"):  # At the top, decoding would take these too.
         if config.get(key) is not None:

@@ -31,41 +31,35 @@ def main(config: Values, flags: Values) -> None:
     run_training(PpoSettings.parse(complete(layered(values_for("train", config), flags))))
 
 
-def check_training(settings: FitSettings, **in_memory: Any) -> TrainingJob:
-    """Check a training that is about to run. `in_memory` is as `check_job` takes it."""
+def run_training(
+    settings: FitSettings, model: Any = None, tokenizer: Any = None, **in_memory: Any
+) -> Path:
+    """Train, or resume, to the last step, and return the run directory.
+
+    A `model` in memory stands in for `settings.model`. `in_memory` is as `check_job` takes it.
+    """
+    if model is not None and tokenizer is None:
+        raise ValuetreeError("a model in memory needs its tokenizer too")
     job = check_job(settings, **in_memory)
     if settings.critic_run:
         open_checkpoint(settings.critic_run)
-    for name, reason in settings.unused.items():
-        warn(f"--{name} does nothing {reason}")
-    return job
+    for unused, reason in settings.unused.items():
+        warn(f"--{unused} does nothing {reason}")
 
-
-def run_training(settings: FitSettings, **in_memory: Any) -> Path:
-    """Check a training and run it. Returns its run directory."""
-    run(check_training(settings, **in_memory))
-    return Path(settings.output_dir)
-
-
-def run(job: TrainingJob) -> None:
-    """Train, or resume, to the last step."""
     from valuetree.runtime.processes import World
     from valuetree.train.loop import train
     from valuetree.train.run import start
     from valuetree.train.stages import stages_of
 
-    world = World(job.settings.loading.device)
-    folder = Path(job.settings.output_dir)
+    world = World(settings.loading.device)
+    folder = Path(settings.output_dir)
     with out_of_memory(_MEMORY_REMEDY), world.writing(folder, folder / LOCK):
-        is_resumed = job.settings.resume and checkpoints_in(folder)
-        latest = open_checkpoint(folder) if is_resumed else None
-        settings = _placed(_as_it_was_begun(job.settings, latest), world, latest)
-        model = settings.model and start.surviving_model(settings.model, folder, latest)
-        if job.model is not None:
-            model = world.on_main(
-                lambda: start.store_model(job.model, job.tokenizer, folder, latest)
-            )
-        settings = settings.model_copy(update={"model": model})
+        latest = open_checkpoint(folder) if settings.resume and checkpoints_in(folder) else None
+        settings = _placed(_as_it_was_begun(settings, latest), world, latest)
+        name = settings.model and start.surviving_model(settings.model, folder, latest)
+        if model is not None:
+            name = world.on_main(lambda: start.store_model(model, tokenizer, folder, latest))
+        settings = settings.model_copy(update={"model": name})
         # The reward goes first: a checkpoint that is open may be pruned until it has been read.
         reward = load_reward(job.reward, settings.loading)
         models = _models(settings, world)
@@ -73,8 +67,9 @@ def run(job: TrainingJob) -> None:
         settings = _with_usual_length(settings, job, models, latest)
         show_settings(settings)
         with start.held_policy(models.runs.policy, folder, world) as policy_folder:
-            inputs = _load(replace(job, settings=settings), reward, models, world, latest)
+            inputs = _load(settings, job, reward, models, world, latest)
             train(stages_of(settings, replace(inputs, policy_folder=policy_folder), world))
+    return folder
 
 
 def _as_it_was_begun(settings: FitSettings, latest: Checkpoint | None) -> FitSettings:
@@ -160,6 +155,7 @@ def _with_usual_length(
 
 
 def _load(
+    settings: FitSettings,
     job: TrainingJob,
     reward: WeightedSum,
     models: "Models",
@@ -169,7 +165,6 @@ def _load(
     from valuetree.train.inputs import TrainingInputs
     from valuetree.train.run import start
 
-    settings = job.settings
     inputs = TrainingInputs(
         models.policy_model, models.tokenization, job.prompts, reward, job.held_out
     )
