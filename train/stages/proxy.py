@@ -14,12 +14,8 @@ from torch import Tensor
 from typing_extensions import override
 
 from valuetree.decode import steering
-from valuetree.decode.context import Search
 from valuetree.decode.kl import kl
-from valuetree.decode.methods.base import Method
-from valuetree.decode.queries import CANDIDATES, Rule
-from valuetree.decode.requests import Steps
-from valuetree.decode.tree import Node
+from valuetree.decode.queries import CANDIDATES
 from valuetree.runtime.transfers import upload
 from valuetree.storage.manifest import CriticRecord
 from valuetree.train import losses
@@ -27,14 +23,6 @@ from valuetree.train.rollouts import Episode
 from valuetree.train.settings import PpoSettings
 from valuetree.train.stages.base import Sampling, Stage
 from valuetree.train.tables import Outputs, flatten, places
-
-
-class Shortlisted(Method):
-    """Samples under the proxy, noting each token's candidates."""
-
-    @override
-    def decode(self, node: Node, search: Search) -> Steps[Node]:
-        return search.extend(node, Rule(branching=CANDIDATES))
 
 
 class ProxyStage(Stage):
@@ -48,10 +36,6 @@ class ProxyStage(Stage):
     @override
     def sampling(self) -> Sampling:
         return Sampling(1.0, CANDIDATES)
-
-    @override
-    def method(self) -> Method:
-        return Shortlisted()
 
     @override
     def update(self, step: int, episodes: Sequence[Episode]) -> dict[str, Any]:
