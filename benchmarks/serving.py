@@ -48,7 +48,7 @@ BAD: list[Body] = [
     {"max_tokens": 10**6},
     {"n": 10**4},
     {"prompt": [-1]},
-    {"model": "nothing"},
+    {"model": "contrastive-decoding"},
     {"model": "mcts", "simulations": 10**4},
     {"reward": "mine.py:score"},
 ]
@@ -104,13 +104,17 @@ def tokens_a_second(client: httpx.Client, bodies: Sequence[Body], clients: int) 
 
 def throughput(options: argparse.Namespace, ours: httpx.Client) -> None:
     """Greedy chats. No prompt comes twice, and transformers gets its best for each load."""
-    greedy = {"model": options.model, "temperature": 0, "max_tokens": options.tokens}
+    greedy = {"temperature": 0, "max_tokens": options.tokens}
     stories = [greedy | _chat(f"Write a long story about a {each}.") for each in SUBJECTS]
     loads = {1: stories[2:4], options.clients: stories[4 : 4 + options.clients]}
 
     def measure(name: str, client: httpx.Client) -> dict[int, float]:
-        tokens_a_second(client, [body | {"max_tokens": 4} for body in stories[:2]], 2)
-        rates = {count: tokens_a_second(client, bodies, count) for count, bodies in loads.items()}
+        model = {"model": "unsteered" if client is ours else options.model}
+        tokens_a_second(client, [body | model | {"max_tokens": 4} for body in stories[:2]], 2)
+        rates = {
+            count: tokens_a_second(client, [body | model for body in bodies], count)
+            for count, bodies in loads.items()
+        }
         figures = ", ".join(f"{rate:.1f} with {count}" for count, rate in rates.items())
         print(f"  {name}: tokens a second, by clients: {figures}")
         return rates

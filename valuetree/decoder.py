@@ -26,6 +26,7 @@ from valuetree.plan import Plan, guided_rule, plan_decoding
 from valuetree.rewards.specs import Spec
 from valuetree.runtime.processes import World
 from valuetree.runtime.settings import Loading
+from valuetree.side_by_side import show
 
 MethodSpec = str | type[Method] | Method
 _ONLY_ON_REQUEST = {"trees": 0, "kl": False}
@@ -137,6 +138,14 @@ class Decoder:
         if plan.decoding.generation.samples > 1:
             raise ValuetreeError("a stream is one sample: drop samples, or change the seed")
         return _in_pieces(plan)
+
+    @naming_arguments()
+    def show(self, prompt: Any, method: MethodSpec | None = None, **settings: Any) -> None:
+        """Print a plain completion beside a steered one, in a terminal or a notebook.
+
+        Each steered token is tinted by how far steering moved it, and the heading has the KL.
+        """
+        show(self._plan([prompt], method, settings | {"kl": True}))
 
     @naming_arguments()
     def values(

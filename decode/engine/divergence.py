@@ -5,7 +5,7 @@ candidates. So plain top-k sampling has 0. A text that was chosen among n is no 
 q, so it has its own tokens' log q - log p, and the most that choosing can add: a bound, on average.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from math import inf
 
@@ -54,10 +54,29 @@ def _width(choice: Choice) -> int:
 
 def answer(requests: Sequence[DivergenceRequest], settings: JobSettings) -> None:
     """All have one rule, and either all have choices or none has."""
-    roles = settings.roles
-    rule = requests[0].sampling
     path = [prefix for request in requests for prefix in request.prefixes]
     choices = [choice for request in requests for choice in request.choices]
+    rows = iter(_by_token(path, requests[0].sampling, choices, settings))
+    for request in requests:
+        own_rows = list(islice(rows, len(request.prefixes)))
+        request.nats, request.log_ratio = map(sum, zip(*own_rows, strict=True))
+
+
+@torch.inference_mode()
+def moved(path: Sequence[Prefix], search: Search, settings: JobSettings) -> list[float]:
+    """log q - log p of some of a result's tokens, or none if its method has not said how."""
+    choices = (search.choices or [])[path[0].depth - 1 : path[-1].depth] if path else []
+    choices = choices if len(choices) == len(path) else []
+    if not (choices or (path and search.sampling)):
+        return []
+    return [log_ratio for _, log_ratio in _by_token(path, search.sampling, choices, settings)]
+
+
+def _by_token(
+    path: Sequence[Prefix], rule: Rule | None, choices: Sequence[Choice], settings: JobSettings
+) -> list[list[float]]:
+    """KL(q, p) of each draw, and log q - log p of its token."""
+    roles = settings.roles
     parents = [prefix.parent for prefix in path if prefix.parent]
     if roles.untrained:
         roles.untrained.read(parents)
@@ -78,10 +97,7 @@ def answer(requests: Sequence[DivergenceRequest], settings: JobSettings) -> None
         names = torch.arange(q.shape[1], device=q.device) if tokens is None else tokens
         drawn = upload([[prefix.token] for prefix in path[part]], q.device)
         measured.append(torch.stack([kl(q, p), log_ratios(q, p, names == drawn)], 1))
-    rows: Iterator[list[float]] = iter(torch.cat(measured).tolist())
-    for request in requests:
-        own_rows = list(islice(rows, len(request.prefixes)))
-        request.nats, request.log_ratio = map(sum, zip(*own_rows, strict=True))
+    return torch.cat(measured).tolist()
 
 
 def _noted(choices: Sequence[Choice], device: torch.device) -> tuple[Tensor | None, Tensor, Tensor]:

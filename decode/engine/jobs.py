@@ -19,6 +19,7 @@ from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Prefix
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.devices import default_kv_budget
+from valuetree.runtime.settings import MAX_TOKENS
 
 GB = 2**30
 TextScorer = Callable[[Sequence[Prefix]], Sequence[float]]
@@ -118,6 +119,10 @@ class JobSettings:
     keep_logprobs: bool = False
     """Note each sampled token's log-probability, which spares PPO a forward pass."""
     measures_kl: bool = False
+    notes_log_ratios: bool = False
+    """With `measures_kl`, each event says how far steering moved each of its tokens."""
+    expected_tokens: int | None = None
+    """The most tokens of a sample to keep room for, where most end long before their limit."""
     batch_size: int = 256
     """A sample starts only while fewer than this many are running."""
     kv_budget_gb: float | None = None
@@ -153,6 +158,11 @@ class Job:
     streams: bool = False
     """Whether to report tokens as they are decided."""
 
+    @property
+    def expected_tokens(self) -> int:
+        """How many new tokens of a sample to keep room for."""
+        return min(self.task.max_new_tokens, self.settings.expected_tokens or MAX_TOKENS)
+
 
 class Divergence(NamedTuple):
     """How far a completion's tokens were drawn from the untrained model's."""
@@ -170,6 +180,8 @@ class Decided(NamedTuple):
     job: Job
     sample: int
     tokens: list[int]
+    log_ratios: Sequence[float] = ()
+    """log q - log p of each, if the job notes them and its method says how it drew them."""
 
 
 class Finished(NamedTuple):
@@ -184,6 +196,7 @@ class Finished(NamedTuple):
     divergence: Divergence | None
     choices: Sequence[Choice]
     """If the job measures KL: how each steered token was drawn."""
+    log_ratios: Sequence[float] = ()
 
 
 class Failed(NamedTuple):

@@ -43,7 +43,7 @@ class Scheduler:
         settings = job.settings
         roles = settings.roles
         largest = max((cache.position_bytes for cache in roles.caches.values()), default=0)
-        least = (len(job.task.ids) + job.task.max_new_tokens) * largest
+        least = (len(job.task.ids) + job.expected_tokens) * largest
         if least > settings.budget:
             raise too_small(job, least)
         if settings not in self._widths:
@@ -133,7 +133,7 @@ class Scheduler:
         measuring = (
             sum(each.position_bytes for each in untrained.caches.values()) if untrained else 0
         )
-        length = len(job.task.ids) + job.task.max_new_tokens
+        length = len(job.task.ids) + job.expected_tokens
         return self._widths[job.settings] * _path_bytes(job) + length * measuring
 
     def _promised_bytes(self) -> float:
@@ -149,7 +149,7 @@ class Scheduler:
         expected: Counter[Cache] = Counter()
         most: Counter[Cache] = Counter()
         for job, count in Counter(each.job for each in self.running).items():
-            generated = count * self._widths[job.settings] * job.task.max_new_tokens
+            generated = count * self._widths[job.settings] * job.expected_tokens
             for cache in job.settings.roles.stores:
                 expected[cache] += job.task.longest_prompt + int(generated)
                 most[cache] = max(most[cache], int(job.settings.budget / _position_bytes(job)))
@@ -164,7 +164,7 @@ def _position_bytes(job: Job) -> int:
 def _path_bytes(job: Job) -> int:
     """Of one growing text. It has its own recurrent state, its parent's and its next one's."""
     forks = 3 * sum(cache.fork_bytes for cache in job.settings.roles.stores)
-    return job.task.max_new_tokens * _position_bytes(job) + forks
+    return job.expected_tokens * _position_bytes(job) + forks
 
 
 class BudgetError(ValuetreeError):

@@ -5,7 +5,7 @@ from random import Random
 from typing import Any
 
 from valuetree.decode.context import Search
-from valuetree.decode.engine.divergence import measure
+from valuetree.decode.engine.divergence import measure, moved
 from valuetree.decode.engine.jobs import Decided, Divergence, Finished, Job, JobSettings
 from valuetree.decode.requests import PromptRequest, Request, RunsRequest, Steps
 from valuetree.decode.tree import Node, Prefix
@@ -34,7 +34,17 @@ def _after_the_prompt(root: Prefix, chunk: int, steps: Steps[Node]) -> Steps[Nod
 class RunningSample:
     """A method's generator, and the request that it is waiting on."""
 
-    __slots__ = ("_path", "_result", "_steps", "job", "request", "sample", "search", "settings")
+    __slots__ = (
+        "_moved",
+        "_path",
+        "_result",
+        "_steps",
+        "job",
+        "request",
+        "sample",
+        "search",
+        "settings",
+    )
 
     def __init__(self, job: Job, sample: int, root: Node) -> None:
         self.job = job
@@ -57,6 +67,7 @@ class RunningSample:
             self._steps = _after_the_prompt(root.prefix, chunk, self._steps)
         self._result: Prefix | None = None
         self._path: list[Prefix] = []
+        self._moved: list[float] = []
 
     def resume(self) -> Finished | None:
         """Run on to the next request that needs a model, or to the end."""
@@ -107,6 +118,7 @@ class RunningSample:
             trees=self.search.trees,
             divergence=divergence,
             choices=self.search.choices or (),
+            log_ratios=self._log_ratios(),
         )
 
     @property
@@ -128,7 +140,13 @@ class RunningSample:
         if common is None or common.depth <= known:
             return None
         self._path += common.generated(len(self._path))
-        return Decided(self.job, self.sample, [prefix.token for prefix in self._path])
+        tokens = [prefix.token for prefix in self._path]
+        return Decided(self.job, self.sample, tokens, self._log_ratios())
+
+    def _log_ratios(self) -> Sequence[float]:
+        if self.settings.notes_log_ratios:
+            self._moved += moved(self._path[len(self._moved) :], self.search, self.settings)
+        return tuple(self._moved)
 
     @property
     def path(self) -> Sequence[Prefix]:

@@ -50,6 +50,7 @@ class _Group:
         self.seeds = np.array([run.seed for run in runs])
         models = list(filter(None, [base, *kind.proxies, kind.critic]))
         self.caches = [cache for model in models for cache in model.caches.values()]
+        self.is_constrained = any(run.node.prefix.task.constraint for run in runs)
         is_steered = len(models) > 1
         self.notes_choices = is_steered and any(run.choices is not None for run in runs)
 
@@ -77,6 +78,7 @@ class TokenLoop:
         self._regroup(asked)
         abilities = {cache.runs_ahead for group in self._groups for cache in group.caches}
         runs_ahead = is_open(self._base) and abilities == {True}
+        runs_ahead &= not any(group.is_constrained for group in self._groups)
         if self._unread and not runs_ahead:
             self._read_tokens()
             self._regroup(asked)

@@ -12,6 +12,7 @@ from torch import Tensor
 from valuetree.decode import sampling
 from valuetree.decode.backends.runner import Runner
 from valuetree.decode.caches import Cache
+from valuetree.decode.constraints import constrain
 from valuetree.decode.policies.base import PolicyAbility
 from valuetree.decode.policies.options import as_options, by_query
 from valuetree.decode.queries import Options, OptionsQuery
@@ -27,6 +28,7 @@ class LocalPolicy:
 
     def __init__(self, runner: Runner, name: str = "policy") -> None:
         self._runner = runner
+        self._is_constrained = name != "amateur"  # Its penalties would cancel the expert's.
         self.caches: Mapping[str, Cache] = {name: runner}
 
     @property
@@ -60,12 +62,18 @@ class LocalPolicy:
         """[prefixes, vocabulary]. Samples often stand at one prefix, which is projected once."""
         distinct = list(dict.fromkeys(prefixes))
         logits = self._runner.logits(distinct)
+        if self._is_constrained:
+            constrain(logits, distinct)
         if banned:
             logits.index_fill_(1, _below(banned, logits.shape[1], logits.device), -inf)
         if len(distinct) == len(prefixes):
             return logits
         rows = {prefix: row for row, prefix in enumerate(distinct)}
         return logits.index_select(0, upload([rows[each] for each in prefixes], logits.device))
+
+    def own_logits(self, prefixes: Sequence[Prefix]) -> Tensor:
+        """The same, whatever their tasks' constraints."""
+        return self._runner.logits(prefixes)
 
     def prompt_logits(self, root: Prefix) -> Iterator[Tensor]:
         """In slices, the logits that predict each token of a prompt but its first."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from os.path import commonprefix
+from typing import Any, NamedTuple
 
 from valuetree.data.prompts import Prompt
 from valuetree.decode.text.stops import Mark, MarkedText
@@ -13,6 +14,20 @@ _CONTEXT = 4  # A character has at most this many bytes, and so spans at most th
 
 def _as_characters(before: Sequence[int], tokens: Sequence[int]) -> str:
     return "".join(map(chr, tokens))
+
+
+class Constraint(NamedTuple):
+    """What a request changes in the model's own logits, as OpenAI and transformers define it."""
+
+    prompt: Sequence[int]
+    biases: Mapping[int, float]
+    presence: float = 0.0
+    frequency: float = 0.0
+    """These two are taken off for each token of the completion: once, and for each use."""
+    repetition: float = 1.0
+    """It divides a positive logit of any token so far, and multiplies a negative one."""
+    grammar: Any = None
+    """llguidance's matcher, at the completion's start."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +47,7 @@ class Task:
     """Prompts share a remembered start only if their salts are equal, and never under None."""
     instructed: Mapping[str, Sequence[int]] = field(default_factory=dict, repr=False)
     """By the name of each instruction that is a proxy, the prompt's ids with that instruction."""
+    constraint: Constraint | None = None
     forking: set[object] = field(default_factory=set, init=False, repr=False)
     """The back ends that keep `Forks` in this task's tree. Until one does, nodes make no room."""
 

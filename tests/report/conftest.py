@@ -1,20 +1,15 @@
 """A comparison's report, and a real browser to read it in."""
 
 import json
-import shutil
 from contextlib import ExitStack
 from functools import cache
 
 import pytest
 import yaml
-from playwright.sync_api import sync_playwright
 
 from tests.support import tiny
+from tests.support.browser import DESKTOP, HOSTILE, PHONE, chromium
 from valuetree.cli import main
-
-HOSTILE = '</script><img src=x onerror="window.hacked=1">\x1b[31m[bold]<!--'
-DESKTOP = {"viewport": {"width": 1280, "height": 720}}
-PHONE = {"viewport": {"width": 320, "height": 640}, "is_mobile": True, "has_touch": True}
 
 
 def drawn(plot):
@@ -46,12 +41,7 @@ def results(run, assets, tmp_path_factory):
 @pytest.fixture(scope="module")
 def tab():
     """Gives the tab of a desktop or a phone. Tests share them, since a first visit is slow."""
-    found = map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])
-    chromium = next(filter(None, found), None)
-    if chromium is None:
-        pytest.skip("Chromium is not on the PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
+    with chromium() as browser:
         yield cache(lambda phone: browser.new_page(**(PHONE if phone else DESKTOP)))
 
 

@@ -9,8 +9,9 @@ from math import log
 import pytest
 from playwright.sync_api import expect
 
-from tests.report.conftest import HOSTILE, drawn
+from tests.report.conftest import drawn
 from tests.support import tiny
+from tests.support.browser import HOSTILE
 from tests.support.paths import FIXTURES
 from valuetree.cli import main
 from valuetree.report.table import written_forms

@@ -8,6 +8,7 @@ import torch
 from tests.support import tiny
 from tests.support.serving import serving
 from valuetree import Decoder
+from valuetree.decode.methods.sample import Sample
 
 CHAT = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "hello"}]
 LONG = "it was a dark night, and we saw no one at all on the long road that led to the town. "
@@ -30,7 +31,8 @@ def own_logprobs(ids):
 
 def test_the_models_are_the_unsteered_one_and_every_method_that_can_run(served, assets):
     names = [model.id for model in served.client.models.list()]
-    assert names == [assets.llama, "unsteered", "default", *SETTINGS]
+    assert names[:3] == [assets.llama, "default", "unsteered"]
+    assert sorted(names[3:]) == sorted(SETTINGS)
     assert served.client.models.retrieve("mcts").max_model_len == 128
 
 
@@ -45,16 +47,91 @@ def test_methods_asked_at_once_each_give_what_decoding_gives(served, decoder):
         assert texts == decoder.generate(tiny.PROMPTS[:2], name, samples=2, seed=3, **settings)
 
 
-def test_the_default_is_the_configured_method(served, decoder):
+@pytest.mark.parametrize("name", [None, "default", "its own", "gpt-4o", "mine.py:Mine"])
+def test_every_name_is_steered(served, decoder, assets, name):
+    name = assets.llama if name == "its own" else name
     expected = decoder.generate(["a"], "guided", strength=3, samples=8, seed=1)
-    assert served.texts(prompt="a", n=8, seed=1) == expected
-    assert served.texts(model="default", prompt="a", n=8, seed=1) == expected
+    answer = served.ask(model=name, prompt="a", n=8, seed=1)
+    assert [choice["text"] for choice in answer["choices"]] == expected
+    assert answer["model"] == (name if name == assets.llama else "default")
 
 
-def test_the_unsteered_model_takes_nothing_from_the_proxy(served, plain, assets):
-    expected = plain.generate(["a"], samples=8, seed=1, max_new_tokens=16)
-    for name in ("unsteered", assets.llama):
-        assert served.texts(model=name, prompt="a", n=8, seed=1) == expected
+def test_unsteered_takes_nothing_from_the_proxy(served, plain):
+    expected = plain.generate(["a"], samples=8, seed=1, max_new_tokens=5)
+    assert served.texts(model="unsteered", prompt="a", n=8, seed=1) == expected
+    assert served.texts(prompt="a", n=8, seed=1) != expected
+    assert served.texts(prompt="a", n=8, seed=1, max_tokens=5, server_defaults=False) == expected
+
+
+def test_a_run_answers_to_the_end_and_unsteered_is_its_untrained_model(assets, two_part_run):
+    config = {"max_new_tokens": 3, "ban_eos": True}  # As the run was trained, too.
+    settings = {"samples": 4, "max_new_tokens": 127, "ban_eos": False}
+    with serving(config, checkpoint=str(two_part_run)) as served:
+        trained = served.ask(prompt="a", n=4, seed=0)["choices"]
+        untrained = served.texts(model="unsteered", prompt="a", n=4, seed=0)
+        scores = [
+            served.ask(model=name, prompt="ab", echo=True, logprobs=0, max_tokens=0)["choices"][0]
+            for name in ("unsteered", "default")
+        ]
+    assert [each["text"] for each in trained] == Decoder(two_part_run).generate(["a"], **settings)
+    assert any(each["finish_reason"] == "stop" and len(each["text"]) > 3 for each in trained)
+    assert untrained == Decoder(assets.llama).generate(["a"], **settings)
+    base, tuned = (each["logprobs"]["token_logprobs"][1] for each in scores)
+    assert base == pytest.approx(own_logprobs([3, 4])[0, 4].item(), abs=1e-5)
+    assert base != tuned
+
+
+def test_answers_that_could_fill_the_window_still_run_side_by_side(assets, monkeypatch):
+    def note(self, node, search):
+        events.append("began")
+        node = yield from decode(self, node, search)
+        events.append("ended")
+        return node
+
+    decode = Sample.decode
+    events = []
+    monkeypatch.setattr(Sample, "decode", note)
+    monkeypatch.setattr("valuetree.serve.job_settings._EXPECTED_TOKENS", 4)
+    only_ends = dict.fromkeys(map(str, range(1, tiny.VOCABULARY)), -100)
+    with serving(model=assets.llama, kv_budget_gb=1e-5) as served:  # Less than one whole window.
+        served.ask(prompt="a", n=3, logit_bias=only_ends)
+    assert events[-6:] == ["began"] * 3 + ["ended"] * 3
+
+
+@pytest.mark.parametrize("dial", [0, 2, "by name"])
+def test_a_request_turns_the_dial(served, decoder, dial):
+    [name] = served.client.models.retrieve("default").dials
+    dial = {name: 2} if dial == "by name" else dial
+    expected = decoder.generate(["a"], strength=3, dial=dial, samples=16)
+    assert served.texts(prompt="a", n=16, seed=0, dial=dial) == expected
+    assert served.texts(prompt="a", n=16, seed=0) != expected
+
+
+@pytest.mark.parametrize("name", ["guided", "sample", "mcts", "best-of-n"])
+def test_the_kl_is_decodings_and_each_token_has_its_share_as_it_streams(served, decoder, name):
+    settings = {"strength": 3} if name == "guided" else SETTINGS[name]
+    body = {"model": name, "prompt": "we saw", "seed": 0, "return_kl": True, **settings}
+    [row] = decoder.decode(["we saw"], name, kl=True, **settings)
+    [whole] = served.ask(**body)["choices"]
+    assert (whole["kl"], whole["kl_is_bound"]) == (
+        pytest.approx(row["kl"], abs=1e-4),
+        row["kl_is_bound"],
+    )
+    assert len(whole["log_ratios"]) == len(whole["tokens"]) == len(row["token_ids"])
+    pieces = [chunk["choices"][0] for chunk in served.chunks(**body)]
+    streamed = [each for piece in pieces for each in piece["log_ratios"]]
+    assert streamed == pytest.approx(whole["log_ratios"], abs=1e-4)
+    assert all(len(piece["log_ratios"]) == len(piece["tokens"]) for piece in pieces)
+    assert name == "best-of-n" or len(pieces[-1]["tokens"]) < len(streamed)
+    assert "".join(token for piece in pieces for token in piece["tokens"]) == row["completion"]
+
+
+def test_a_tokens_log_ratio_is_log_q_less_log_p(served):
+    body = {"model": "unsteered", "prompt": [5, 6], "max_tokens": 1, "temperature": 0.5}
+    [choice] = served.ask(**body, return_kl=True, return_token_ids=True)["choices"]
+    p = own_logprobs([5, 6])[-1]
+    expected = ((2 * p).log_softmax(0) - p)[choice["token_ids"]]
+    assert choice["log_ratios"] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_without_a_seed_answers_differ(served):
@@ -184,7 +261,7 @@ def test_a_critic_with_another_tokenizer_ranks_and_values_but_does_not_guide(run
     with serving(model=folder, critic=str(run)) as served:
         assert "guided" not in served.models.by_name
         assert served.client.models.retrieve("best-of-n").max_model_len == 256
-        answer = served.ask(model="best-of-n", prompt="a", seed=0, return_values=True)
+        answer = served.ask(model="best-of-n", prompt="a", seed=0, return_values=True, max_tokens=5)
     [choice] = answer["choices"]
     assert [choice["text"]] == expected
     assert len(choice["values"]) == answer["usage"]["completion_tokens"]

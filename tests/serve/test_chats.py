@@ -1,5 +1,8 @@
 """All of a chat reaches the model, and all of its answer reaches the client."""
 
+import json
+from functools import partial
+
 import pytest
 from transformers import AutoModelForSequenceClassification
 
@@ -21,12 +24,23 @@ TEMPLATE = (
     "{# <|channel|> <|end|> #}"
 )
 CHANNELS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>ok"
+CALL = {"open": "<call>", "close": "<|end|>", "content": "json", "repeats": True}
+RESPONSE_TEMPLATE = {
+    "start_anchor": "<|start|>assistant",
+    "fields": {
+        "thinking": {"open": "<think>", "close": "</think>"},
+        "tool_calls": CALL | {"transform": {"type": "function", "function": "{content}"}},
+        "content": {},
+    },
+}
+ONE_CALL = '<call>{"name": "clock", "arguments": {"zone": "é"}}<|end|>'
 
 
 def save(folder, template):
     tokenizer = tiny.byte_level()
     tokenizer.add_special_tokens({"extra_special_tokens": MARKERS})
     tokenizer.chat_template = template
+    tokenizer.response_template = RESPONSE_TEMPLATE
     model = tiny.language_model("llama", vocab_size=len(tokenizer), max_position_embeddings=256)
     return tiny.save(model, folder, tokenizer)
 
@@ -38,26 +52,14 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def chats(folder):
-    with serving(model=folder) as server:
+    with serving(model=folder, max_new_tokens=150) as server:
         yield server
 
 
 @pytest.fixture
 def writes(chats, monkeypatch):
     """Has the model `greedy` write a text, and then end."""
-
-    def script(text):
-        def decode(self, node, search):
-            for token in chats.models.tokenization.tokenizer(f"{text}<eos>").input_ids:
-                if not node.done:
-                    yield from search.options(node, 1)
-                    node = node.child(token)
-                    search.decide(node)
-            return node
-
-        monkeypatch.setattr(Greedy, "decode", decode)
-
-    return script
+    return partial(chats.script, monkeypatch, Greedy)
 
 
 def seen(server, messages, **body):
@@ -114,6 +116,52 @@ def test_thoughts_are_apart_from_the_answer(chats, writes, written, body, though
         assert "".join(part["content"] for part in parts) == content
 
 
+def through_the_client(server, stream, **body):
+    """The choice as the openai package puts it together."""
+    completions = server.client.chat.completions
+    if not stream:
+        return completions.create(**body).choices[0]
+    with completions.stream(**body) as events:
+        return events.get_final_completion().choices[0]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("written", "content", "calls"),
+    [
+        (f"<think>hm</think>{ONE_CALL}{ONE_CALL}", "", 2),
+        (f"wait{ONE_CALL}", "wait", 1),
+        ("no call", "no call", 0),
+        ('wait\n<call>{"name": "clo', 'wait\n<call>{"name": "clo', 0),
+        ('<call>{"name": 3}<|end|> and on', '<call>{"name": 3}<|end|> and on', 0),
+    ],
+)
+def test_tool_calls_come_back_parsed_or_else_as_text(
+    chats, writes, stream, written, content, calls
+):
+    writes(written)
+    choice = through_the_client(chats, stream, model="greedy", messages=HELLO, tools=TOOLS)
+    message = choice.message
+    assert (message.content or "") == content
+    assert getattr(message, "reasoning_content", None) == ("hm" if "hm" in written else None)
+    found = [(each.function.name, each.function.arguments) for each in message.tool_calls or []]
+    assert [(name, json.loads(text)) for name, text in found] == [("clock", {"zone": "é"})] * calls
+    assert len({each.id for each in message.tool_calls or []}) == calls
+    assert choice.finish_reason == ("tool_calls" if calls else "stop")
+
+
+def test_a_family_that_transformers_knows_needs_no_response_template(chats, writes, monkeypatch):
+    spelling = chats.models.spelling
+    monkeypatch.setattr(spelling.tokenizer, "response_template", None)
+    text = '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
+    writes(text)
+    body = {"model": "greedy", "messages": HELLO, "tools": TOOLS}
+    assert chats.ask(**body)["choices"][0]["message"]["content"] == text
+    monkeypatch.setattr(spelling, "config", tiny.config("qwen3"))
+    [call] = chats.ask(**body)["choices"][0]["message"]["tool_calls"]
+    assert call["function"] == {"name": "clock", "arguments": "{}"}
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("stop", "text"), [([], "é 漢ab 東."), (["b 東"], "é 漢a")])
 def test_a_chats_tokens_and_bytes_spell_its_answer(chats, writes, stream, stop, text):
@@ -146,6 +194,6 @@ def test_a_client_with_a_small_models_tokenizer_uses_the_servers_template(folder
     critic.save_pretrained(small)
     settings = {"chat": True, "max_new_tokens": 6}
     with serving(model=folder, system="be brief") as server:
-        server.models.by_name = {"large": server.models.by_name["unsteered"]}
+        server.models.by_name = {"large": server.models.by_name["sample"]}
         found = Decoder(server=server.url, critic=small).decode(["hi"], "greedy", **settings)
     assert found == Decoder(folder).decode(["hi"], "greedy", **settings)

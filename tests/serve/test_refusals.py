@@ -32,6 +32,8 @@ BAD = [
     ({"logprobs": 257}, "limit of 256"),
     ({"logprobs": 256, "n": 64, "max_tokens": 100}, "fewer"),
     ({"stop": ["a"] * 17}, "stop"),
+    ({"messages": CHAT * 5000}, "at most 4096"),
+    ({"messages": CHAT, "tools": [{}] * 2000}, "at most 1024"),
     ({"temperature": -1}, "temperature"),
     ({"temperature": 1e300}, "temperature"),
     ({"strength": 1e308}, "strength"),
@@ -40,12 +42,22 @@ BAD = [
     ({"strenght": 1}, "did you mean strength"),
     ({"confidence": 0.5}, "critic_target"),
     ({"mix": [1, 2]}, "2 weights"),
-    ({"mix": []}, "mix"),
+    ({"mix": [None] * 5000}, "1024 characters"),
+    ({"dial": -1}, "dial"),
+    ({"dial": {"cold": 1}}, "names no proxy cold"),
+    ({"model": "unsteered", "dial": 1}, "no proxy"),
     ({"mix": [1e300]}, "mix"),
     ({"simulations": 3}, "has no simulations"),
-    ({"presence_penalty": 1}, "does not support"),
+    ({"presence_penalty": 3}, "presence_penalty"),
+    ({"repetition_penalty": 0}, "repetition_penalty"),
+    ({"best_of": 2}, "vLLM with the plug-in"),
+    ({"tool_choice": "required"}, "vLLM with the plug-in"),
+    ({"web_search_options": {"a": 1}}, "vLLM with the plug-in"),
+    ({"response_format": {"type": "yaml"}}, "response_format"),
+    ({"response_format": {"type": "json_schema"}}, "json_schema.schema"),
     ({"stop_token_ids": [3]}, "stop_token_ids"),
-    ({"logit_bias": {"3": 5}}, "only ban"),
+    ({"logit_bias": {"34": 5}}, "from 0 to 33"),
+    ({"logit_bias": {"-1": 5}}, "logit_bias"),
     ({"logit_bias": EVERY_TOKEN}, "no token"),
     ({"model": "unsteered", "proxy_strength": 1}, "no proxy"),
     ({"model": "unsteered", "mix": [1]}, "no critic"),
@@ -98,17 +110,17 @@ def test_neutral_values_and_extreme_ones_that_mean_something_are_taken(served):
     assert len(set(served.texts(model="sample", prompt="", n=3, **neutral, **edges))) == 1
 
 
-def test_a_model_name_is_never_a_file(served):
-    with pytest.raises(openai.NotFoundError, match="choose from"):
-        served.client.chat.completions.create(model="mine.py:Mine", messages=CHAT)
+def test_a_method_that_cannot_run_is_a_404_that_says_why(served):
+    with pytest.raises(openai.NotFoundError, match=r"not offered: .*amateur"):
+        served.client.chat.completions.create(model="contrastive-decoding", messages=CHAT)
 
 
-def test_a_missing_route_points_to_the_chats(served):
-    with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
+def test_a_missing_route_points_to_the_chats_and_to_vllm(served):
+    with pytest.raises(openai.NotFoundError, match=r"/v1/chat/completions.*valuetree\.vllm:Guided"):
         served.client.responses.create(model="default", input="a")
 
 
-@pytest.mark.parametrize("field", ["prompt", "stop", "mix", "logit_bias", "messages", "tools"])
+@pytest.mark.parametrize("field", ["prompt", "stop", "logit_bias", "messages", "tools"])
 def test_a_long_bad_field_makes_a_few_errors_and_not_one_for_each_item(field):
     bad = dict.fromkeys(map("x{}".format, range(5000))) if field == "logit_bias" else [None] * 5000
     kind, body = (CompletionBody, {}) if field == "prompt" else (ChatBody, {"messages": CHAT})
@@ -141,9 +153,9 @@ def test_a_method_that_fails_ends_only_its_own_request(served, monkeypatch, capl
     assert served.texts(prompt="a", seed=0) == expected
 
 
-def test_the_key_guards_all_but_health(assets, monkeypatch):
+def test_the_key_guards_all_but_health(serving_gpt2, monkeypatch):
     monkeypatch.setenv("VALUETREE_API_KEY", "right")
-    with serving(model=assets.gpt2) as served:
+    with serving_gpt2() as served:
         assert served.ask(prompt="a", max_tokens=1)["choices"]
         with pytest.raises(openai.AuthenticationError):
             served.client.with_options(api_key="wrong").chat.completions.create(
@@ -156,13 +168,13 @@ def test_the_key_guards_all_but_health(assets, monkeypatch):
 
 
 @pytest.mark.parametrize("stream", ["true", "false"])
-def test_a_full_queue_is_a_429_until_a_client_leaves(assets, monkeypatch, stream):
+def test_a_full_queue_is_a_429_until_a_client_leaves(serving_gpt2, monkeypatch, stream):
     def for_ever(self, node, search):
         while True:
             [child] = yield from search.sample([node])
             search.decide(child)
 
-    with serving(model=assets.gpt2, max_requests=1) as served:
+    with serving_gpt2(max_requests=1) as served:
         monkeypatch.setattr(Greedy, "decode", for_ever)
         body = f'{{"model": "greedy", "prompt": "a", "stream": {stream}}}'
         head = f"POST /v1/completions HTTP/1.1\r\nHost: here\r\nContent-Length: {len(body)}"

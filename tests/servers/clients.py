@@ -1,4 +1,4 @@
-"""The openai client, lm-eval and guidellm against `valuetree serve`. clients.sh runs this."""
+"""Real clients against `valuetree serve`. clients.sh runs this."""
 
 import json
 import subprocess
@@ -105,3 +105,6 @@ if __name__ == "__main__":
         check_openai(served)
         check_lm_eval(served, programs, Path(scratch))
         check_guidellm(served, programs, Path(scratch))
+    with serving(model=MODEL, device="cpu", proxy="prompt:Answer like a pirate.") as served:
+        apps = Path(__file__).with_name("apps.py")
+        subprocess.run([programs.parent / "apps/bin/python", apps, served.url], check=True)

@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from contextlib import contextmanager
+from functools import cached_property
 
 import httpx
 import openai
@@ -22,8 +23,16 @@ class Served:
         self.url = f"{root}/v1"
         self.models = models
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self.http = httpx.Client(base_url=root, headers=headers, timeout=60, trust_env=False)
-        self.client = openai.OpenAI(base_url=self.url, api_key=key or "none", max_retries=0)
+        self._key = key
+        # Reading the certificates would take longer than most tests.
+        self.http = httpx.Client(
+            base_url=root, headers=headers, timeout=60, trust_env=False, verify=False
+        )
+
+    @cached_property
+    def client(self):
+        key = self._key or "none"
+        return openai.OpenAI(base_url=self.url, api_key=key, max_retries=0)
 
     def post(self, **body):
         route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
@@ -42,6 +51,19 @@ class Served:
         assert (done, end) == ("data: [DONE]", "")
         return [json.loads(event.removeprefix("data: ")) for event in events]
 
+    def script(self, monkeypatch, method, text):
+        """Has a method write a text, and then end."""
+
+        def decode(_, node, search):
+            for token in self.models.tokenization.tokenizer(f"{text}<eos>").input_ids:
+                if not node.done:
+                    yield from search.options(node, 1)
+                    node = node.child(token)
+                    search.decide(node)
+            return node
+
+        monkeypatch.setattr(method, "decode", decode)
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples]
@@ -57,10 +79,10 @@ def wait_until(condition):
 
 
 @contextmanager
-def serving(config=None, **flags):
-    """`flags` are those of the command. Yields a `Served`."""
+def serving(config=None, loaded=None, **flags):
+    """`flags` are those of the command, and `loaded` another server's models. Yields a `Served`."""
     settings, decoding = serve.check(config or {}, flags)
-    models = ServedModels(settings, decoding)
+    models = loaded or ServedModels(settings, decoding)
     server = Server(settings, models)
     with serve.bound_socket("127.0.0.1", 0) as bound:
         bound.listen()
@@ -73,6 +95,5 @@ def serving(config=None, **flags):
             yield served
         finally:
             served.http.close()
-            served.client.close()
             server.http.should_exit = True
             thread.join()

@@ -14,12 +14,14 @@ from valuetree.config.resolve import Decoding, resolve_command
 from valuetree.config.serve import ServeSettings
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.console import say, warn
-from valuetree.runtime.settings import show_settings
+from valuetree.runtime.settings import MAX_TOKENS, show_settings
 
-_EXTRA = ("fastapi", "uvicorn", "prometheus_client")
+_EXTRA = ("llguidance", "prometheus_client", "starlette", "uvicorn")
 # On a CPU, torch compiles a kernel for each size of batch, and keeps 1,024 of over 0.5 MB each.
 # A server meets new sizes for hours. Compiling one again takes a millisecond.
 _KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
+# An answer runs to its end, whatever a run was trained with or a config decodes files with.
+_TO_THE_END = {"max_new_tokens": MAX_TOKENS, "ban_eos": False}
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _LAST_SECONDS = 10
 
@@ -53,6 +55,7 @@ def _from_config(config: Values, flags: Values) -> Values:
     only_ours = keys_of("serve") - keys_of("decode")
     own = {key: value for key, value in values_for("serve", config).items() if key in only_ours}
     values = own | values_for_method(merged, method) | method
+    values |= {key: (config.get("serve") or {}).get(key, off) for key, off in _TO_THE_END.items()}
     if values.get("server"):
         raise ValuetreeError("serve runs its model itself: take server out of the config")
     return {key: value for key, value in values.items() if key in keys_of("serve")}
@@ -98,6 +101,7 @@ def main(config: Values, flags: Values) -> None:
         before = {number: signal.signal(number, server.http.handle_exit) for number in _SIGNALS}
         try:
             say(f"models: {', '.join(models.by_name)}")
+            say("for the playground, open this address in a browser, without /v1")
             say(f"serving at http://{host}:{port}/v1")
             server.run(bound, when_closed=last_resort.start)
         finally:

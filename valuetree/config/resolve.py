@@ -46,6 +46,14 @@ class Decoding:
     off: frozenset[str]
     """The proxies that are turned off."""
 
+    @property
+    def dials(self) -> dict[str, float]:
+        """By the name of each proxy. That of `guided` with no proxy has the name ""."""
+        if self.strengths or not isinstance(self.method, Guided):
+            return _dials(self.generation, self.runs)
+        dial = self.generation.dial
+        return {"": dial if isinstance(dial, float) else 1.0}
+
     def with_flags(self, flags: Mapping[str, Any]) -> "Decoding":
         """With these over all that was asked, as for one request to a server."""
         return resolve(flags, self.asked, self.runs)

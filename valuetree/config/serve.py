@@ -41,7 +41,7 @@ class ServeSettings(Settings):
     models: ModelSettings
     limits: Limits
     method: str = ""
-    """The method behind the model name `default`."""
+    """The method behind every model name but `unsteered` and those of other methods."""
     host: str = "127.0.0.1"
     """The address to listen on. Any other than this machine's own lets others in."""
     port: Annotated[int, Field(ge=0, le=65_535)] = 8000

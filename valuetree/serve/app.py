@@ -1,76 +1,57 @@
 """The routes."""
 
-import time
+from collections.abc import Callable
+from functools import partial
 from secrets import compare_digest
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
 
-from valuetree.serve.handlers import Handler, Service, error_response
-from valuetree.serve.responses import Json
-from valuetree.serve.schemas import ApiError, ChatBody, CompletionBody, TokenizeBody
+from valuetree.serve.handlers import Handler, Service
+from valuetree.serve.playground import playground
+from valuetree.serve.schemas import ELSEWHERE, ApiError, ChatBody, CompletionBody, TokenizeBody
 
 
-def build_app(service: Service) -> FastAPI:
+def build_app(service: Service) -> Starlette:
     """The application. Its requests wait until a thread runs the service's engine."""
-    app = FastAPI(openapi_url=None)
-    app.include_router(_guarded_routes(service))
-
-    @app.get("/health")
-    async def health() -> Json:
-        return {"status": "ok"}
-
-    @app.exception_handler(ApiError)
-    async def refuse(request: Request, error: ApiError) -> Response:
-        return error_response(error)
-
-    @app.exception_handler(HTTPException)
-    async def refuse_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: this server has POST /v1/chat/completions and /v1/completions"
-        return error_response(ApiError(message, status=error.status_code))
-
-    return app
-
-
-def _guarded_routes(service: Service) -> APIRouter:
-    """Those that need the key, if there is one."""
+    models = service.models
     key = service.settings.api_key
-    started = int(time.time())
 
-    async def check_key(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        sent = given.encode("latin-1") if scheme.lower() == "bearer" else b""
-        if key is not None and not compare_digest(sent, key.get_secret_value().encode()):
+    def guarded(method: str, path: str, respond: Callable[..., Response]) -> Route:
+        async def endpoint(request: Request) -> Response:
+            scheme, _, given = request.headers.get("authorization", "").partition(" ")
+            sent = given.encode("latin-1") if scheme.lower() == "bearer" else b""
+            if key is None or compare_digest(sent, key.get_secret_value().encode()):
+                return respond(**request.path_params)
             raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
 
-    router = APIRouter(dependencies=[Depends(check_key)])
+        return Route(path, endpoint, methods=[method])
 
-    @router.post("/v1/completions")
-    async def completions() -> Response:
-        return Handler(service, CompletionBody)
+    def cards() -> Response:
+        return JSONResponse({"object": "list", "data": list(map(models.card, models.by_name))})
 
-    @router.post("/v1/chat/completions")
-    async def chat_completions() -> Response:
-        return Handler(service, ChatBody)
-
-    @router.post("/tokenize")
-    async def tokenize() -> Response:
-        return Handler(service, TokenizeBody)
-
-    @router.get("/v1/models")
-    async def cards() -> Json:
-        return {"object": "list", "data": [await card(name) for name in service.models.by_name]}
-
-    @router.get("/v1/models/{name:path}")
-    async def card(name: str) -> Json:
-        model = service.models.find(name)
-        window = service.models.window(model.settings.roles)
-        about = {"id": name, "object": "model", "created": started, "owned_by": "valuetree"}
-        return about | {"max_model_len": window, "system_fingerprint": model.fingerprint}
-
-    @router.get("/metrics")
-    async def metrics() -> Response:
+    def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    return router
+    routes = [
+        Route("/", playground()),
+        Route("/health", JSONResponse({"status": "ok"})),
+        guarded("POST", "/v1/completions", partial(Handler, service, CompletionBody)),
+        guarded("POST", "/v1/chat/completions", partial(Handler, service, ChatBody)),
+        guarded("POST", "/tokenize", partial(Handler, service, TokenizeBody)),
+        guarded("GET", "/v1/models", cards),
+        guarded("GET", "/v1/models/{name:path}", lambda name: JSONResponse(models.card(name))),
+        guarded("GET", "/metrics", metrics),
+    ]
+    return Starlette(routes=routes, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        ours = "this server has POST /v1/chat/completions and /v1/completions"
+        error = ApiError(f"{error.detail}: {ours}. {ELSEWHERE}", status=error.status_code)
+    return ApiError.of(error).response()

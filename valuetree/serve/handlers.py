@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from valuetree.config.serve import ServeSettings
+from valuetree.decode.engine.engine import Watcher
 from valuetree.decode.engine.jobs import Decided, Event, Failed, Finished, Job
 from valuetree.decode.engine.threads import SharedEngine
 from valuetree.decode.tree import Prefix
@@ -18,10 +19,8 @@ from valuetree.runtime.console import logger, say
 from valuetree.serve.metrics import Metrics
 from valuetree.serve.models import ServedModels
 from valuetree.serve.requests import CheckedRequest, check_request, tokenize
-from valuetree.serve.responses import Json, ResponseBuilder
-from valuetree.serve.schemas import ApiError, ChatBody, CompletionBody, TokenizeBody
-from valuetree.serve.text import Spelling
-from valuetree.serve.updates import JobWatcher, Update
+from valuetree.serve.responses import ResponseBuilder
+from valuetree.serve.schemas import AnyBody, ApiError, Json, TokenizeBody
 
 _CLIENT_LEFT = 499  # nginx's status for it.
 _OF_A_PROXY = ("forwarded", "x-forwarded-for", "x-real-ip")
@@ -33,31 +32,25 @@ class Service:
     def __init__(self, settings: ServeSettings, models: ServedModels) -> None:
         self.settings = settings
         self.models = models
-        self.spelling = Spelling(models.tokenization)
-        self.watchers: dict[Job, JobWatcher] = {}
+        self.watchers: dict[Job, Watcher] = {}
         self.engine = SharedEngine(self._watch)
         self.in_hand = 0
-        self.metrics = Metrics(models, self.engine, lambda: self.in_hand)
+        self.metrics = Metrics(models.caches, self.engine, lambda: self.in_hand)
 
     def _watch(self, event: Decided | Finished, path: Sequence[Prefix]) -> None:
         if watcher := self.watchers.get(event.job):
             watcher(event, path)
 
 
-def error_response(error: ApiError) -> Response:
-    """With the headers that its status calls for."""
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-    return JSONResponse(error.body(), error.status, headers.get(error.status))
-
-
 class Handler(Response):
     """A response that does its own work, so that one place frees it however it ends."""
 
-    def __init__(self, service: Service, kind: type[CompletionBody] | type[ChatBody]) -> None:
+    def __init__(self, service: Service, kind: type[AnyBody]) -> None:
         super().__init__()
         self._service = service
         self._kind = kind
-        self._updates: asyncio.Queue[Update | Failed] = asyncio.Queue()
+        self._parts: asyncio.Queue[Json | Exception | None] = asyncio.Queue()
+        """The whole response, or the chunks of a stream, and then None."""
         self._started = time.monotonic()
         self._model = ""
         self._status = _CLIENT_LEFT
@@ -75,7 +68,7 @@ class Handler(Response):
         except (ClientDisconnect, asyncio.CancelledError):  # Or the time to shut down is up.
             pass
         except Exception as error:
-            await error_response(self._refusal(error))(scope, receive, send)
+            await self._refusal(error).response()(scope, receive, send)
         finally:
             service.in_hand -= 1
             service.metrics.requests.labels(self._model, self._status).inc()
@@ -84,19 +77,18 @@ class Handler(Response):
         """Reading a large body, or tokenizing it, would hold up every stream on this thread."""
         settings = self._service.settings
         models = self._service.models
+        most_kb = settings.limits.max_body_kb
         content = bytearray()
         async for piece in http.stream():
             content += piece
-            if len(content) > settings.limits.max_body_kb * 1024:
-                most = settings.limits.max_body_kb
-                raise ApiError(f"the body is past this server's limit of {most} kB")
+            if len(content) > most_kb * 1024:
+                raise ApiError(f"the body is past this server's limit of {most_kb} kB")
         body = await asyncio.to_thread(self._kind.read, content)
         if isinstance(body, TokenizeBody):
             ids = await asyncio.to_thread(tokenize, body, models)
             self._status = 200
             await JSONResponse({"tokens": ids, "count": len(ids)})(http.scope, http.receive, send)
             return
-        assert isinstance(body, CompletionBody | ChatBody)
         is_local = settings.is_loopback and not any(name in http.headers for name in _OF_A_PROXY)
         shares = is_local if settings.share_prompts is None else settings.share_prompts
         salt = body.cache_salt or ("" if shares else None)
@@ -108,21 +100,20 @@ class Handler(Response):
 
     async def _run(self, request: CheckedRequest, http: Request, send: Send) -> None:
         service = self._service
-        builder = ResponseBuilder(request, service.spelling)
+        builder = ResponseBuilder(request, service.models.spelling)
         loop = asyncio.get_running_loop()
 
-        def post(update: Update | Failed) -> None:
-            loop.call_soon_threadsafe(self._updates.put_nowait, update)
+        def watch(event: Decided | Finished, path: Sequence[Prefix]) -> None:
+            for part in builder.add(event, path):
+                loop.call_soon_threadsafe(self._parts.put_nowait, part)
 
         def post_failure(event: Event) -> None:
             if isinstance(event, Failed) and event.job in service.watchers:
-                post(event)
+                loop.call_soon_threadsafe(self._parts.put_nowait, event.error)
 
-        for job in request.jobs:
-            service.watchers[job] = JobWatcher(request, service.models.policy, post)
+        service.watchers.update(dict.fromkeys(request.jobs, watch))
         service.engine.submit(request.jobs, post_failure)
-        answer = self._stream if request.body.stream else self._whole
-        answering = asyncio.create_task(answer(builder, http, send))
+        answering = asyncio.create_task(self._send(bool(request.body.stream), http, send))
         leaving = asyncio.ensure_future(http.receive())  # Now only a disconnect can come.
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -134,43 +125,36 @@ class Handler(Response):
             for job in request.jobs:
                 del service.watchers[job]
             service.engine.withdraw(request.jobs)
-            service.metrics.tokens.labels(self._model, "prompt").inc(builder.prompt_tokens)
-            service.metrics.tokens.labels(self._model, "completion").inc(builder.completion_tokens)
+            for kind, count in builder.tokens.items():
+                service.metrics.tokens.labels(self._model, kind).inc(count)
 
-    async def _whole(self, builder: ResponseBuilder, http: Request, send: Send) -> None:
-        choices = []
-        while builder.unfinished:
-            choices.append(await self._next_choice(builder))
-        response = JSONResponse(builder.around(choices))
-        self._succeed()
-        await response(http.scope, http.receive, send)
+    async def _send(self, streams: bool, http: Request, send: Send) -> None:
+        first = await self._next_part()  # Until then, a failure can still set the status.
+        if streams:
+            self._service.metrics.first_token_seconds.labels(self._model).observe(self._seconds())
+            headers = {"Cache-Control": "no-cache"}
+            stream = StreamingResponse(self._events(first), 200, headers, "text/event-stream")
+            await stream.stream_response(send)
+        else:
+            response = JSONResponse(first)
+            self._succeed()
+            await response(http.scope, http.receive, send)
 
-    async def _stream(self, builder: ResponseBuilder, http: Request, send: Send) -> None:
-        first = await self._next_choice(builder)  # Until then, a failure can still set the status.
-        self._service.metrics.first_token_seconds.labels(self._model).observe(self._seconds())
-        events = self._events(builder, first)
-        response = StreamingResponse(
-            events, 200, {"Cache-Control": "no-cache"}, "text/event-stream"
-        )
-        await response.stream_response(send)
-
-    async def _events(self, builder: ResponseBuilder, first: Json) -> AsyncIterator[str]:
+    async def _events(self, part: Json | None) -> AsyncIterator[str]:
         try:
-            yield _event(builder.around([first]))
-            while builder.unfinished:
-                yield _event(builder.around([await self._next_choice(builder)]))
-            if builder.stream_options.include_usage:
-                yield _event(builder.around([]))
+            while part:
+                yield _event(part)
+                part = await self._next_part()
             self._succeed()
         except Exception as error:
             yield _event(self._refusal(error).body())
         yield "data: [DONE]\n\n"
 
-    async def _next_choice(self, builder: ResponseBuilder) -> Json:
-        update = await self._updates.get()
-        if isinstance(update, Failed):
-            raise update.error
-        return builder.choice(update)
+    async def _next_part(self) -> Json | None:
+        part = await self._parts.get()
+        if isinstance(part, Exception):
+            raise part
+        return part
 
     def _seconds(self) -> float:
         return time.monotonic() - self._started

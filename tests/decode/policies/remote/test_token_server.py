@@ -1,7 +1,5 @@
 """`--server` against `valuetree serve`, which gives tokens as vLLM does."""
 
-from dataclasses import replace
-
 import pytest
 
 from tests.support import tiny
@@ -70,14 +68,14 @@ def test_the_servers_own_defaults_change_nothing(assets):
     settings = {"top_k": 1, "max_new_tokens": 30}
     expected = Decoder(assets.llama).decode(tiny.PROMPTS, **settings)
     assert any(row["token_ids"][-1] == tiny.EOS for row in expected)
-    with serving(model=assets.llama, stop=list(tiny.LETTERS[:16]), ban_eos=True) as server:
+    own = {"stop": list(tiny.LETTERS[:16]), "ban_eos": True, "proxy": "prompt:be brief", "dial": 9}
+    with serving(model=assets.llama, typical_p=0.2, **own) as server:
         assert Decoder(server=server.url).decode(tiny.PROMPTS, **settings) == expected
 
 
 def test_weights_that_change_under_a_decoder_are_refused(assets, waits):
     with serving(model=assets.llama) as server:
         decoder = Decoder(server=server.url)
-        by_name = server.models.by_name
-        by_name[assets.llama] = replace(by_name[assets.llama], fingerprint="later")
+        server.models._policy = server.models._policy._replace(fingerprint="later")
         with pytest.raises(ValuetreeError, match="other weights"):
             decoder.generate(["a"])
