@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import product
+from math import nan
 from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple
@@ -106,7 +107,8 @@ def _seconds(decode: Callable[..., object], load: Load, tokens: int) -> tuple[fl
         started = time.perf_counter()
         decode(prompts, max_new_tokens=count)
         seconds.append(time.perf_counter() - started)
-    return seconds[1], (seconds[1] - seconds[2]) / (tokens - 1)
+    step = (seconds[1] - seconds[2]) / (tokens - 1)
+    return seconds[1], step if step > 0 else nan  # Noise must not pass for a met target.
 
 
 class Speed:
