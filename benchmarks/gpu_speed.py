@@ -247,7 +247,7 @@ class Speed:
         method: str,
         loads: list[Load],
         small: list[Any],
-        given: dict[str, Path],
+        given: dict[str, Any],
         **settings: Any,
     ) -> Iterator[tuple[Load, Timing]]:
         """The large model beside these `small` ones. A load that does not fit gets its own row."""

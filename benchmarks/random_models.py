@@ -16,7 +16,7 @@ GOAL = {"critic_steps": 1, "critic_target": "goal", "goal_threshold": 1}
 """With the reward `odd_vowels`, these settings leave a run with a goal critic."""
 
 
-def random_model(kind: str, device: torch.device | str = "cpu", **shape: Any) -> Any:
+def random_model(kind: str, device: torch.device | str = "cpu", /, **shape: Any) -> Any:
     """A frozen model of this family, built on the device, always with the same weights."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, bos_token_id=0, eos_token_id=0, **shape)

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map
 from tests.support import simgraph
 
 
-class _Module(simgraph.SimCuda, backend_registration._DummyBackendModule):
+class _Module(backend_registration._DummyBackendModule, simgraph.SimCuda):
     def get_amp_supported_dtype(self):
         return [torch.bfloat16, torch.float16]
 

@@ -138,6 +138,10 @@ class SimCuda:
         """As in torch, the same few come round again."""
         return next(self._side_streams)
 
+    def is_available(self):
+        """A CUDA build of torch asks this of whatever stands in for `torch.cuda`."""
+        return False
+
     def empty_cache(self):
         pass
 
