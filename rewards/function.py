@@ -6,6 +6,7 @@ import math
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
@@ -49,8 +50,6 @@ class FunctionReward:
 
     def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
         """Score all the texts in one call of the function."""
-        if not samples:
-            return []
         metrics: dict[str, float] = {}
         extras: dict[str, Sequence[Any]] = {}
         try:
@@ -114,7 +113,10 @@ class FunctionReward:
 
     def _checked(self, returned: Any, samples: Sequence[RewardInput]) -> list[float | None]:
         reward = f"the reward {self.name}"
-        values = _numbers(returned)
+        values = None
+        if not isinstance(returned, str | Mapping | set):  # These iterate, but not over the scores.
+            with suppress(TypeError, ValueError, RuntimeError):
+                values = [None if value is None else float(value) for value in returned]
         if values is None:
             raise ValuetreeError(f"{reward} must return a list of numbers, not {returned!r:.80}")
         if len(values) != len(samples):
@@ -129,15 +131,6 @@ def _completion(sample: RewardInput) -> str | Messages:
     if isinstance(sample.prompt.content, str):
         return sample.completion
     return [{"role": "assistant", "content": sample.completion}]
-
-
-def _numbers(returned: Any) -> list[float | None] | None:
-    if isinstance(returned, str | Mapping | set):  # These iterate, but not over the scores.
-        return None
-    try:
-        return [None if value is None else float(value) for value in returned]
-    except (TypeError, ValueError, RuntimeError):
-        return None
 
 
 @cache

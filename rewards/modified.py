@@ -1,16 +1,31 @@
 """What `not:`, `logit:`, `soft:` and `@completion` do to any reward."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import log, sqrt, tanh
 
 from valuetree.errors import ValuetreeError
-from valuetree.rewards.reward import RewardInput, Score
+from valuetree.rewards.reward import Reward, RewardInput, Score
 from valuetree.rewards.terms import Term
 
 _EPSILON = 1e-7  # Nearer to 0 or 1, a probability in fp32 says nothing more.
 
 
-def modified(score: Score, term: Term) -> Score:
+def modified_scores(reward: Reward, term: Term, samples: Sequence[RewardInput]) -> list[Score]:
+    """Score each text, with the term's modifiers but not its weight."""
+    if term.completion_only:
+        samples = list(map(_without_prompt, samples))
+    return [_with_prefixes(score, term) for score in reward(samples)]
+
+
+def _without_prompt(sample: RewardInput) -> RewardInput:
+    """A chat stays a chat, so that a reward gets its answer in the form that it expects."""
+    prompt = sample.prompt
+    content = "" if isinstance(prompt.content, str) else [{"role": "user", "content": ""}]
+    return sample._replace(prompt=replace(prompt, content=content, template_options={}))
+
+
+def _with_prefixes(score: Score, term: Term) -> Score:
     """A score with the term's prefixes applied, the innermost first."""
     value, goal = score.value, score.goal
     for prefix in reversed(term.prefixes if score.applies else ()):
@@ -36,10 +51,3 @@ def unmodified(value: float, term: Term) -> float:
         else:
             value = (1 + tanh(value / 2)) / 2
     return value
-
-
-def without_prompt(sample: RewardInput) -> RewardInput:
-    """A chat stays a chat, so that a reward gets its answer in the form that it expects."""
-    prompt = sample.prompt
-    content = "" if isinstance(prompt.content, str) else [{"role": "user", "content": ""}]
-    return sample._replace(prompt=replace(prompt, content=content, template_options={}))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 from valuetree.errors import ValuetreeError, suggest
 from valuetree.rewards.terms import Kind, Term
@@ -27,23 +27,15 @@ _ALIASES = {
     "nli:negative": f"{_NLI}:negative,positive",
 }
 _BARE_NAMES = ("sentiment", "coherence", "degenerate")
-_SIGN = re.compile(r"(\s+[+-]\s+)")
-_TERM = re.compile(
-    r"(?:([\d.]+(?:[eE][+-]?\d+)?)\s*\*\s*)?((?:not:|logit:|soft:)*)(.*?)(@completion)?", re.DOTALL
-)
+_SIGN = r"\s+[+-]\s+"
+_PIECE = re.compile(rf"(?s){_SIGN}.*?(?={_SIGN}|\Z)")  # A sign, and the text up to the next.
+_FACTOR = r"([\d.]+(?:[eE][+-]?\d+)?)\s*\*\s*"
+_TERM = re.compile(rf"(?s)(?:{_FACTOR})?((?:not:|logit:|soft:)*)(.*?)(@completion)?")
 # What is left in a zero-shot judge's last label when the next part's sign lacks its spaces.
 _SWALLOWED_PART = re.compile(rf"\d\s*\*|\s[+-]|(\+\s*|-\s+)({'|'.join(_BARE_NAMES)})")
 # A model on a server is NAME@URL. That name may hold colons, and the URL's first ones are its own.
 _URL = r"https?://(?:\[[\w:]+\]|[\w.-]+)(?::\d+)?(?:/[^\s:]*)?"
 _QUESTION = re.compile(rf"ask:([^\s@]+@{_URL}|(?:[A-Za-z]:\\)?[^:]+):\s*(\S.*)", re.DOTALL)
-_QUESTION_MARK = re.compile("[?？؟]")
-
-
-class _Piece(NamedTuple):
-    """The text between two signs, and the sign before it with its spaces."""
-
-    sign: str
-    text: str
 
 
 def parse_spec(spec: str) -> list[Term]:
@@ -52,9 +44,7 @@ def parse_spec(spec: str) -> list[Term]:
     A sign belongs to a path if that path exists, and to a label if no part can begin after it.
     """
     spec = spec.strip()
-    signed = f" - {spec[1:]}" if spec.startswith("-") else f" + {spec}"
-    split = _SIGN.split(signed)
-    pieces = list(map(_Piece, split[1::2], split[2::2]))
+    pieces = _PIECE.findall(f" - {spec[1:]}" if spec.startswith("-") else f" + {spec}")
     terms = []
     while pieces:
         count = _pieces_of_first_part(pieces)
@@ -63,17 +53,17 @@ def parse_spec(spec: str) -> list[Term]:
     return terms
 
 
-def _readings(pieces: Sequence[_Piece]) -> Iterator[tuple[int, Term]]:
+def _readings(pieces: Sequence[str]) -> Iterator[tuple[int, Term]]:
     """Each number of leading pieces that can be one part, with that part."""
     for count in range(1, len(pieces) + 1):
         with suppress(ValuetreeError):
             yield count, _term(pieces[:count])
 
 
-def _pieces_of_first_part(pieces: Sequence[_Piece]) -> int:
+def _pieces_of_first_part(pieces: Sequence[str]) -> int:
     readings = dict(_readings(pieces))
     local = [n for n, term in readings.items() if os.path.exists(os.path.expanduser(term.target))]
-    named = [n for n, term in readings.items() if not _SIGN.search(term.target)]
+    named = [n for n, term in readings.items() if not re.search(_SIGN, term.target)]
     # "OneDrive" may stand beside "OneDrive - Acme", so the longest path wins.
     count = max(local, key=lambda n: len(readings[n].target), default=min(named, default=1))
     if count in readings and readings[count].kind == "ask":
@@ -86,30 +76,29 @@ def _pieces_of_first_part(pieces: Sequence[_Piece]) -> int:
     return count
 
 
-def _pieces_of_question(pieces: Sequence[_Piece], least: int) -> int:
+def _pieces_of_question(pieces: Sequence[str], least: int) -> int:
     """A question runs on to its question mark, unless a whole part begins before that."""
     for count in range(least, len(pieces) + 1):
-        if _QUESTION_MARK.search(pieces[count - 1].text):
+        if re.search("[?？؟]", pieces[count - 1]):
             return count
         if any(_readings(pieces[count:])):
             break
     return least
 
 
-def _begins_a_part(pieces: Sequence[_Piece]) -> bool:
+def _begins_a_part(pieces: Sequence[str]) -> bool:
     """Whether a part, even a misspelt one, starts here."""
-    text = pieces[0].text
+    text = pieces[0].lstrip()[1:].lstrip()
     return bool(re.search("[*:]", text) or suggest(text, _BARE_NAMES) or any(_readings(pieces)))
 
 
-def _term(pieces: Sequence[_Piece]) -> Term:
-    first, *others = pieces
-    text = first.text + "".join(sign + following for sign, following in others)
+def _term(pieces: Sequence[str]) -> Term:
+    sign, text = re.split(f"({_SIGN})", "".join(pieces), maxsplit=1)[1:]
     match = _TERM.fullmatch(text)
     assert match is not None, "the pattern takes any text"
     factor, modifiers, plain, completion_only = match.groups()
     size = _size(factor or "1", text)
-    weight = -size if "-" in first.sign else size
+    weight = -size if "-" in sign else size
     if plain == "sentiment":
         plain = "sentiment:positive"
     kind, target, detail = _kind(plain)

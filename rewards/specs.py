@@ -26,14 +26,6 @@ def runs_code(spec: str, terms: StoredTerms | None = None) -> bool:
         return True
 
 
-def must_be_named(spec: str, terms: StoredTerms | None = None) -> bool:
-    """Whether `stored_terms` refuses this reward."""
-    try:
-        return not stored_terms(spec, terms)
-    except ValuetreeError:
-        return True
-
-
 def stored_terms(spec: str | None, terms: StoredTerms | None) -> tuple[Term, ...]:
     """The parts of a stored reward, for `load_reward`, unless one runs code or calls a server.
 
@@ -80,9 +72,9 @@ def load_reward(spec: Spec, runtime: Runtime) -> WeightedSum:
     if not weighted or not all(_is_weight(weight) for _, weight in weighted):
         raise ValuetreeError("a sum of rewards needs at least one part, and weights other than 0")
     parts = [
-        Part(part.reward, replace(part.term, weight=float(weight) * part.weight))
+        Part(reward, replace(term, weight=float(weight) * term.weight))
         for each, weight in weighted
-        for part in load_reward(each, runtime).parts
+        for reward, term in load_reward(each, runtime).parts
     ]
     return WeightedSum(parts)
 
@@ -101,8 +93,6 @@ def _load(term: Term, runtime: Runtime) -> Reward:
 
     if term.kind == "ask":
         return RemoteQuestion(term) if term.is_remote else LocalQuestion(term, runtime)
-    if term.kind == "degenerate":
-        return Degenerate()
-    return (
-        Coherence(term.target, runtime) if term.kind == "coherence" else Classifier(term, runtime)
-    )
+    if term.kind == "coherence":
+        return Coherence(term.target, runtime)
+    return Degenerate() if term.kind == "degenerate" else Classifier(term, runtime)

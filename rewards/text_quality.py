@@ -17,8 +17,6 @@ class Coherence(SentenceEncoder):
 
     def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
         """Score each text, from -1 to 1."""
-        if not samples:
-            return []
         pairs = [(sample.prompt.text, sample.completion) for sample in samples]
         cosines, cut = self.cosines(pairs)
         self.overflow.count(cut)

@@ -4,9 +4,10 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import copysign, inf, isclose, sqrt
+from typing import NamedTuple
 
 from valuetree.rewards.function import FunctionReward
-from valuetree.rewards.modified import modified, without_prompt
+from valuetree.rewards.modified import modified_scores
 from valuetree.rewards.reward import Reward, RewardInput, Score, without_folders
 from valuetree.rewards.terms import Term, name_of, to_stored
 from valuetree.runtime.console import warn
@@ -16,23 +17,11 @@ _LEAST_SPREAD = 1e-6
 _ENOUGH_TO_CALL_RARE = 32
 
 
-@dataclass(frozen=True)
-class Part:
-    """A reward in a sum."""
+class Part(NamedTuple):
+    """A reward in a sum, and the term that has its weight and its modifiers."""
 
     reward: Reward
     term: Term
-
-    @property
-    def weight(self) -> float:
-        """Negative for a part that is subtracted."""
-        return self.term.weight
-
-    def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
-        """Score each text, with the term's modifiers but not its weight."""
-        if self.term.completion_only:
-            samples = list(map(without_prompt, samples))
-        return [modified(score, self.term) for score in self.reward(samples)]
 
 
 class WeightedSum:
@@ -44,6 +33,7 @@ class WeightedSum:
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = parts
         terms = [part.term for part in parts]
+        self.weights = [term.weight for term in terms]
         self.name = name_of(terms)
         self.terms = to_stored(terms)
         """What to store beside the name, for `stored_terms` to read back."""
@@ -54,16 +44,14 @@ class WeightedSum:
         """The parts' names in logs and tables, where two lambdas must not share a column."""
         self.fingerprint = " ".join(part.reward.fingerprint for part in parts)
         self.signature = " ".join(part.reward.signature for part in parts)
+        self._functions = [each for each, _ in parts if isinstance(each, FunctionReward)]
+        self.dependencies = " ".join(filter(None, (each.dependencies for each in self._functions)))
+        """Changes with a Python part's file, and the modules and data files that this uses."""
 
     @property
     def rows(self) -> int:
         """Token positions run through the parts' models so far."""
         return sum(part.reward.rows for part in self.parts)
-
-    @property
-    def dependencies(self) -> str:
-        """Changes with a Python part's file, and the modules and data files that this uses."""
-        return " ".join(filter(None, (each.dependencies for each in self._functions())))
 
     def has_parts(self, stored: Sequence[PartScale]) -> bool:
         """Whether a checkpoint's parts have these names and weights, wherever their files are."""
@@ -72,30 +60,29 @@ class WeightedSum:
         # A sum that was stored by its name alone has its weights to six digits.
         return all(
             name in (each.name, without_folders(each.name))
-            and isclose(part.weight, each.weight, rel_tol=1e-5)
-            for name, part, each in zip(self.names, self.parts, stored, strict=True)
+            and isclose(weight, each.weight, rel_tol=1e-5)
+            for name, weight, each in zip(self.names, self.weights, stored, strict=True)
         )
 
     def set_step(self, done: int, steps: int) -> None:
         """Tell Python rewards how far the training is."""
-        for function in self._functions():
+        for function in self._functions:
             function.progress = {"global_step": done, "max_steps": steps}
 
     def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
         """Score each text by every part."""
-        by_part = [part(samples) for part in self.parts]
+        if not samples:
+            return []
+        by_part = [modified_scores(*part, samples) for part in self.parts]
         return [self._combine(scores) for scores in zip(*by_part, strict=True)]
-
-    def _functions(self) -> list[FunctionReward]:
-        return [part.reward for part in self.parts if isinstance(part.reward, FunctionReward)]
 
     def _combine(self, scores: Sequence[Score]) -> Score:
         goal = scores[0].goal
-        if goal is not None and self.parts[0].weight < 0:
+        if goal is not None and self.weights[0] < 0:
             goal = not goal
-        weighted = zip(self.parts, scores, strict=True)
+        weighted = zip(self.weights, scores, strict=True)
         return Score(
-            value=sum(part.weight * score.value for part, score in weighted),
+            value=sum(weight * score.value for weight, score in weighted),
             goal=goal,
             cut=any(score.cut for score in scores),
             applies=any(score.applies for score in scores),
@@ -115,13 +102,13 @@ class Scale:
     def fit(cls, reward: WeightedSum, scores: Sequence[Score] = ()) -> "Scale":
         """Measure each part's mean and deviation on these scores. With none, parts stay raw."""
         parts = []
-        for index, (name, part) in enumerate(zip(reward.names, reward.parts, strict=True)):
+        for index, (name, weight) in enumerate(zip(reward.names, reward.weights, strict=True)):
             given = (score.parts[index] for score in scores)
             values = [value for value in given if value is not None] or [0.0]
             if index == 0:  # A later part may well be a penalty that is seldom due.
                 _warn_if_flat(name, values)
             mean = statistics.fmean(values)
-            parts.append(PartScale(name=name, weight=part.weight, mean=mean, std=_spread(values)))
+            parts.append(PartScale(name=name, weight=weight, mean=mean, std=_spread(values)))
         return cls(parts)
 
     @property

@@ -30,7 +30,7 @@ def calibrate(stage: Stage) -> None:
     if settings.critic_target == "goal":
         for score in scores:  # A reward that gives no labels is refused now, and not after PPO.
             goal_label(score, reward, settings.goal_threshold)
-    warn_of_goal_rate(scores, settings.goal_threshold, is_subtracted=reward.parts[0].weight < 0)
+    warn_of_goal_rate(scores, settings.goal_threshold, is_subtracted=reward.weights[0] < 0)
     if not settings.ban_eos:
         endings = zip(tasks, (episode.reason for episode in episodes), strict=True)
         warn_if_cut_off(endings, " in calibration, so the reward scores unfinished answers")

@@ -1,13 +1,14 @@
 """A training, checked as far as it can be without a model. Nothing here imports torch."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from valuetree.data.prompts import Prompt, as_chats, read_prompts
 from valuetree.errors import ValuetreeError
 from valuetree.rewards.parsing import FORMS, parse_spec
-from valuetree.rewards.specs import Spec, must_be_named, stored_terms
+from valuetree.rewards.specs import Spec, stored_terms
 from valuetree.storage.checkpoints import is_run, open_checkpoint
 from valuetree.storage.runs import may_delete, refuse_to_clobber
 from valuetree.train.settings import FitSettings
@@ -63,9 +64,9 @@ def _named_reward(settings: FitSettings) -> Spec:
         raise ValuetreeError(f"--reward is needed: {FORMS}")
     if settings.policy_run and is_run(Path(settings.policy_run)):
         manifest = open_checkpoint(settings.policy_run).manifest
-        stored = manifest.reward, manifest.reward_terms
-        if settings.reward == manifest.reward and not must_be_named(*stored):
-            return stored_terms(*stored)
+        if settings.reward == manifest.reward:
+            with suppress(ValuetreeError):  # Code runs only as the user has named it.
+                return stored_terms(manifest.reward, manifest.reward_terms)
     return parse_spec(settings.reward)
 
 

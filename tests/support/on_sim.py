@@ -150,7 +150,10 @@ def main(folder, *parts):
     assert not {"wandb", "plotly"} & sys.modules.keys()
     sys.modules.update(wandb=None, plotly=None)  # As if they were not installed.
     sys.path.insert(0, str(ROOT / "benchmarks"))  # As it is for a script.
-    torch.get_device_module("sim").mem_get_info = lambda device: (10 * 2**30, 16 * 2**30)
+    sim = torch.get_device_module("sim")
+    sim.mem_get_info = lambda device: (8 * 2**30, 16 * 2**30)
+    sim.memory_reserved = lambda device: 3 * 2**30
+    sim.memory_allocated = lambda device: 2**30
     for part in parts:
         own = Path(folder, part)
         own.mkdir()

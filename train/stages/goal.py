@@ -97,7 +97,7 @@ class GoalStage(CriticStage):
 
 def goal_label(score: Score, reward: WeightedSum, threshold: float | None) -> float:
     """From 0 to 1: by the threshold if there is one, else sigmoid(logit / 2) or the probability."""
-    is_subtracted = reward.parts[0].weight < 0
+    is_subtracted = reward.weights[0] < 0
     if is_subtracted and threshold is not None:
         raise ValuetreeError(
             "--goal_threshold asks for more of the first part, which the reward subtracts: "

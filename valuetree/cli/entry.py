@@ -18,7 +18,7 @@ from valuetree.config.layers import SECTIONS, keys_of, load_config, methods_name
 from valuetree.config.proxies import by_name, dials_from
 from valuetree.decode.methods.registry import method_class
 from valuetree.errors import ValuetreeError
-from valuetree.runtime.console import LogClosedError, printable, say, verbosely
+from valuetree.runtime.console import LogClosedError, logger, printable, say
 from valuetree.runtime.settings import Settings
 from valuetree.runtime.signals import Stopped
 
@@ -60,9 +60,9 @@ def _dispatch(arguments: Sequence[str]) -> None:
         key = unknown[0].lstrip("-").partition("=")[0]
         Settings.refuse_unknown([key], known, f"{name}: ")
         raise ValuetreeError(f"{name}: unexpected argument {unknown[0]}")
-    command = import_module(f"valuetree.commands.{name.replace('-', '_')}")
-    with verbosely(flags.pop(VERBOSE, False)):
-        command.main(config, flags)
+    if flags.pop(VERBOSE, False):
+        logger.setLevel("DEBUG")
+    import_module(f"valuetree.commands.{name.replace('-', '_')}").main(config, flags)
 
 
 def _terminate(number: int, frame: FrameType | None) -> NoReturn:
@@ -72,6 +72,7 @@ def _terminate(number: int, frame: FrameType | None) -> NoReturn:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, by default this process's own, and return its exit status."""
     before = signal.signal(signal.SIGTERM, _terminate)
+    level = logger.level
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model may write what the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -90,4 +91,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _SIGNAL_STATUS + (stop.args[0] if isinstance(stop, Stopped) else signal.SIGINT)
     finally:
         signal.signal(signal.SIGTERM, before)
+        logger.setLevel(level)
     return 0

@@ -14,12 +14,13 @@ from valuetree.config.runs import NONE_PLANNED, NoTokenHeadError, Planned, open_
 from valuetree.config.settings import ModelSettings
 from valuetree.config.sweeps import Comparison, Entry, plan_comparison
 from valuetree.data.prompts import Prompt
-from valuetree.errors import ValuetreeError
+from valuetree.metrics.intervals import paired_difference
 from valuetree.report.table import table_rows
 from valuetree.report.terminal import print_results
 from valuetree.runtime.console import is_main, progress, say, warn
-from valuetree.runtime.files import write_json
+from valuetree.runtime.files import refuse_foreign, write_json
 from valuetree.runtime.settings import show_settings
+from valuetree.runtime.tracking import Tracker
 from valuetree.storage.generations import read_beside, read_generations, write_beside
 from valuetree.storage.upgrade import RESULTS_FORMAT
 
@@ -40,7 +41,9 @@ def main(config: Values, flags: Values) -> None:
 
 def checked(comparison: Comparison, planned: Planned = NONE_PLANNED) -> Comparison:
     """The rows that can run, with their runs opened and their prompts read."""
-    _check_results_folder(Path(comparison.settings.output_dir))
+    folder = Path(comparison.settings.output_dir)
+    refuse_foreign(folder / "results.json", b'"format_version"', "table")
+    refuse_foreign(folder / "report.html", b'content="valuetree"', "report")
     read: dict[Any, list[Prompt]] = {}
     entries: list[Entry] = []
     for entry in comparison.entries:
@@ -54,17 +57,6 @@ def checked(comparison: Comparison, planned: Planned = NONE_PLANNED) -> Comparis
                 raise
             warn(f"the row {entry.name} is left out, since {error}")
     return replace(comparison, entries=entries)
-
-
-def _check_results_folder(folder: Path) -> None:
-    """Even --overwrite replaces only a table and a report of ours."""
-    marks = {"results.json": b'"format_version"', "report.html": b'content="valuetree"'}
-    for name, mark in marks.items():
-        path = folder / name
-        if path.exists() and mark not in path.read_bytes()[:1000]:
-            raise ValuetreeError(
-                f"the comparison would replace your {path}: choose another --output_dir"
-            )
 
 
 def run(comparison: Comparison) -> None:
@@ -171,8 +163,6 @@ def _score(entry: Entry, comparison: Comparison, evaluator: Evaluator) -> Scorec
 
 
 def _summary(entry: Entry, scored: dict[str, Scorecard], comparison: Comparison) -> dict[str, Any]:
-    from valuetree.metrics.intervals import paired_difference
-
     own = scored[entry.name]
     summary = {"name": entry.name, "series": entry.series, "swept": entry.swept, **own.summary}
     summary["file"] = entry.path.relative_to(comparison.settings.output_dir).as_posix()
@@ -190,7 +180,6 @@ def _summary(entry: Entry, scored: dict[str, Scorecard], comparison: Comparison)
 
 def _publish(comparison: Comparison, results: list[dict[str, Any]]) -> None:
     from valuetree.report.page import write_report
-    from valuetree.runtime.tracking import Tracker
 
     folder = Path(comparison.settings.output_dir)
     write_json(folder / "results.json", {"format_version": RESULTS_FORMAT, "results": results})
@@ -201,7 +190,6 @@ def _publish(comparison: Comparison, results: list[dict[str, Any]]) -> None:
         for row in read_generations(entry.path, limit=16).rows
     ]
     tracker = Tracker(folder, comparison.settings, "compare", comparison.scoring.flat())
-    tracker.log({}, results=table_rows(results), samples=samples)
-    tracker.log_page("report", report)
+    tracker.log({}, report, results=table_rows(results), samples=samples)
     tracker.close()
     say(f"wrote {report}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
@@ -92,19 +92,21 @@ def check_inputs(
         prompts = [to_prompt(("--prompt", {"prompt": settings.prompt}))]
     else:
         prompts = read[key] = read.get(key) or read_prompts(settings.prompts, settings.selection)
-    if settings.output and decoding.has_usual_length and not settings.overwrite:
-        # Chats used to get a text's length, which a file that was begun so keeps.
-        stored = Journal(Path(settings.output)).stored_identity().get("max_new_tokens")
-        if stored == TEXT_LENGTH:
-            decoding = decoding.with_flags({"max_new_tokens": stored})
+    if decoding.has_usual_length and _begun_with(settings).get("max_new_tokens") == TEXT_LENGTH:
+        decoding = decoding.with_flags({"max_new_tokens": TEXT_LENGTH})  # Even if it holds chats.
     return decoding.for_prompts(prompts), prompts
+
+
+def _begun_with(settings: DecodeSettings) -> dict[str, Any]:
+    """The identity of the rows that are already written and are to be kept."""
+    if not settings.output or settings.overwrite:
+        return {}
+    return Journal(Path(settings.output)).stored_identity()
 
 
 def placed_models(settings: DecodeSettings, world: World) -> ModelSettings:
     """With this process's device, and the dtype of the rows that are already written."""
-    journal = Journal(Path(settings.output)) if settings.output else None
-    stored = journal.stored_dtype(settings.overwrite) if journal else None
-    return world.place(settings.models, stored)
+    return world.place(settings.models, _begun_with(settings).get("dtype"))
 
 
 def _explain_file(path: Path, samples: int) -> None:
@@ -139,9 +141,6 @@ def decode_to_file(settings: DecodeSettings, plan: Plan, world: World, label: st
         identity = _identity(settings, plan)
         fields = type(plan.settings.method).model_fields
         defaults = {key: field.default for key, field in fields.items() if key in identity}
-        if connection := plan.models.connection:  # Earlier releases did not note these.
-            identity["weights on the server"] = connection.weights
-            defaults["weights on the server"] = connection.weights
         opened = world.on_main(lambda: journal.open(identity, total, settings.overwrite, defaults))
         if opened is None:
             say(f"{output} is already finished")
@@ -155,20 +154,15 @@ def decode_to_file(settings: DecodeSettings, plan: Plan, world: World, label: st
             missing += [(index, own)] if own else []
 
         def work() -> None:
-            for row, cost in _with_costs(plan, plan.rows(world.shard(missing), label)):
+            before = _spent(plan)
+            for row in plan.rows(world.shard(missing), label):
+                cost = {name: amount - before[name] for name, amount in _spent(plan).items()}
                 journal.append(attempt, world.rank, row, cost)
 
         world.each(work)
         meta = _meta(settings, plan, world) | {"identity": identity}
         world.on_main(lambda: journal.finish(meta, total))
     say(f"wrote {total} {'row' if total == 1 else 'rows'} to {output}")
-
-
-def _with_costs(plan: Plan, rows: Iterable[Row]) -> Iterator[tuple[Row, dict[str, float]]]:
-    """Each row, with what this process has spent on the file so far."""
-    before = _spent(plan)
-    for row in rows:
-        yield row, {name: amount - before[name] for name, amount in _spent(plan).items()}
 
 
 def _spent(plan: Plan) -> dict[str, float]:
@@ -211,6 +205,8 @@ def _identity(settings: DecodeSettings, plan: Plan) -> dict[str, Any]:
         identity["reward dependencies"] = models.reward.dependencies
     for key, value in method.model_dump(mode="json", exclude={"amateur"}).items():
         identity[f"method's {key}" if key in identity else key] = value
+    if models.connection:
+        identity["weights on the server"] = models.connection.weights
     return identity
 
 

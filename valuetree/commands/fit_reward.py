@@ -1,7 +1,5 @@
 """`valuetree fit-reward`: a reward model from preference pairs or labelled texts."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import shutil
@@ -10,42 +8,27 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import mode
 from tempfile import gettempdir, mkdtemp
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from valuetree.commands import Values
 from valuetree.data.judgements import Judgement, read_judgements, wanted_labels
 from valuetree.data.splitting import Split, split_by_prompt
 from valuetree.errors import ValuetreeError, brief, out_of_memory
+from valuetree.metrics.accuracy import Accuracy, label_accuracy, pair_accuracy
+from valuetree.metrics.intervals import mean_with_interval
 from valuetree.rewards.reward import RewardInput, score_all
 from valuetree.rewards.terms import Term
 from valuetree.runtime.console import printable, say, warn
 from valuetree.runtime.files import locked, refuse_missing_folder, sync
-from valuetree.runtime.settings import show_settings
+from valuetree.runtime.settings import Runtime, show_settings
 from valuetree.train.reward_settings import RewardSettings
-
-if TYPE_CHECKING:
-    from valuetree.metrics.accuracy import Accuracy
 
 _FEWEST_ROWS = 10
 _LOCK = ".lock"
 
 
-class Checked(NamedTuple):
-    """Valid settings, and the rows."""
-
-    settings: RewardSettings
-    split: Split
-    wanted: set[str]
-    """The labels that are to score high. Pairs have none."""
-
-
-def check(config: Values, flags: Values) -> Checked:
-    """Read and split the rows, and make sure that the folder is free."""
-    settings = RewardSettings.parse(flags)
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise ValuetreeError("fit-reward runs in one process: start it without a launcher")
-    refuse_missing_folder(settings.model)
-    _refuse_to_overwrite(Path(settings.output_dir).expanduser())
+def _read(settings: RewardSettings) -> tuple[Split, set[str]]:
+    """The rows, and the labels that are to score high. Pairs have none."""
     rows = read_judgements(settings.data, settings.selection)
     if len(rows) < _FEWEST_ROWS:
         raise ValuetreeError(
@@ -64,7 +47,7 @@ def check(config: Values, flags: Values) -> Checked:
                 "rarer label, or change --test_fraction or --seed"
             )
     _describe(rows, split, wanted)
-    return Checked(settings, split, wanted)
+    return split, wanted
 
 
 def _refuse_to_overwrite(folder: Path) -> None:
@@ -102,23 +85,28 @@ def _describe(rows: Sequence[Judgement], split: Split, wanted: set[str]) -> None
 
 def main(config: Values, flags: Values) -> None:
     """Train, save, and only then measure, so that no later failure can cost the model."""
-    settings, split, wanted = checked = check(config, flags)
+    settings = RewardSettings.parse(flags)
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise ValuetreeError("fit-reward runs in one process: start it without a launcher")
+    refuse_missing_folder(settings.model)
+    folder = Path(settings.output_dir).expanduser().resolve()
+    _refuse_to_overwrite(folder)
+    split, wanted = _read(settings)
 
     from valuetree.train.reward_model import fit_reward_model
 
     show_settings(settings)
-    folder = Path(settings.output_dir).expanduser().resolve()
     with _claimed(folder):
         model, tokenizer = fit_reward_model(settings, split.training, wanted)
         _move_in(_saved(model, tokenizer, folder), folder)
     del model
     say(f"wrote {settings.output_dir}")
     try:
-        accuracy = _measure(checked, folder)
+        accuracy = _measure(folder, settings.runtime, split, wanted)
     except Exception as error:
         cause = error if isinstance(error, ValuetreeError) else brief(error)
         raise ValuetreeError(f"the model is in {folder}, but has no accuracy: {cause}") from error
-    _report(checked, accuracy)
+    _report(accuracy, split, settings.output_dir)
 
 
 @contextmanager
@@ -178,36 +166,32 @@ def _move_in(saved: Path, folder: Path) -> None:
         ) from error
 
 
-def _measure(checked: Checked, folder: Path) -> Accuracy:
+def _measure(folder: Path, runtime: Runtime, split: Split, wanted: set[str]) -> Accuracy:
     """By the same code that `--reward model:DIR` runs."""
-    from valuetree.metrics.accuracy import label_accuracy, pair_accuracy
     from valuetree.rewards.classifier import Classifier
 
-    settings, split, wanted = checked
-    reward = Classifier(Term("model", str(folder), "", f"model:{folder}"), settings.runtime)
+    reward = Classifier(Term("model", str(folder), "", f"model:{folder}"), runtime)
     texts = [RewardInput(*text) for row in split.held_out for text in row.texts]
     with out_of_memory("use a smaller --model"):
         scores = [score.value for score in score_all(reward, texts, "scoring held-out rows")]
     return label_accuracy(split, scores, wanted) if wanted else pair_accuracy(split, scores)
 
 
-def _report(checked: Checked, accuracy: Accuracy) -> None:
-    from valuetree.metrics.intervals import mean_with_interval
-
-    mean, interval = mean_with_interval(accuracy.hits, checked.split.groups)
+def _report(accuracy: Accuracy, split: Split, folder: str) -> None:
+    mean, interval = mean_with_interval(accuracy.hits, split.groups)
     spread = f" [{interval[0]:.1%}, {interval[1]:.1%}]" if interval else ""
     print(f"held-out accuracy: {mean:.1%}{spread} on {len(accuracy.hits)} rows")
     for name, share in accuracy.baselines.items():
         print(f"{name}: {share:.1%}")
-    print(f"next: {printable(_next_command(checked, accuracy.threshold))}", flush=True)
+    command = _next_command(folder, _form(split.training), accuracy.threshold)
+    print(f"next: {printable(command)}", flush=True)
     if accuracy.warning:
         warn(accuracy.warning)
 
 
-def _next_command(checked: Checked, threshold: float) -> str:
+def _next_command(folder: str, form: str, threshold: float) -> str:
     """A training that gives the reward its texts in the form that it has learnt."""
-    form = _form(checked.split.training)
-    reward = f"model:{checked.settings.output_dir}"
+    reward = f"model:{folder}"
     if form == "texts with no prompt":
         reward += "@completion"
     words = ["valuetree", "train", "--model", "MODEL", "--prompts", "FILE", "--reward", reward]

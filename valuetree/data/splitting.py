@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from random import Random
 from typing import NamedTuple
 
+from networkx.utils import UnionFind
+
 from valuetree.data.judgements import Judgement
 from valuetree.errors import ValuetreeError
 
@@ -40,34 +42,23 @@ def split_by_prompt(judgements: Sequence[Judgement], fraction: float, seed: int)
 
 def _related(judgements: Sequence[Judgement]) -> list[list[Judgement]]:
     """Rows that are linked by a key, directly or through other rows."""
-    parents: dict[str, str] = {}
-
-    def root(key: str) -> str:
-        while parents.setdefault(key, key) != key:
-            parents[key] = parents[parents[key]]
-            key = parents[key]
-        return key
-
+    linked = UnionFind()
     keys = [list(_keys(judgement)) for judgement in judgements]
-    for first, *others in keys:
-        for key in others:
-            parents[root(key)] = root(first)
+    for own in keys:
+        linked.union(*own)
     # A prompt that was inferred may run on into words that both of its answers begin with.
-    plain = {_plain(each.texts[0].prompt.text) for each in judgements if _is_plain(each)}
+    prompts = (each.texts[0].prompt.content for each in judgements)
+    plain = {_plain(prompt) for prompt in prompts if isinstance(prompt, str)}
     shortest = ""
     for prompt in sorted(plain):
         if shortest and prompt.startswith(shortest):
-            parents[root(prompt)] = root(shortest)
+            linked.union(prompt, shortest)
         else:
             shortest = prompt
     groups: dict[str, list[Judgement]] = {}
     for judgement, own in zip(judgements, keys, strict=True):
-        groups.setdefault(root(own[0]), []).append(judgement)
+        groups.setdefault(linked[own[0]], []).append(judgement)
     return list(groups.values())
-
-
-def _is_plain(judgement: Judgement) -> bool:
-    return isinstance(judgement.texts[0].prompt.content, str)
 
 
 def _keys(judgement: Judgement) -> Iterator[str]:

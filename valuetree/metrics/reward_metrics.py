@@ -114,16 +114,15 @@ class RewardMetrics:
             return None
         if given is not None:
             return self._named(given) if isinstance(given, str) else self._load(given)
-        name, terms = meta.get("reward"), meta.get("reward_terms")
-        is_safe = name and not specs.must_be_named(name, terms)
-        if is_safe or needs_goals or self._asked & _OF_VALUES:
-            return self._named(specs.stored_terms(name, terms))
-        if name and not self._asked:
-            card.note(
-                f"the stored reward {name} is Python code or calls a server: "
-                "name it with --reward to score with it"
-            )
-        return None
+        try:
+            terms = specs.stored_terms(meta.get("reward"), meta.get("reward_terms"))
+        except ValuetreeError as refusal:
+            if needs_goals or self._asked & _OF_VALUES:
+                raise
+            if meta.get("reward") and not self._asked:
+                card.note(str(refusal))
+            return None
+        return self._named(terms)
 
     def _judged(self, judge: WeightedSum, samples: Sequence[RewardInput], role: str) -> list[Score]:
         """Judge each text once: a judge is slow, and methods with one seed share many texts."""

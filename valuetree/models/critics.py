@@ -8,22 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from peft import PeftModel
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import AutoModel
 
 from valuetree.errors import ValuetreeError
 from valuetree.models.adapters import adapter_tensors, attach, save_adapter
 from valuetree.models.heads import TokenHead
-from valuetree.models.loading import (
-    adapter_config,
-    base_of,
-    find_file,
-    load_model,
-    loading,
-)
+from valuetree.models.loading import adapter_config, base_of, find_file, load_model, loading
 from valuetree.models.structure import backbone, embed, input_embeddings, twin, unwrapped
 from valuetree.runtime.settings import Runtime
 
@@ -72,27 +66,23 @@ def critic_from(model: Any) -> CriticModel:
     stored = inner.state_dict()
     tensors = {re.sub(r"\.modules_to_save\.\w+", "", key): stored[key] for key in stored}
     body = getattr(inner, "pretrained_model", inner)
-    return _assemble(body, tensors, unwrapped(body).config, type(model).__name__)
+    return _assemble(body, tensors, type(model).__name__)
 
 
 def load_critic(name: str, runtime: Runtime, base: Any | None = None) -> CriticModel:
     """A critic from a folder or the hub. For an adapter, `base` spares loading its base again."""
     config = adapter_config(name)
-    if config is None:
-        tensors = head_tensors(name)
-        _head_name(tensors, name)
-        model = load_model(
-            name, runtime, transformers.AutoModel, spare=_HEAD_KEY.pattern, strict=True
-        )
-        return _with_our_heads(_assemble(model, tensors, model.config, name), name)
-    tensors = adapter_tensors(name)
+    tensors = adapter_tensors(name) if config else head_tensors(name)
     _head_name(tensors, name)
-    config.task_type = None  # It goes on a language model, and the head is read apart.
-    others = [module for module in config.modules_to_save or () if module not in HEADS]
-    config.modules_to_save = others or None
-    head = list(filter(_HEAD_KEY.fullmatch, tensors))
-    model = attach(base or load_model(base_of(config), runtime), name, config, head)
-    return _with_our_heads(_assemble(model, tensors, unwrapped(model).config, name), name)
+    if config is None:
+        model = load_model(name, runtime, AutoModel, spare=_HEAD_KEY.pattern, strict=True)
+    else:
+        config.task_type = None  # It goes on a language model, and the head is read apart.
+        others = [module for module in config.modules_to_save or () if module not in HEADS]
+        config.modules_to_save = others or None
+        head = list(filter(_HEAD_KEY.fullmatch, tensors))
+        model = attach(base or load_model(base_of(config), runtime), name, config, head)
+    return _with_our_heads(_assemble(model, tensors, name), name)
 
 
 def _with_our_heads(critic: CriticModel, name: str) -> CriticModel:
@@ -128,11 +118,9 @@ def _head_shards(name: str) -> set[str]:
         return {shard for key, shard in places.items() if _HEAD_KEY.fullmatch(key)}
     if find_file(name, "model.safetensors"):
         return {"model.safetensors"}
-    if find_file(name, "pytorch_model.bin.index.json") or find_file(name, "pytorch_model.bin"):
-        raise ValuetreeError(
-            f"the critic {name} is a pickle (pytorch_model.bin): convert it to safetensors"
-        )
-    raise ValuetreeError(f"the critic {name} has no model.safetensors")
+    raise ValuetreeError(
+        f"the critic {name} has no model.safetensors: convert it if it is a pickle"
+    )
 
 
 def _head_name(tensors: dict[str, Tensor], name: str) -> str:
@@ -153,7 +141,7 @@ def _head_name(tensors: dict[str, Tensor], name: str) -> str:
     return found[0]
 
 
-def _assemble(model: Any, tensors: dict[str, Tensor], config: Any, name: str) -> CriticModel:
+def _assemble(model: Any, tensors: dict[str, Tensor], name: str) -> CriticModel:
     prefix = _head_name(tensors, name)
     if getattr(backbone(model), "pooler", None) is not None:
         raise ValuetreeError(
@@ -161,8 +149,8 @@ def _assemble(model: Any, tensors: dict[str, Tensor], config: Any, name: str) ->
         )
     weight = tensors[f"{prefix}.weight"].float()
     bias = tensors.get(f"{prefix}.bias", torch.zeros(1)).float()
-    head = linear_head(*normalised(weight, bias, config), input_embeddings(model).device)
-    return CriticModel(model, head)
+    weight, bias = normalised(weight, bias, unwrapped(model).config)
+    return CriticModel(model, linear_head(weight, bias, input_embeddings(model).device))
 
 
 def normalised(weight: Tensor, bias: Any, config: Any) -> tuple[Tensor, Any]:

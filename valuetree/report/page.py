@@ -14,9 +14,7 @@ from valuetree.report.columns import table_cells
 from valuetree.report.figures import Panel
 from valuetree.report.table import table_notes, written_forms
 from valuetree.report.training import training_panels
-from valuetree.runtime.files import write_atomically
-
-_MARK = b'<meta name="generator" content="valuetree">'
+from valuetree.runtime.files import refuse_foreign, write_atomically
 
 
 def write_report(folder: Path) -> Path:
@@ -24,8 +22,7 @@ def write_report(folder: Path) -> Path:
     if not folder.is_dir():
         raise ValuetreeError(f"{folder} is not a folder")
     page = folder / "report.html"
-    if page.exists() and _MARK not in page.read_bytes()[:1000]:
-        raise ValuetreeError(f"{page} exists and is not a report of ours: move it away")
+    refuse_foreign(page, b'<meta name="generator" content="valuetree">', "report")
     rows = sources.rows_under(folder)
     with_texts = [row for row in rows if row.path.exists()]
     logs = sources.training_logs(folder, with_texts)

@@ -61,18 +61,6 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def verbosely(wanted: bool) -> Iterator[None]:
-    """Show the details that are logged at DEBUG, such as the resolved settings, if `wanted`."""
-    before = logger.level
-    if wanted:
-        logger.setLevel(logging.DEBUG)
-    try:
-        yield
-    finally:
-        logger.setLevel(before)
-
-
-@contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[..., None]]:
     """Draw a bar on a terminal, or log a line now and then. Yields `advance(amount, note)`."""
     label = printable(label)

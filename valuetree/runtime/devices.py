@@ -2,7 +2,6 @@
 
 import os
 import platform
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -60,24 +59,17 @@ def avoid_cudnn_attention() -> None:
 def default_kv_budget(device: torch.device, reserved: int = 0) -> float:
     """In bytes: half of an accelerator's free memory, or 2 GB where that is not known.
 
-    What the KV pools have already `reserved` counts as free.
+    What the KV pools have already `reserved` counts as free, and so does what torch holds idle.
     """
-    free = None if device.type == "cpu" else _free_bytes(device)
-    return _CPU_KV_BYTES if free is None else (free + reserved) / 2
-
-
-def _free_bytes(device: torch.device) -> int | None:
-    """What torch holds idle counts as free."""
     module: Any = torch.get_device_module(device)
     if device.type == "mps":
-        return module.recommended_max_memory() - module.current_allocated_memory()
-    for source, query in ((module, "mem_get_info"), (torch.accelerator, "get_memory_info")):
-        with suppress(AttributeError, RuntimeError):
-            free = getattr(source, query)(device)[0]
-            with suppress(AttributeError, RuntimeError):
-                free += source.memory_reserved(device) - source.memory_allocated(device)
-            return free
-    return None
+        free = module.recommended_max_memory() - module.current_allocated_memory()
+    elif hasattr(module, "mem_get_info"):
+        idle = module.memory_reserved(device) - module.memory_allocated(device)
+        free = module.mem_get_info(device)[0] + idle
+    else:
+        return _CPU_KV_BYTES
+    return (free + reserved) / 2
 
 
 def hardware(runtime: Runtime) -> str:

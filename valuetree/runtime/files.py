@@ -137,6 +137,12 @@ def refuse_existing(paths: Iterable[Path], overwrite: bool) -> None:
             raise ValuetreeError(f"{path} exists: choose another place, or pass --overwrite")
 
 
+def refuse_foreign(path: Path, mark: bytes, kind: str) -> None:
+    """Even --overwrite replaces only a file of ours, which has `mark` near its start."""
+    if path.exists() and mark not in path.read_bytes()[:1000]:
+        raise ValuetreeError(f"your {path} is not a {kind} of ours: move it, or write elsewhere")
+
+
 def refuse_missing_folder(model: str) -> None:
     """Any other name may be on the hub."""
     if model.startswith((".", "/", "~")) and not Path(model).is_dir():

@@ -104,28 +104,28 @@ class Tracker:
             return
         warn(f"wandb could not start, so results go to files only ({reason})")
 
-    def log(self, values: Mapping[str, Any], **tables: Rows) -> None:
-        """Log figures and tables. Whatever has a name that ends in `samples` is a table of texts.
+    def log(self, values: Mapping[str, Any], report: Path | None = None, **tables: Rows) -> None:
+        """Log figures, a page and tables. A name that ends in `samples` is a table of texts.
 
         They go to our own `step`, if there is one, since an offline resume would count from 0.
         """
         if not self._run:
             return
         with self._giving_up_on_error():
+            import wandb
+
             logged = {}
             for name, value in {**values, **tables}.items():
                 is_texts = name.endswith("samples")
-                if self._log_texts or not is_texts:
-                    logged[name] = _table(value) if is_texts or name in tables else value
+                if is_texts and not self._log_texts:
+                    continue
+                if is_texts or name in tables:
+                    columns = list(dict.fromkeys(key for row in value for key in row))
+                    value = wandb.Table(columns, [list(map(row.get, columns)) for row in value])
+                logged[name] = value
+            if report and self._log_texts:
+                logged["report"] = wandb.Html(report.read_text("utf-8"), inject=False)
             self._run.log(logged, step=values.get("step"), commit=True)
-
-    def log_page(self, name: str, path: Path) -> None:
-        """Log an HTML file that holds texts."""
-        if self._run and self._log_texts:
-            with self._giving_up_on_error():
-                import wandb
-
-                self._run.log({name: wandb.Html(path.read_text("utf-8"), inject=False)})
 
     def close(self) -> None:
         """Finish the run, which waits for its uploads."""
@@ -145,10 +145,3 @@ class Tracker:
 def _is_text(key: str, value: Any) -> bool:
     """Whether a setting holds words that the user wrote for a model, as some rewards do."""
     return key in _TEXT_SETTINGS or any(kind in str(value) for kind in ("prompt:", "ask:"))
-
-
-def _table(rows: Rows) -> Any:
-    import wandb
-
-    columns = list(dict.fromkeys(key for row in rows for key in row))
-    return wandb.Table(columns=columns, data=[[row.get(key) for key in columns] for row in rows])

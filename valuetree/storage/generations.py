@@ -192,7 +192,7 @@ def _prompt_and_completions(record: Record, columns: GenerationColumns) -> tuple
     wanted = [each for each in TEXT_COLUMNS if each != key]
     if columns.prompt_column:
         wanted = [plain_name(columns.prompt_column)]
-    completions = _texts(fields.get(key))
+    completions = _texts(cell(record, key))
     has_texts = completions and all(isinstance(text, str) for text in completions)
     if not has_texts or fields.keys().isdisjoint(wanted):
         present = ", ".join(str(name) for name in row if row[name] is not None)
@@ -200,8 +200,6 @@ def _prompt_and_completions(record: Record, columns: GenerationColumns) -> tuple
             f"{where}: a row needs a prompt and a completion, and this has {present}; "
             "--prompt_column and --completion_column name them"
         )
-    if sum(plain_name(name) == key for name in row) > 1:
-        raise ValuetreeError(f"{where}: two columns are named {key}; rename one")
     refuse_half_characters(completions, where)
     stored = fields["columns"] if isinstance(fields.get("columns"), dict) else {}
     row = {each: stored[each] for each in ("tools", "chat_template_kwargs") if each in stored} | row

@@ -42,10 +42,6 @@ class Journal:
             return {}
         return meta["identity"] | {"format_version": meta["format_version"]}
 
-    def stored_dtype(self, overwrite: bool) -> str | None:
-        """The precision of the rows that are there already, which a resume keeps."""
-        return None if overwrite else self.stored_identity().get("dtype")
-
     def open(
         self,
         identity: dict[str, Any],

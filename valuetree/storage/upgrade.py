@@ -125,6 +125,8 @@ def _is_same(key: str, was: Any, now: Any) -> bool:
 def identity(stored: Stored, current: Mapping[str, Any]) -> Stored:
     """A generations file's identity. What it cannot tell is taken to be as in `current`."""
     new = dict(stored)
+    if new and "weights on the server" in current:
+        new.setdefault("weights on the server", current["weights on the server"])
     if new.pop("format_version", 1) > 1:
         return new
     reward = _DIGESTS.sub("", new.get("reward weights", ""))
