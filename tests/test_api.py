@@ -238,3 +238,10 @@ def test_a_program_can_capture_and_silence_the_messages(run, caplog, capsys):
     with caplog.at_level(logging.ERROR, "valuetree"):
         decoder.generate(["a"], "guided", max_new_tokens=6)
     assert capsys.readouterr().err == ""
+
+
+def test_training_reads_the_named_column_of_a_table_in_memory(monkeypatch):
+    monkeypatch.setattr("valuetree.api.run_training", lambda _, **given: given["prompts"])
+    table = {"text": ["other"], "query": ["meant"]}
+    [prompt] = valuetree.train_ppo("model", table, tiny.vowels, "run", column="query")
+    assert prompt.content == "meant"

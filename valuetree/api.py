@@ -75,12 +75,13 @@ def _fit(
     """Names go into the settings, and objects in memory beside them."""
     inputs["eval_prompts"] = values.pop("eval_prompts", None)
     given = {"tokenizer": tokenizer}
+    column = values.get("column")
     for key, value in inputs.items():
         if isinstance(value, str | PathLike):
             values[key] = value
         elif value is not None:
             values[key] = _IN_MEMORY
-            given[key] = from_memory(value) if key.endswith("prompts") else value
+            given[key] = from_memory(value, column) if key.endswith("prompts") else value
     return run_training(parse(values), **given)
 
 

@@ -367,7 +367,7 @@ class Models:
         """Like `own_critic`, but it reads the ids of its own tokenizer, whatever the policy's."""
         if not self.runs.has_critic:
             raise ValuetreeError("this decoder has no critic: open a run, or pass critic=")
-        goal = self.runs.critic.critic_record.goal if self.runs.critic else None
+        goal = self.runs.critic.manifest.critic.goal if self.runs.critic else None
         return LocalCritic(self._network("critic").variant(), goal)
 
     def small_models(self) -> SmallModels:

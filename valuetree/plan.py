@@ -174,7 +174,7 @@ def _warn_of_the_critic(decoding: Decoding) -> None:
     needs = decoding.method.needs()
     if "critic" not in needs or decoding.runs.critic is None:
         return
-    record = decoding.runs.critic.critic_record
+    record = decoding.runs.critic.manifest.critic
     if (decoding.generation.max_new_tokens or 0) > record.max_new_tokens:
         warn(
             f"the critic was trained on {record.max_new_tokens} new tokens, so its values for "

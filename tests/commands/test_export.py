@@ -75,7 +75,7 @@ def test_an_export_needs_neither_its_run_nor_its_base_nor_its_place(
 
     expected = behaviour(run)
     logprob, value = decoding.probe(run)
-    record = open_checkpoint(run).critic_record
+    record = open_checkpoint(run).manifest.critic
     shutil.rmtree(source)
     out = (tmp_path / "out").rename(tmp_path / "moved")
     loader = transformers.AutoModelForCausalLM if merge else AutoPeftModelForCausalLM
@@ -91,7 +91,7 @@ def test_an_export_needs_neither_its_run_nor_its_base_nor_its_place(
     greedy = ["--prompts", assets.prompts, "--method", "greedy", "--max_new_tokens", 3]
     as_a_model = cli("decode", "--model", out, *greedy).out
     assert as_a_model == cli("decode", "--checkpoint", out, *greedy).out
-    kept = open_checkpoint(out).critic_record
+    kept = open_checkpoint(out).manifest.critic
     assert kept.model_dump(exclude={"parts"}) == record.model_dump(exclude={"parts"})
     card = (out / "README.md").read_text()
     assert all(word in card for word in ("eval/reward", "| searched |", "learning"))
@@ -107,8 +107,8 @@ def test_an_export_needs_neither_its_run_nor_its_base_nor_its_place(
 def test_a_released_format_is_exported_with_its_critics_record(cli, tmp_path, version):
     run = FIXTURES / f"format-{version}/run"
     cli("export", "--checkpoint", run, "--output_dir", tmp_path / "out", "--merge")
-    includes_kl = open_checkpoint(run).critic_record.includes_kl
-    assert open_checkpoint(tmp_path / "out").critic_record.includes_kl == includes_kl
+    includes_kl = open_checkpoint(run).manifest.critic.includes_kl
+    assert open_checkpoint(tmp_path / "out").manifest.critic.includes_kl == includes_kl
     assert decoding.probe(tmp_path / "out") == pytest.approx(decoding.probe(run), abs=1e-4)
 
 

@@ -19,18 +19,18 @@ def test_each_stage_is_marked_and_named_on_one_axis(visit, cli, tmp_path):
     ppo = [{"step": step, "goal_rate": 68, "kl": 5, "loss/policy": 0} for step in range(1, 15)]
     critic = [{"step": step, "goal_rate": 88} for step in range(15, 50)]
     (tmp_path / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in ppo + critic))
-    (tmp_path / "config.yaml").write_text("critic_strength: 3")
     cli("report", tmp_path)
     page = visit(tmp_path / "report.html")
     note = page.inner_text(".reading")
     assert "steps 1 to 14 (PPO)" in note
-    assert "its goal rate was 68%. In steps 15 to 49 (critic, guided)" in note
+    assert "its goal rate was 68%. In steps 15 to 49 (critic)" in note
+    assert "need not be the policy's own" in note
     plots = list(map(drawn, page.locator(".plot").all()))
     lines = "plot => plot.data.map(line => [line.x[0], line.x.at(-1)])"
     assert [plot.evaluate(lines) for plot in plots] == [[[1, 14], [15, 49]], [[1, 14]]]
     for plot in plots:
         assert plot.evaluate("plot => plot.layout.xaxis.range") == [0.5, 49.5]
-        assert plot.locator(".annotation-text").all_text_contents() == ["PPO", "critic, guided"]
+        assert plot.locator(".annotation-text").all_text_contents() == ["PPO", "critic"]
         whole = plot.locator(".nsewdrag").bounding_box()["width"]
         shaded = plot.locator(".shapelayer path").bounding_box()["width"]
         assert shaded / whole == pytest.approx(35 / 49, abs=0.01)
@@ -47,11 +47,11 @@ def test_every_releases_log_has_its_stages_and_only_like_runs_share_charts(tmp_p
     firsts = [panel.charts[0] for panel in panels]
     assert [[name["text"] for name in chart["layout"]["annotations"]] for chart in firsts] == [
         ["PPO"],
-        ["PPO", "critic, unguided"],
-        ["proxy", "critic, partly guided"],
         ["PPO", "critic"],
+        ["proxy", "critic"],
     ]
     assert panels[0].note.startswith("These curves are of a, b.")
+    assert panels[1].note.startswith("These curves are of c, e.")
 
 
 def test_each_methods_error_is_drawn_against_its_own_spread(results, visit):

@@ -198,7 +198,7 @@ def test_a_checkpoint_records_what_its_critic_predicts(assets, tmp_path):
         path = stored.path / "manifest.json"
         older = stored.manifest.model_copy(update={"format_version": 2})
         path.write_text(older.model_dump_json(exclude={"critic"}))
-        return stored.critic_record, open_checkpoint(folder).critic_record
+        return stored.manifest.critic, open_checkpoint(folder).manifest.critic
 
     settings = tiny.QUICK | {"steps": 1, "critic_steps": 1, "save_steps": 1, "critic_top_k": 5}
     run = valuetree.train_ppo(assets.gpt2, tiny.PROMPTS, tiny.vowels, tmp_path, **settings)

@@ -34,7 +34,7 @@ def fitted(assets, tmp_path_factory):
 @pytest.mark.xdist_group("goal critic")
 def test_it_predicts_the_unsteered_chance_although_its_episodes_were_steered(fitted):
     decoder = valuetree.Decoder(fitted)
-    part = open_checkpoint(fitted).critic_record.parts[0]
+    part = open_checkpoint(fitted).manifest.critic.parts[0]
 
     plain = decoder.decode([PROMPT], "guided", samples=300, strength=0)
     steered = decoder.generate([PROMPT], "guided", samples=100, strength=5)
@@ -104,7 +104,7 @@ def test_critic_steps_keep_the_target_that_they_began_with(train_flags, cli, tmp
     cli(*train, 1)
     for steps in (2, 3):
         assert "keeps the reward critic" in cli(*train, steps, "--critic_target", "goal").err
-    assert open_checkpoint(tmp_path).critic_record.target == "reward"
+    assert open_checkpoint(tmp_path).manifest.critic.target == "reward"
 
 
 def test_a_goal_critic_is_not_taken_for_another_goal(train_flags, assets, cli, tmp_path):
@@ -125,7 +125,7 @@ def test_a_further_fit_keeps_the_goal_critic_unless_asked(train_flags, cli, tmp_
     fit = ["fit-critic", "--checkpoint", run, "--prompts", "demo:test/negative", "--limit", 4]
     fit += ["--steps", 1, "--episodes_per_step", 4, "--calibration_episodes", 4, "--overwrite"]
     cli(*fit, "--top_p", 1)
-    record = open_checkpoint(run / "refit").critic_record
+    record = open_checkpoint(run / "refit").manifest.critic
     assert (record.target, record.sampling["top_k"], record.defaults["branching"]) == (
         "goal",
         50,
@@ -133,7 +133,7 @@ def test_a_further_fit_keeps_the_goal_critic_unless_asked(train_flags, cli, tmp_
     )
     for change in (["--critic_target", "reward"], ["--top_p", 0.9]):
         cli(*fit, *change)
-        assert open_checkpoint(run / "refit").critic_record.target == "reward"
+        assert open_checkpoint(run / "refit").manifest.critic.target == "reward"
 
 
 def test_decoding_takes_the_defaults_that_training_was_given(train_flags, assets, cli, tmp_path):

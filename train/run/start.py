@@ -48,7 +48,7 @@ def inherit(earlier: Checkpoint, reward: WeightedSum, is_named: bool) -> Inherit
         ]
         return Inheritance(True, Scale(reweighted))
     # `soft:` in place of `logit:` changes the scale, but not the chance of the goal.
-    is_goal = earlier.critic_record.target == "goal"
+    is_goal = manifest.critic.target == "goal"
     if is_goal and same_code and _aims(stored) == _aims(parts):
         return Inheritance(True)
     if is_named:

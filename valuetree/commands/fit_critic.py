@@ -32,7 +32,7 @@ def critic_settings(values: Mapping[str, Any]) -> CriticSettings:
         defaults["goal_threshold"] = manifest.goal_threshold
         top_p = SamplingParams.parse({"top_p": values.get("top_p", 1)}).top_p
         if top_p == 1:  # A goal critic takes no other.
-            defaults["critic_target"] = checkpoint.critic_record.target
+            defaults["critic_target"] = manifest.critic.target
     if not values.get("reward"):
         stored_terms(manifest.reward, manifest.reward_terms)  # It refuses Python code.
         defaults["reward"] = manifest.reward

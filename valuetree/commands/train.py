@@ -76,7 +76,7 @@ def _as_it_was_begun(settings: FitSettings, latest: Checkpoint | None) -> FitSet
     """Critic steps that have begun keep their target, though a preset may have gained another."""
     if latest is None or (isinstance(settings, PpoSettings) and not latest.manifest.policy_steps):
         return settings
-    target = latest.critic_record.target
+    target = latest.manifest.critic.target
     threshold = latest.manifest.goal_threshold
     if target == "goal" and settings.goal_threshold != threshold:
         raise ValuetreeError(
@@ -186,7 +186,7 @@ def _load(
                 raise ValuetreeError(
                     "--critic has a different tokenizer from the policy: they must share one"
                 )
-            record = earlier.critic_record
+            record = earlier.manifest.critic
             inputs = replace(
                 inputs, critic=models.critic_model, critic_record=record, scale=inherited.scale
             )

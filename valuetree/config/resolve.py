@@ -180,7 +180,7 @@ def _over(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, An
 
 
 def _record(run: Checkpoint | None, runs: Runs) -> CriticRecord | None:
-    return run.critic_record if run and runs.are_known else None
+    return run.manifest.critic if run and runs.are_known else None
 
 
 def _default_method(runs: Runs) -> str:

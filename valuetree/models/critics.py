@@ -119,7 +119,7 @@ def _head_shards(name: str) -> set[str]:
     if find_file(name, "model.safetensors"):
         return {"model.safetensors"}
     raise ValuetreeError(
-        f"the critic {name} has no model.safetensors: convert it if it is a pickle"
+        f"the critic {name} has no model.safetensors: if it is a pickle (.bin), convert it"
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from valuetree.report.calibration import Predictions, by_position
 from valuetree.report.columns import Result
 from valuetree.report.explain import as_shown, chosen_child
-from valuetree.report.stages import LoggedStage, stages_of
+from valuetree.report.training import LoggedStage, stages_of
 from valuetree.rewards.reward import without_folders
 from valuetree.rewards.weighted_sum import Scale
 from valuetree.runtime.files import appended_lines, stored_config, without_local_folders
@@ -96,7 +96,7 @@ def training_logs(folder: Path, rows: Iterable[ReportRow]) -> dict[str, list[Log
         log = [without_local_folders(step) for step in appended_lines(path)]
         if log and all("step" in step for step in log):
             name = path.parent.relative_to(above).as_posix()
-            logs[name] = stages_of(log, stored_config(path.parent))
+            logs[name] = stages_of(log, bool(stored_config(path.parent).get("proxy_for")))
     return logs
 
 

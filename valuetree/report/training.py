@@ -1,15 +1,19 @@
 """The training curves, with each stage marked and named."""
 
 from collections.abc import Mapping, Sequence
-from itertools import cycle
-from typing import Any
+from itertools import cycle, groupby
+from typing import Any, NamedTuple
 
+from valuetree.report.columns import Result
 from valuetree.report.figures import OTHER_COLOURS, Chart, Panel, Trace, axis, chart
-from valuetree.report.stages import LoggedStage
 from valuetree.storage.checkpoints import recent_explained_variance
 
-Runs = Mapping[str, Sequence[LoggedStage]]
-"""Each run's stages, by its name."""
+_MEANINGS = {
+    "PPO": "the policy learns from its own samples",
+    "proxy": "the policy learns from the samples of a larger model that it steers",
+    "critic": "the policy is frozen and only the critic learns. It may be steering these samples, "
+    "so their scores need not be the policy's own",
+}
 _CURVES = {
     "reward": "Raw reward",
     "goal_rate": "Goal rate, %",
@@ -28,11 +32,29 @@ _SHADE = "rgba(128, 136, 150, 0.16)"
 _MOST_MARKERS = 10
 
 
+class LoggedStage(NamedTuple):
+    """Consecutive steps that sampled and learnt in one way."""
+
+    name: str
+    rows: list[Result]
+
+
+Runs = Mapping[str, Sequence[LoggedStage]]
+"""Each run's stages, by its name."""
+
+
+def stages_of(log: Sequence[Result], is_proxy: bool) -> list[LoggedStage]:
+    """They are told apart by what each step logged, so that any log has them."""
+    policy = "proxy" if is_proxy else "PPO"
+    named = groupby(log, key=lambda row: policy if "loss/policy" in row else "critic")
+    return [LoggedStage(name, list(rows)) for name, rows in named]
+
+
 def training_panels(runs: Runs) -> list[Panel]:
     """Runs share their charts only if they have the same stages, which start at the same steps."""
     alike: dict[Any, dict[str, Sequence[LoggedStage]]] = {}
     for name, stages in runs.items():
-        plan = tuple((stage.name, stage.meaning, stage.rows[0]["step"]) for stage in stages)
+        plan = tuple((stage.name, stage.rows[0]["step"]) for stage in stages)
         alike.setdefault(plan, {})[name] = stages
     return [Panel(_charts(group), _note(group, len(runs) > 1)) for group in alike.values()]
 
@@ -49,8 +71,8 @@ def _note(runs: Runs, with_names: bool) -> str:
         steps = f"step {last['step']}"
         if first is not last:
             steps = f"steps {first['step']} to {last['step']}"
-        sentences.append(f"In {steps} ({stage.name}), {stage.meaning}.")
-        if stage.trains_policy and len(runs) == 1 and "goal_rate" in last:
+        sentences.append(f"In {steps} ({stage.name}), {_MEANINGS[stage.name]}.")
+        if stage.name != "critic" and len(runs) == 1 and "goal_rate" in last:
             sentences.append(f"In the last of them, its goal rate was {last['goal_rate']:.0f}%.")
     return " ".join([*sentences, _UNLIKE_THE_TABLE])
 
@@ -62,7 +84,7 @@ def _marks(stages: Sequence[LoggedStage]) -> dict[str, Any]:
     names = []
     for number, stage in enumerate(stages):
         start, end = edges[number : number + 2]
-        if not stage.trains_policy:
+        if stage.name == "critic":
             band = {"x0": start, "x1": end, "y0": 0, "y1": 1, "yref": "paper"}
             shapes.append(band | {"fillcolor": _SHADE, "line": {"width": 0}, "layer": "below"})
         # The names keep to the outer edges, so that a short stage's does not run into the next.

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from valuetree.errors import ValuetreeError, brief
 from valuetree.runtime.files import read_json
 from valuetree.storage import hub, upgrade
-from valuetree.storage.manifest import CriticRecord, Manifest
+from valuetree.storage.manifest import Manifest
 from valuetree.storage.ratings import Rating, merits
 
 REFIT = "refit"
@@ -47,11 +47,6 @@ class Checkpoint:
     def critic_base(self) -> str:
         """The whole model under the critic's adapter."""
         return self.resolve(self.manifest.critic_base_model or self.manifest.base_model)
-
-    @property
-    def critic_record(self) -> CriticRecord:
-        """What this checkpoint's critic predicts."""
-        return self.manifest.critic
 
     @property
     def stored_policy(self) -> Path | None:
