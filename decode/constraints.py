@@ -26,8 +26,8 @@ def constrain(logits: Tensor, prefixes: Sequence[Prefix]) -> None:
     places, factors, terms = (
         upload(np.concatenate(each), logits.device) for each in zip(*changes, strict=True)
     )
-    own = logits.view(-1)[places]
-    logits.view(-1)[places] = (own / factors).where(own > 0, own * factors) + terms
+    before = logits.view(-1)[places]
+    logits.view(-1)[places] = (before / factors).where(before > 0, before * factors) + terms
 
     masks = {
         row: _allowed(prefixes[row], own.grammar) for row, own in asking.items() if own.grammar

@@ -34,8 +34,8 @@ def test_it_takes_a_configs_decode_section_under_its_own_and_the_flags(assets, r
     settings, decoding = serve.check(config, {})
     assert decoding.method == Guided(strength=2, branching=5)
     assert (settings.host, settings.port, decoding.generation.proxy_strength) == ("127.0.0.1", 1, 3)
-    assert serve.check(config, {"strength": "7"}).decoding.method.strength == 7
-    assert serve.check(config, {"method": "mcts"}).decoding.method == Mcts(branching=5)
+    assert serve.check(config, {"strength": "7"})[1].method.strength == 7
+    assert serve.check(config, {"method": "mcts"})[1].method == Mcts(branching=5)
 
 
 def test_a_presets_settings_for_other_commands_are_left_out(run):

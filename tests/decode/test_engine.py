@@ -27,7 +27,7 @@ from valuetree.decode.methods.sample import Greedy, Sample
 from valuetree.decode.policies.proxy import ProxyPolicy
 from valuetree.decode.proxies import Instruction, Proxy
 from valuetree.decode.queries import Strengths
-from valuetree.decode.text.task import Task
+from valuetree.decode.text.task import Constraint, Task
 from valuetree.models.critics import CriticModel, linear_head
 from valuetree.models.heads import TokenHead
 
@@ -107,6 +107,8 @@ def random_job(rng, roles):
     ids = rng.choices(range(3, 30), k=rng.choice([1, 4, 70]))
     ids[0] = rng.choice([ids[0]] * 8 + [BAD_REWARD, NO_SUCH_TOKEN])
     task = Task(ids, rng.randint(1, 6), frozenset([5, 6]), instructed={"a": [7, 8, *ids]})
+    if rng.random() < 0.2:
+        task = replace(task, constraint=Constraint(ids, {9: 1.0}, 2.0, 0.5, 1.5))
     return Job(settings, rng.randrange(4), task, range(rng.randint(1, 3)), streams=True)
 
 

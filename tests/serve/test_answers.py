@@ -221,7 +221,9 @@ def test_a_length_of_zero_only_scores_the_prompt(served):
     answer = served.ask(prompt="the cat", echo=True, logprobs=0, max_tokens=0)
     [choice] = answer["choices"]
     assert (choice["text"], choice["logprobs"]["tokens"]) == ("the cat", list("the cat"))
-    assert answer["usage"]["completion_tokens"] == 0
+    assert (answer["usage"]["completion_tokens"], choice["finish_reason"]) == (0, "length")
+    chunks = served.chunks(prompt="the cat", echo=True, max_tokens=0, return_kl=True)
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "the cat"
 
 
 def test_alternatives_can_be_named_by_their_ids(served):

@@ -161,6 +161,12 @@ def test_a_family_that_transformers_knows_needs_no_response_template(chats, writ
     [call] = chats.ask(**body)["choices"][0]["message"]["tool_calls"]
     assert call["function"] == {"name": "clock", "arguments": "{}"}
 
+    monkeypatch.setattr(
+        spelling.tokenizer, "chat_template", TEMPLATE + "<|im_start|>assistant\n\n\n"
+    )
+    writes("yes")
+    assert chats.ask(**body)["choices"][0]["message"]["content"] == "yes"
+
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("stop", "text"), [([], "é 漢ab 東."), (["b 東"], "é 漢a")])

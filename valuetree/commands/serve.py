@@ -6,7 +6,6 @@ import signal
 import socket
 import threading
 from importlib.util import find_spec
-from typing import NamedTuple
 
 from valuetree.commands import Values
 from valuetree.config.layers import keys_of, layered, values_for, values_for_method
@@ -26,14 +25,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _LAST_SECONDS = 10
 
 
-class Checked(NamedTuple):
-    """A server's inputs."""
-
-    settings: ServeSettings
-    decoding: Decoding
-
-
-def check(config: Values, flags: Values) -> Checked:
+def check(config: Values, flags: Values) -> tuple[ServeSettings, Decoding]:
     """Resolve the settings, and refuse a method that the models cannot run."""
     if not all(map(find_spec, _EXTRA)):
         raise ValuetreeError("serving needs more libraries: pip install 'valuetree[serve]'")
@@ -44,7 +36,7 @@ def check(config: Values, flags: Values) -> Checked:
     if settings.api_key is not None and not settings.api_key.get_secret_value():
         raise ValuetreeError("--api_key is empty: give a key, or drop the flag")
     decoding.runs.check(decoding.method)
-    return Checked(settings, decoding)
+    return settings, decoding
 
 
 def _from_config(config: Values, flags: Values) -> Values:
@@ -64,9 +56,8 @@ def _from_config(config: Values, flags: Values) -> Values:
 def bound_socket(host: str, port: int) -> socket.socket:
     """A socket that holds the address, and refuses connections until a server listens on it."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[
-            0
-        ]
+        found = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)
+        family, kind, protocol, _, address = found[0]
         bound = socket.socket(family, kind, protocol)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)

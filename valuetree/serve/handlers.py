@@ -89,6 +89,7 @@ class Handler(Response):
             self._status = 200
             await JSONResponse({"tokens": ids, "count": len(ids)})(http.scope, http.receive, send)
             return
+        assert isinstance(body, AnyBody)
         is_local = settings.is_loopback and not any(name in http.headers for name in _OF_A_PROXY)
         shares = is_local if settings.share_prompts is None else settings.share_prompts
         salt = body.cache_salt or ("" if shares else None)

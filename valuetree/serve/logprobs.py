@@ -128,7 +128,7 @@ def of_a_chat(listed: Sequence[Listed], spelling: Spelling, as_ids: bool) -> Jso
         own = list(spelling.part(token) or whole.encode())
         return {"token": spelling.label(token, as_ids, text), "logprob": logprob, "bytes": own}
 
-    content = []
+    content: list[Json] = []
     for token, logprob, likeliest, text, _, is_cut in listed:
         others = {"top_logprobs": [entry(*pair) for pair in (likeliest or {}).items()]}
         content.append(entry(token, logprob, text) | others | ({"bytes": []} if is_cut else {}))

@@ -19,7 +19,10 @@ class MessageParser:
 
     def __init__(self, spelling: Spelling | None, task: Task) -> None:
         """With no `spelling`, all is content."""
-        self._parser = spelling and (_with_tools(spelling, task) or _with_thoughts(spelling, task))
+        with_tools = spelling and _with_tools(spelling, task)
+        self._parser = with_tools or (spelling and _with_thoughts(spelling, task))
+        # That parser has read the prompt too, and may have held back its last line breaks.
+        self._skips_spaces = bool(with_tools) and not task.prompt.ends_with_assistant
         self._unsent = ""
         self.calls = 0
 
@@ -42,7 +45,9 @@ class MessageParser:
     def _take(self, event: Json, fields: Json) -> None:
         if event["field"] != "tool_calls" and event["type"] == "region_chunk":
             name = "content" if event["field"] == "content" else "reasoning_content"
-            fields[name] = fields.get(name, "") + event["text"]
+            text = event["text"].lstrip() if self._skips_spaces else event["text"]
+            self._skips_spaces &= not text
+            fields[name] = fields.get(name, "") + text
             self._unsent = self._unsent.partition(event["text"])[2]
         elif event["field"] == "tool_calls" and event["type"] == "region_close":
             for call in event["value"] if isinstance(event["value"], list) else [event["value"]]:

@@ -23,16 +23,15 @@ class Metrics(Collector):
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
-        ours = {"namespace": "valuetree", "registry": self.registry}
-        counter = partial(Counter, **ours)
-        seconds = partial(Histogram, labelnames=["model"], buckets=_SECONDS, **ours)
-        gauge = partial(Gauge, **ours)
-        self.requests = counter("requests", "499 is a client that left.", ["model", "status"])
-        self.tokens = counter("tokens", "Of prompts and of completions.", ["model", "kind"])
-        self.first_token_seconds = seconds("first_token_seconds", "Until a stream's first chunk.")
-        self.request_seconds = seconds("request_seconds", "Until a request's last token.")
-        gauge("requests_in_hand", "Requests running or waiting.").set_function(in_hand)
-        gauge("kv_bytes", "Held by running searches.").set_function(lambda: engine.bytes_held)
+        counter = partial(Counter, registry=self.registry)
+        seconds = partial(Histogram, labelnames=["model"], buckets=_SECONDS, registry=self.registry)
+        gauge = partial(Gauge, registry=self.registry)
+        self.requests = counter("valuetree_requests", "499: the client left.", ["model", "status"])
+        self.tokens = counter("valuetree_tokens", "Of prompts and completions.", ["model", "kind"])
+        self.first_token_seconds = seconds("valuetree_first_token_seconds", "To the first chunk.")
+        self.request_seconds = seconds("valuetree_request_seconds", "To the last token.")
+        gauge("valuetree_requests_in_hand", "Requests running or waiting.").set_function(in_hand)
+        gauge("valuetree_kv_bytes", "Held by searches.").set_function(lambda: engine.bytes_held)
 
     def collect(self) -> Iterator[CounterMetricFamily]:
         """What the models have counted for themselves."""

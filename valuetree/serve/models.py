@@ -9,6 +9,7 @@ from typing import NamedTuple
 from valuetree.config.resolve import Decoding, resolve
 from valuetree.config.serve import ServeSettings
 from valuetree.data.prompts import Prompt
+from valuetree.decode.critics.base import Critic
 from valuetree.decode.engine.jobs import GB, JobSettings, Roles
 from valuetree.decode.methods.registry import METHODS
 from valuetree.errors import ValuetreeError
@@ -47,8 +48,8 @@ class ServedModels:
         self._most_tokens = settings.limits.max_request_tokens
         self._started = int(time.time())
         try:
-            self.critic = loaded.critic() if loaded.runs.has_critic else None
-        except ValuetreeError:  # An export may come without one.
+            self.critic: Critic | None = loaded.critic()
+        except ValuetreeError:  # A run or an export may come without one.
             if settings.models.critic:
                 raise
             self.critic = None

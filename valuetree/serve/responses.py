@@ -92,6 +92,7 @@ class _ChoiceBuilder:
         self._sent = len(self._echo)
         self._listing = logprobs.Listing(task, self._sent)
         self._listed = 0
+        self._is_first = True
         self.tokens: list[int] = []
 
     def add(self, event: Decided | Finished, path: Sequence[Prefix]) -> Json:
@@ -101,15 +102,19 @@ class _ChoiceBuilder:
         new = path[known:] if body.length != 0 else []
         self.tokens += [prefix.token for prefix in new]
         is_last = isinstance(event, Finished)
-        reason = (event.reason if body.length != 0 else "length") if is_last else None
+        reason = event.reason if isinstance(event, Finished) else None
+        is_first, self._is_first = self._is_first, False
         piece = self._text.piece(self.tokens, is_last)
         self._sent += len(piece)
 
         choice: Json = {"finish_reason": reason, "logprobs": None}
+        if is_last and body.length == 0:
+            choice["finish_reason"] = "length"
         if self._parser is None:
-            choice["text"] = piece if known else self._echo + piece
+            choice["text"] = self._echo + piece if is_first else piece
         else:
-            message = self._parser.fields(piece, is_last) | ({} if known else {"role": "assistant"})
+            role = {"role": "assistant"} if is_first else {}
+            message = role | self._parser.fields(piece, is_last)
             choice |= (
                 {"delta": message} if body.stream else {"message": message | {"refusal": None}}
             )
@@ -127,7 +132,7 @@ class _ChoiceBuilder:
             if isinstance(event, Finished) and event.divergence:
                 choice["kl"], choice["kl_is_bound"], _ = event.divergence
         if body.alternatives is not None:
-            if body.echo and not known:
+            if body.echo and is_first:
                 root = cast(Prefix, path[0].parent)
                 listed = logprobs.echoed(model, root, body.alternatives, self._spelling) + listed
             form = logprobs.of_a_chat if self._parser else logprobs.of_a_completion
@@ -136,7 +141,7 @@ class _ChoiceBuilder:
             choice["values"] = _values(event.job.settings, new) if new else []
         if body.return_token_ids:
             choice["token_ids"] = self.tokens[known:]
-            choice["prompt_token_ids"] = None if known else event.job.task.ids
+            choice["prompt_token_ids"] = event.job.task.ids if is_first else None
         return choice
 
 
