@@ -220,7 +220,8 @@ class Shortlister:
 def _filters(row: RowRule, width: int) -> list[float]:
     rule = row.rule
     top_k = rule.top_k if 0 < rule.top_k < width else inf  # Or the shortlist has seen to it.
-    return [rule.temperature, top_k, rule.top_p, rule.min_p, rule.typical_p, width]
+    temperature = min(max(rule.temperature, 1e-20), 1e20)  # The logits must stay within float32.
+    return [temperature, top_k, rule.top_p, rule.min_p, rule.typical_p, width]
 
 
 def _shares(critic: Critic, mix: Sequence[float] | None) -> list[float]:

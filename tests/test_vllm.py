@@ -142,3 +142,5 @@ def test_mistakes_are_refused_at_the_start_or_with_a_400(guided, assets, run):
     for asked in ({"strength": -1}, {"strength": float("nan")}, {"branching": 10**6}, {"mix": "a"}):
         with pytest.raises(ValueError, match=f"vllm_xargs: {next(iter(asked))}"):
             guided.validate_params(SimpleNamespace(extra_args=asked))
+    with pytest.raises(ValueError, match="dial or dial_NAME"):
+        guided.validate_params(SimpleNamespace(extra_args={"dial": 0, "dial_warm": 1}))

@@ -336,7 +336,7 @@ class Models:
             if with_critics and run and has_token_head(run):
                 critic = own.own_critic() if apart else own.critic()
             proxies[name] = Proxy(trained, reference, name, critic)
-            self.spare_tokens[f"proxy {name}"] = own.spare_tokens["proxy"]
+            self.spare_tokens[f"{name} proxy"] = own.spare_tokens["proxy"]
         return proxies
 
     def local_policy(

@@ -251,7 +251,7 @@ def _tasks(
             task = replace(task, max_new_tokens=min(usual, window - task.longest_prompt))
         tasks.append(task)
     for role, spare in models.spare_tokens.items():
-        if role.split()[0] in roles.caches:
+        if role in roles.caches:
             _refuse_spare_tokens(tasks, role, spare)
     return tasks
 

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import torch
-from pydantic import Field, field_validator
+from pydantic import Field
 from torch import Tensor
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
-from valuetree.config.settings import Dial, ModelSettings
+from valuetree.config.settings import MIX_AS_TEXT, Dial, ModelSettings
 from valuetree.decode.engine.jobs import GB
 from valuetree.errors import ValuetreeError, brief
 from valuetree.integrations.vllm_rows import SteeredRows
@@ -37,18 +37,15 @@ class Asked(Settings):
     proxy_strength: _Weight | None = None
     branching: Annotated[int, Field(ge=1, le=1000)] | None = None
     confidence: Annotated[float, Field(gt=0, lt=1)] | None = None
-    mix: tuple[_Weight, ...] | None = None
+    mix: Annotated[tuple[_Weight, ...] | None, MIX_AS_TEXT] = None
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
         """vLLM takes only flat values, so the dial of the proxy `warm` is `dial_warm`."""
         dials = {key[5:]: value for key, value in values.items() if key.startswith("dial_")}
+        if dials and "dial" in values:
+            raise ValuetreeError("give either dial or dial_NAME for each proxy, not both")
         return cls.pick({**values, "dial": dials} if dials else values)
-
-    @field_validator("mix", mode="before")
-    @classmethod
-    def _from_text(cls, value: Any) -> Any:
-        return str(value).split(",") if isinstance(value, str | int | float) else value
 
 
 class _Memory(Settings):

@@ -13,13 +13,13 @@ from valuetree.decode.methods.base import Asks, Method, Need
 from valuetree.decode.queries import CONFIDENCE, Mass, OptionsQuery, Rule
 from valuetree.decode.requests import Steps
 from valuetree.decode.tree import Node
-from valuetree.runtime.settings import Fraction, NonNegative, Positive, Width
+from valuetree.runtime.settings import Fraction, Positive, Weight, Width
 
 
 class Guided(Method):
     """Samples, tilted towards the critic's favourites. A run's stored defaults replace these."""
 
-    strength: NonNegative = 8.0
+    strength: Weight = 8.0
     """How hard the critic steers. With a goal critic, --mix alone weighs its other parts."""
     branching: Width = 30
     """How many of the likeliest next tokens to consider."""

@@ -112,3 +112,19 @@ def test_kl_term_charges_the_search_the_runs_own_penalty(run, assets):
     assert child["q"] - free["trees"][0]["children"][0]["q"] == pytest.approx(
         -0.05 * (policy - reference), abs=3e-5
     )
+
+
+def test_usual_lengths_and_one_set_length_do_not_share_a_file(cli, tmp_path):
+    model = tiny.save(tiny.language_model("llama", max_position_embeddings=600), tmp_path / "model")
+    chat = [{"role": "user", "content": "we saw"}]
+    prompts = tmp_path / "mixed.jsonl"
+    prompts.write_text("".join(json.dumps({"prompt": each}) + "\n" for each in ("we saw", chat)))
+    decode = ["decode", "--model", model, "--prompts", prompts, "--method", "sample"]
+    cli(*decode, "--output", tmp_path / "out.jsonl")
+    refusal = cli.fails(*decode, "--output", tmp_path / "out.jsonl", "--max_new_tokens", 512)
+    assert "different lengths" in refusal
+
+
+def test_a_temperature_too_small_for_float32_is_greedy(assets, cli):
+    decode = ["decode", "--model", assets.llama, "--prompt", "we saw", "--method"]
+    assert cli(*decode, "sample", "--temperature", 1e-50).out == cli(*decode, "greedy").out

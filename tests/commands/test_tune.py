@@ -1,6 +1,7 @@
 """`valuetree tune`."""
 
 import re
+from unittest.mock import patch
 
 import pytest
 import yaml
@@ -53,6 +54,22 @@ def test_the_written_config_gives_the_figures_that_were_printed(tune, assets, cl
     found = valuetree.evaluate(output, reward=tiny.vowels, goal_threshold=2, metrics=["goal_rate"])
     assert (f"{found['goal_rate']:.1f}", f"{found['kl']:.1f}") == (rate, kl)
     assert "exists" in cli.fails(*tune, "--target_rate", 40, "--output", config)
+
+
+def test_the_config_of_an_instruction_gives_the_printed_figures_too(tune, assets, cli, tmp_path):
+    model = tiny.save(tiny.language_model("llama", max_position_embeddings=512), tmp_path / "model")
+    config, output = tmp_path / "tuned.yaml", tmp_path / "out.jsonl"
+    own = ["--model", model, "--proxy", "prompt:" + "be brief. " * 30, "--max_new_tokens", 4]
+    aim = ["--goal_threshold", 1, "--target_rate", 1, "--output", config]
+    with patch("valuetree.commands.tune.search", lambda aim, attempt: [attempt(1.5)]):
+        printed = cli(*tune, *own, *aim).out
+    cli(
+        "decode", "--config", config, "--prompts", assets.prompts, "--samples=8", "--output", output
+    )
+    found = valuetree.evaluate(output, reward=tiny.vowels, goal_threshold=1, metrics=["goal_rate"])
+    assert f"dial 1.5: goal rate {found['goal_rate']:.1f}%" in printed
+    assert f"kl {found['kl']:.1f}," in printed
+    assert found["kl"] > 0.1
 
 
 def test_nothing_is_written_if_no_strength_will_do(tune, cli, tmp_path):

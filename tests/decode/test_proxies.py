@@ -1,15 +1,19 @@
 """An instruction as the proxy, several proxies, and their dials."""
 
+import copy
 from collections import Counter
 
 import pytest
 import torch
+import transformers
 import yaml
 
 import valuetree
 from tests.support import families, plain, tiny
 from valuetree import Decoder
 from valuetree.config.proxies import by_name
+from valuetree.config.sweeps import plan_comparison
+from valuetree.errors import ValuetreeError
 
 TOKENIZER = tiny.tokenizer()
 CHAT = [{"role": "user", "content": "we saw"}]
@@ -156,7 +160,11 @@ def test_each_proxy_gets_a_name_of_its_own():
     [
         ("--proxy prompt:", "needs its instruction"),
         ("--proxy prompt:a --dial warm=1", "names no proxy warm"),
-        ("--proxy prompt:a --dial=-1", "--dial"),
+        ("--proxy=", "--proxy is empty"),
+        ("--proxy warm=", "--proxy is empty"),
+        ("--proxy prompt:a --dial=-1", "greater than or equal to 0"),
+        ("--proxy prompt:a --dial prompt=-1", "greater than or equal to 0"),
+        ("--proxy prompt:a --proxy_strength 1e39", "--proxy_strength '1e39'"),
         ("--proxy prompt:a --server http://127.0.0.1:1", "--server does not give"),
         ("--method sample --dial 2", "--dial needs --proxy"),
         (f"--proxy prompt:{'a' * 125}", "with its instruction"),
@@ -165,3 +173,68 @@ def test_each_proxy_gets_a_name_of_its_own():
 )
 def test_mistakes_are_named(assets, cli, flags, message):
     assert message in cli.fails("decode", "--model", assets.gpt2, "--prompt", "a", *flags.split())
+
+
+@pytest.mark.parametrize("proxy", ["Be brief, and/or kind.", "be brief " * 40])
+def test_an_instruction_that_lacks_its_prefix_is_refused_before_any_model_loads(cli, proxy):
+    assert "begins with prompt:" in cli.fails(
+        "decode", "--model=a/b", "--prompt=a", "--proxy", proxy
+    )
+
+
+def test_an_instruction_may_be_longer_than_a_files_name():
+    instruction = "prompt:" + "кратко " * 40
+    assert by_name([f"brief={instruction}"]) == {"brief": instruction}
+    rows = [{"method": "sample", "proxy": [f"{instruction}and/or {end}" for end in "ab"]}]
+    config = {"methods": rows, "model": "a/b", "prompts": "data", "output_dir": "out"}
+    first, second = plan_comparison(config, {}).entries
+    assert first.name.endswith("кратко and/or a")
+    assert first.path != second.path
+    assert len(first.path.name.encode()) < 220
+
+
+def test_a_comparison_takes_several_proxies_and_counts_the_cost_of_each(run, assets, cli, tmp_path):
+    proxies = {"first": str(run), "my_second": str(run), "brief": "prompt:be brief"}
+    rows = [{"method": "guided"}, {"method": "sample", "proxy": None}]
+    config = {"methods": rows, "metrics": ["length"], "proxy": proxies, "dial": {"brief": 2}}
+    (tmp_path / "my.yaml").write_text(yaml.safe_dump({"compare": config}, sort_keys=False))
+    flags = ["--config", tmp_path / "my.yaml", "--prompts", assets.prompts, "--model", assets.llama]
+    for _ in range(2):
+        said = cli("compare", *flags, "--output_dir", tmp_path).err
+    assert said.count("is already finished") == 2
+    steered, unsteered = yaml.safe_load((tmp_path / "results.json").read_text())["results"]
+    costs = steered["rows_per_token"]
+    assert costs["my_second proxy"] == costs["my_second critic"] == costs["proxy"] > 0
+    assert steered["kl"] > unsteered["kl"] == 0
+
+
+def test_a_row_is_refused_a_dial_that_would_turn_nothing():
+    rows = [{"method": "guided"}, {"method": "sample"}]
+    config = {"methods": rows, "checkpoint": "run", "prompts": "data", "output_dir": "out"}
+    assert len(plan_comparison(config, {"dial": 2}).entries) == 2
+    rows[1]["dial"] = [1, 2]
+    with pytest.raises(ValuetreeError, match="dial needs"):
+        plan_comparison(config, {})
+
+
+def test_a_proxy_may_be_named_from_the_home_folder(run, assets, monkeypatch):
+    monkeypatch.setenv("HOME", str(run.parent))
+    found, expected = (Decoder(assets.llama, proxy=each) for each in (f"a=~/{run.name}", run))
+    assert found.generate(tiny.PROMPTS) == expected.generate(tiny.PROMPTS)
+
+
+def test_beside_a_critic_that_cannot_guide_the_method_is_sample(assets, tmp_path):
+    scorer = transformers.AutoModelForSequenceClassification
+    critic = tiny.save(tiny.language_model("llama", auto=scorer, num_labels=1), tmp_path)
+    decoder = Decoder(assets.llama, proxy="prompt:be brief", critic=critic)
+    assert decoder.generate(tiny.PROMPTS) == decoder.generate(tiny.PROMPTS, "sample")
+
+
+def test_a_token_that_a_further_proxy_lacks_is_refused_while_that_proxy_is_on(run, tmp_path):
+    tokenizer = copy.deepcopy(TOKENIZER)
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    model = tiny.language_model("llama", vocab_size=len(tokenizer))
+    decoder = Decoder(tiny.save(model, tmp_path, tokenizer), proxy={"first": run, "second": run})
+    with pytest.raises(ValuetreeError, match="the second proxy does not know"):
+        decoder.generate(["a<pad>"], "sample", dial={"first": 0})
+    assert decoder.generate(["a<pad>"], "sample", dial=0)

@@ -195,10 +195,12 @@ def _identity(settings: DecodeSettings, plan: Plan) -> dict[str, Any]:
         "prompts": prompts.hexdigest()[:16],
         **{f"{role} weights": fingerprint for role, fingerprint in plan.fingerprints.items()},
     }
+    if any(task.max_new_tokens != plan.decoding.generation.max_new_tokens for task in plan.tasks):
+        identity["lengths"] = "each prompt's usual one"
     if models.settings.proxy:
         identity["proxy_strength"] = plan.decoding.flat()["proxy_strength"]
     if len(plan.decoding.strengths) > 1:
-        identity["strengths"] = repr(plan.decoding.strengths)
+        identity["strengths"] = json.dumps(plan.decoding.strengths)
     if models.settings.instructions:
         identity["instructions"] = models.settings.instructions
     if "reward" in plan.fingerprints:

@@ -120,7 +120,9 @@ def _all_that_was_set(settings: ModelSettings, decoding: Decoding) -> Values:
     for key in models.keys() & {"checkpoint", "model", "critic"}:
         models[key] = absolute(models[key])
     if settings.proxies:
-        models["proxy"] = {name: absolute(proxy) for name, proxy in settings.proxies.items()}
+        trained = settings.proxies.keys() - settings.instructions.keys()
+        folders = {name: absolute(settings.proxies[name]) for name in trained}
+        models["proxy"] = settings.proxies | folders
     decoding = decoding.with_flags({"dial": 1})
     values = decoding.method.model_dump(mode="json") | decoding.generation.model_dump(mode="json")
     asked = {key: values[key] for key in decoding.asked if key not in ("method", "samples")}

@@ -1,5 +1,6 @@
 """How proxies and their dials are named on a command line."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ def by_name(proxies: Sequence[str]) -> dict[str, str]:
     named: dict[str, str] = {}
     for text in proxies:
         match = _NAMED.fullmatch(text)
-        if match and not Path(text[:255]).exists():
+        if match and not os.path.exists(text):
             name, text = match.groups()
             if name in named:
                 raise ValuetreeError(f"two proxies are named {name}: rename one")
@@ -32,6 +33,15 @@ def by_name(proxies: Sequence[str]) -> dict[str, str]:
 def _own_name(proxy: str) -> str:
     found = re.search(NAME, "prompt" if proxy.startswith(INSTRUCTION) else Path(proxy).name)
     return found[0] if found else "proxy"
+
+
+def refuse_a_sentence(proxy: str) -> None:
+    """What is not an instruction must be a path, or could be a name on the hub."""
+    start = Path(os.path.expanduser(proxy)).parts[:1]
+    if not (re.fullmatch(r"[\w./@-]+", proxy) or any(map(os.path.exists, start))):
+        raise ValuetreeError(
+            f"--proxy {proxy!r:.80} is not a folder; an instruction begins with {INSTRUCTION}"
+        )
 
 
 def dials_from(words: Sequence[str]) -> str | dict[str, str]:

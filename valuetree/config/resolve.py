@@ -113,8 +113,9 @@ def resolve(flags: Mapping[str, Any], config: Mapping[str, Any], runs: Runs) -> 
         raise ValuetreeError("--dial needs --proxy, or --method guided")
 
     dials = _dials(generation, runs)
+    guided = own if isinstance(method, Guided) else {}
     strengths = {
-        name: _strengths(name, dial, generation, own, runs) for name, dial in dials.items()
+        name: _strengths(name, dial, generation, guided, runs) for name, dial in dials.items()
     }
     off = {name for name in runs.models.instructions if not strengths[name].proxy}
     off |= {name for name, dial in dials.items() if not dial}
@@ -184,7 +185,7 @@ def _record(run: Checkpoint | None, runs: Runs) -> CriticRecord | None:
 
 
 def _default_method(runs: Runs) -> str:
-    can_guide = runs.has_critic and not runs.lacks_token_head
+    can_guide = runs.critic and not runs.lacks_token_head
     return "guided" if runs.models.proxy and can_guide else "sample"
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from valuetree.config.proxies import refuse_a_sentence
 from valuetree.config.settings import ModelSettings
 from valuetree.decode.methods.base import Method
 from valuetree.errors import ValuetreeError
@@ -135,6 +136,9 @@ def open_runs(
     trained = {
         name: each for name, each in models.proxies.items() if name not in models.instructions
     }
+    for each in trained.values():
+        if Path(each).resolve() not in planned:
+            refuse_a_sentence(each)
     proxies = {name: run_at(each) for name, each in trained.items()}
     for name, run in proxies.items():
         if run is None:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from valuetree.config.proxies import INSTRUCTION, NAME, by_name
 from valuetree.data.text import refuse_half_characters
@@ -13,18 +13,26 @@ from valuetree.runtime.settings import (
     ChatSettings,
     Count,
     Loading,
-    NonNegative,
     Output,
     Positive,
     PromptSelection,
     Runtime,
     Settings,
     Tokens,
+    Weight,
     Width,
 )
 from valuetree.storage.checkpoints import is_run
 
+
+def _as_list(mix: Any) -> Any:
+    if isinstance(mix, list | tuple) and not mix:
+        return None
+    return str(mix).split(",") if isinstance(mix, str | int | float) else mix
+
+
 Dial = Annotated[float, Field(ge=0, le=100)]
+MIX_AS_TEXT = BeforeValidator(_as_list)
 
 
 class ModelSettings(Loading):
@@ -79,9 +87,14 @@ class ModelSettings(Loading):
         own = {name: each for name, each in self.proxies.items() if each.startswith(INSTRUCTION)}
         return {name: each.removeprefix(INSTRUCTION).strip() for name, each in own.items()}
 
+    def __hash__(self) -> int:
+        return hash(repr(self))  # A dict of proxies has no hash.
+
     @model_validator(mode="after")
-    def _usable_instructions(self) -> Self:
+    def _usable_proxies(self) -> Self:
         refuse_half_characters(self.proxy, "--proxy")
+        if not all(self.proxies.values()):
+            raise ValueError("--proxy is empty: give prompt:INSTRUCTION, a run or an adapter")
         if not all(self.instructions.values()):
             raise ValueError('--proxy needs its instruction too, as in "prompt:Be brief."')
         if self.instructions and self.server:
@@ -163,20 +176,13 @@ class GenerationSettings(ChatSettings):
     """Record the search trees of this many prompts' first samples, for the report."""
     kl: bool = True
     """Store each completion's KL from the untrained model beside the output file."""
-    mix: tuple[NonNegative, ...] | None = None
+    mix: Annotated[tuple[Weight, ...] | None, MIX_AS_TEXT] = None
     """The critic's weight on each part of its reward, as in 1,0.5,0.5. Signs stay as trained."""
     dial: Dial | dict[str, Dial] | None = None
     """How hard to steer: 0 is off, and 1 is the default. For one of several proxies, NAME=DIAL."""
-    proxy_strength: NonNegative | None = None
+    proxy_strength: Weight | None = None
     """What --dial 1 stands for in a proxy; by default its run's, 1 for an adapter, or 2 for an
     instruction."""
-
-    @field_validator("mix", mode="before")
-    @classmethod
-    def _from_text(cls, value: Any) -> Any:
-        if isinstance(value, list | tuple) and not value:
-            return None
-        return str(value).split(",") if isinstance(value, str | int | float) else value
 
 
 class DecodeSettings(Output):

@@ -1,5 +1,6 @@
 """From a `compare` config to its rows. A list in place of a value gives a row for each."""
 
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,16 +11,19 @@ from pathlib import Path
 from typing import Any, get_args
 
 from valuetree.config.layers import complete, keys_of, layered
+from valuetree.config.proxies import INSTRUCTION
 from valuetree.config.resolve import Decoding, resolve_command
 from valuetree.config.runs import Runs
 from valuetree.config.settings import CompareSettings, DecodeSettings, method_only_keys
 from valuetree.data.prompts import Prompt
+from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.registry import method_class
 from valuetree.errors import ValuetreeError, suggest
 from valuetree.metrics.settings import Metric, Scoring, check_judge
 from valuetree.runtime.settings import Output, Settings
 
 MAX_ROWS = 2000
+_LONGEST_STEM = 200  # In bytes. The files beside a row's have longer names still.
 
 
 @dataclass(frozen=True)
@@ -149,6 +153,9 @@ def _values_of(
         keys -= {"model", "checkpoint"}
     overrides = {key: value for key, value in flags.items() if key in keys}
     values = complete(layered(defaults, row, overrides))
+    has_a_dial = values.get("proxy") or issubclass(method, Guided) or "dial" in method.options()
+    if row.get("dial") is not None and not has_a_dial:
+        raise ValuetreeError(f"a row's dial needs a proxy, or the method guided: {dict(row)}")
     mix = values.get("mix")
     if isinstance(mix, list) and all(isinstance(each, int | float) for each in mix):
         values["mix"] = tuple(mix)  # One mix, not a sweep.
@@ -177,8 +184,7 @@ def _expand(values: dict[str, Any], settings: CompareSettings) -> list[Entry]:
         labels = [_label(key, value) for key, value in swept.items()]
         name = " ".join([title, *labels])
         series = " ".join([title, *labels[:-1]])
-        stem = re.sub(r"[^\w.=+-]+", "-", name.lower()).strip("-.")
-        output = Path(settings.output_dir, "generations", f"{stem}.jsonl")
+        output = Path(settings.output_dir, "generations", f"{_stem(name)}.jsonl")
         chosen: dict[str, Any] = values | swept
         chosen |= {"output": output, "overwrite": settings.overwrite}
         judge = chosen.pop("judge", None)
@@ -188,7 +194,16 @@ def _expand(values: dict[str, Any], settings: CompareSettings) -> list[Entry]:
     return entries
 
 
+def _stem(name: str) -> str:
+    """A row's name as that of a file."""
+    stem = re.sub(r"[^\w.=+-]+", "-", name.lower()).strip("-.")
+    if len(stem.encode()) <= _LONGEST_STEM:
+        return stem
+    return f"{stem[:40]}-{hashlib.sha256(stem.encode()).hexdigest()[:16]}"
+
+
 def _label(key: str, value: Any) -> str:
     if key == "prompts":
         return Path(str(value)).stem
-    return f"{key}={Path(value).name if isinstance(value, str) else value}"
+    is_path = isinstance(value, str) and INSTRUCTION not in value
+    return f"{key}={Path(value).name if is_path else value}"

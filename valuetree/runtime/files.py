@@ -145,7 +145,7 @@ def refuse_foreign(path: Path, mark: bytes, kind: str) -> None:
 
 def refuse_missing_folder(model: str) -> None:
     """Any other name may be on the hub."""
-    if model.startswith((".", "/", "~")) and not Path(model).is_dir():
+    if model.startswith((".", "/", "~")) and not os.path.isdir(os.path.expanduser(model)):
         raise ValuetreeError(f"the model folder {model} does not exist")
 
 

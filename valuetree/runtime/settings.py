@@ -36,6 +36,7 @@ Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
+Weight = Annotated[float, Field(ge=0, le=1_000_000)]  # A far larger one overflows the logits.
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -122,7 +123,10 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(nested)
         except ValidationError as error:
-            problem = error.errors()[0]
+            problems = error.errors()
+        # Of a union's types, the one that the value got furthest in has the telling problem.
+        alike = [each for each in problems if each["loc"][:1] == problems[0]["loc"][:1]]
+        problem = max(alike, key=lambda each: len(each["loc"]))
         name = str(problem["loc"][0]) if problem["loc"] else ""
         reason = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "missing":

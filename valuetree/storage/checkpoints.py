@@ -1,5 +1,6 @@
 """Finding and opening checkpoints. docs/formats.md describes them."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -77,6 +78,7 @@ def is_checkpoint(path: Path) -> bool:
 
 def is_run(path: Path) -> bool:
     """Whether `open_checkpoint` is the way to read this folder."""
+    path = Path(os.path.expanduser(path))
     if path.name == BEST and checkpoints_in(path.parent):
         return True
     if checkpoints_in(path) or (path / "manifest.json").exists():

@@ -137,6 +137,9 @@ def _spent(costs: dict[str, dict[str, Any]], rows: list[dict[str, Any]]) -> dict
         "speculative_rows": {},
     }
     for name, count in counts.items():
-        role, _, kind = name.partition("_")
-        spent[f"{kind}_rows" if kind else "rows"][role] = count
+        role, _, kind = name.rpartition("_")
+        if f"{kind}_rows" in spent:
+            spent[f"{kind}_rows"][role] = count
+        else:  # A proxy's name may hold an underscore too.
+            spent["rows"][name] = count
     return spent
