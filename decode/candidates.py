@@ -15,7 +15,8 @@ from torch import Tensor
 from valuetree.decode import sampling, steering
 from valuetree.decode.critics.base import Critic
 from valuetree.decode.critics.mixing import require_token_head
-from valuetree.decode.policies.base import Policy, is_far, is_open
+from valuetree.decode.policies.base import Policy, is_far
+from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.proxies import AnyProxy, Instruction, Proxy
 from valuetree.decode.queries import OptionsQuery, Rule, Strengths
 from valuetree.decode.tree import Prefix
@@ -103,7 +104,7 @@ class Shortlister:
         self, prefixes: Sequence[Prefix], base: Policy, normalised: bool = False
     ) -> Candidates:
         """Under `base`, here or on a server. If `normalised`, `own` holds log-probabilities."""
-        if not is_open(base):
+        if not isinstance(base, LocalPolicy):
             return self._steered(prefixes, *self._listed(prefixes, base))
         instructed = [prefix for each in self._instructions for prefix in each.reading(prefixes)]
         return self.of_logits(

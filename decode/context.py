@@ -82,19 +82,16 @@ class Search:
             yield ValuesRequest(guide, (prefix,))
         return prefix.answers[guide]
 
-    def values(self, nodes: Sequence[Node], guide: Guide = "critic") -> Steps[list[float]]:
-        """`value` for several nodes at once."""
-        return self._numbers(nodes, guide)
-
     def ranks(self, nodes: Sequence[Node], guide: Guide) -> Steps[list[float]]:
         """Numbers to order texts by. A reward's parts are normalised, and no score ranks last."""
-        return self._numbers(nodes, "ranking" if guide == "reward" else guide)
+        return self.values(nodes, "ranking" if guide == "reward" else guide)
 
-    def _numbers(self, nodes: Sequence[Node], role: Role) -> Steps[list[float]]:
-        unknown = [node.prefix for node in nodes if role not in node.prefix.answers]
+    def values(self, nodes: Sequence[Node], guide: Role = "critic") -> Steps[list[float]]:
+        """`value` for several nodes at once."""
+        unknown = [node.prefix for node in nodes if guide not in node.prefix.answers]
         if unknown:
-            yield ValuesRequest(role, unknown)
-        return [node.prefix.answers[role] for node in nodes]
+            yield ValuesRequest(guide, unknown)
+        return [node.prefix.answers[guide] for node in nodes]
 
     def advantages(self, node: Node, tokens: Sequence[int]) -> Steps[list[float]]:
         """What each of these next tokens would add to the critic's value."""

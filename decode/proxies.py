@@ -6,24 +6,25 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from valuetree.decode.caches import Cache
+from valuetree.decode.backends.runner import Runner
 from valuetree.decode.critics.base import Critic
-from valuetree.decode.policies.base import OpenPolicy, Policy
+from valuetree.decode.policies.base import Policy
+from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.tree import Prefix
 
 
 class Proxy(NamedTuple):
     """A small trained policy and the model that it started from (arXiv 2401.08565)."""
 
-    trained: OpenPolicy
-    reference: OpenPolicy
+    trained: LocalPolicy
+    reference: LocalPolicy
     name: str = ""
     """The leading proxy has none, and its critic is the job's."""
     critic: Critic | None = None
     """A further proxy's own, which `guided` asks beside the job's."""
 
     @property
-    def caches(self) -> Mapping[str, Cache]:
+    def caches(self) -> Mapping[str, Runner]:
         """Its networks, by the names under which their cost is reported."""
         models = filter(None, [self.trained, self.reference, self.critic])
         own = {role: cache for model in models for role, cache in model.caches.items()}
@@ -40,7 +41,7 @@ class Instruction(NamedTuple):
     name: str
 
     @property
-    def caches(self) -> Mapping[str, Cache]:
+    def caches(self) -> Mapping[str, Runner]:
         """It has no network of its own."""
         return {}
 
@@ -54,9 +55,14 @@ Reading = tuple[Sequence[Prefix], Policy | None, Sequence[AnyProxy], Critic | No
 """Some prefixes, with the model, the proxies and the critic that are to read them."""
 
 
+def rereadings(base: Policy, proxies: Sequence[AnyProxy]) -> list[Runner]:
+    """The model's network, once for each instruction."""
+    return sum(isinstance(each, Instruction) for each in proxies) * list(base.caches.values())
+
+
 def read_together(readings: Iterable[Reading], pending: Tensor | None = None) -> None:
-    """Queue one pass for each network, so that they run side by side. See `Cache.run`."""
-    unread: defaultdict[Cache, list[Prefix]] = defaultdict(list)
+    """Queue one pass for each network, so that they run side by side. See `Runner.run`."""
+    unread: defaultdict[Runner, list[Prefix]] = defaultdict(list)
     for prefixes, base, proxies, critic in readings:
         instructed = [each.reading(prefixes) for each in proxies if isinstance(each, Instruction)]
         for cache in base.caches.values() if base else ():

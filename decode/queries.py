@@ -6,7 +6,7 @@ Queries are tuples, since the engine hashes one for every answer that it keeps.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from math import inf, isnan
+from math import isnan
 from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 from pydantic import Field
@@ -153,9 +153,3 @@ def refuse_nan(numbers: Sequence[float]) -> None:
     """Raise `nan_error` if there is one among the numbers."""
     if isnan(sum(numbers)):
         raise nan_error()
-
-
-def count_possible(scores: list[float]) -> int:
-    """How many scores are above minus infinity."""
-    refuse_nan(scores)
-    return len(scores) - scores.count(-inf)

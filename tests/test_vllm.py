@@ -11,8 +11,8 @@ import torch
 
 from tests.support import plain, tiny
 from valuetree import Decoder
-from valuetree.decode.small_models import SmallModels
 from valuetree.errors import ValuetreeError
+from valuetree.integrations.small_models import SmallModels
 
 
 @pytest.fixture

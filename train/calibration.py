@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from valuetree.decode.engine.jobs import Roles
-from valuetree.decode.text.cut_off import warn_if_cut_off
+from valuetree.decode.text.cut_off_warning import warn_if_cut_off
 from valuetree.rewards.reward import Score
 from valuetree.rewards.weighted_sum import Scale
 from valuetree.runtime.console import say, warn

@@ -23,8 +23,8 @@ from valuetree.decode.policies.base import Policy
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.policies.proxy import ProxyPolicy
 from valuetree.decode.proxies import AnyProxy, Instruction, Proxy
-from valuetree.decode.small_models import SmallModels
 from valuetree.errors import ValuetreeError
+from valuetree.integrations.small_models import SmallModels
 from valuetree.models.adapters import load_lm
 from valuetree.models.critics import CriticModel, critic_from, load_critic
 from valuetree.models.loading import (

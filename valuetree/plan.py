@@ -15,7 +15,7 @@ from valuetree.decode.methods.sample import Sample
 from valuetree.decode.policies.remote.pieces import text_task
 from valuetree.decode.policies.remote.policy import RemotePolicy
 from valuetree.decode.queries import CANDIDATES, BlockQuery, OptionsQuery
-from valuetree.decode.text.cut_off import Ending, warn_if_cut_off
+from valuetree.decode.text.cut_off_warning import Ending, warn_if_cut_off
 from valuetree.decode.text.from_prompts import end_tokens, reward_input, to_tasks, with_instructions
 from valuetree.decode.text.task import Task
 from valuetree.errors import ValuetreeError, out_of_memory

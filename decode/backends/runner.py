@@ -29,7 +29,6 @@ class Counters:
 
     generated: int = 0
     prefill: int = 0
-    logits: int = 0
     speculative: int = 0
     """Of the generated ones, those that were run ahead of need and never needed."""
 
@@ -42,6 +41,7 @@ class Runner(ABC):
     """
 
     fingerprint = ""
+    """Of its weights."""
     position_bytes: int
     """What one position takes in the pool."""
     fork_bytes = 0
@@ -141,7 +141,6 @@ class Runner(ABC):
     @torch.inference_mode()
     def logits(self, prefixes: Sequence[Prefix]) -> Tensor:
         """[prefixes, vocabulary], in fp32."""
-        self.counters.logits += len(prefixes)
         return self._output.logits(self.hidden(prefixes))
 
     @torch.inference_mode()

@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
-from valuetree.decode.caches import Cache
+from valuetree.decode.backends.runner import Runner
 from valuetree.decode.tree import Prefix
 
 CriticAbility = Literal["token head", "goal"]
@@ -27,7 +27,7 @@ class Critic(Protocol):
         """It can read the token ids below this, if there is a limit."""
 
     @property
-    def caches(self) -> Mapping[str, Cache]:
+    def caches(self) -> Mapping[str, Runner]:
         """The networks that it runs here, by the names under which their cost is reported."""
 
     def values(self, prefixes: Sequence[Prefix]) -> Tensor:

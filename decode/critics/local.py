@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from valuetree.decode.backends.runner import Runner
-from valuetree.decode.caches import Cache
 from valuetree.decode.critics.base import CriticAbility
 from valuetree.decode.tree import Prefix
 from valuetree.models.structure import embed, input_embeddings
@@ -21,7 +20,7 @@ class LocalCritic:
         self._runner = runner
         self._heads = runner.critic
         self._goal = goal
-        self.caches: Mapping[str, Cache] = {"critic": runner}
+        self.caches: Mapping[str, Runner] = {"critic": runner}
         self.vocabulary = len(input_embeddings(self._heads.model))
         self.weights = [1.0] if self._heads.mix is None else self._heads.mix.tolist()
         abilities: set[CriticAbility] = {"goal"} if goal else set()

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
+from math import inf
 from operator import sub
 from typing import Any, TypeVar
 
@@ -10,13 +12,14 @@ import numpy as np
 import torch
 
 from valuetree.decode import sampling
-from valuetree.decode.caches import Cache
+from valuetree.decode.backends.runner import Runner
 from valuetree.decode.critics.mixing import mixed_advantages, mixed_values
 from valuetree.decode.engine import divergence
+from valuetree.decode.engine.explanations import records
 from valuetree.decode.engine.jobs import JobSettings, undeclared
-from valuetree.decode.engine.records import records
-from valuetree.decode.policies.base import OpenPolicy, is_far, is_open
-from valuetree.decode.queries import Options, OptionsQuery, count_possible, refuse_nan
+from valuetree.decode.policies.base import is_far
+from valuetree.decode.policies.local import LocalPolicy
+from valuetree.decode.queries import Options, OptionsQuery, refuse_nan
 from valuetree.decode.requests import (
     AdvantagesRequest,
     BlocksRequest,
@@ -62,15 +65,15 @@ def _shares(asked: Asked[R], found: Iterable[T]) -> Iterator[tuple[R, list[T]]]:
     return ((request, list(islice(rest, len(request.prefixes)))) for request, _ in asked)
 
 
-def _open_policy(settings: JobSettings) -> OpenPolicy:
-    policy = settings.roles.policy
-    if is_open(policy):
-        return policy
-    raise undeclared("logits")
+def _local(settings: JobSettings, role: str = "policy") -> LocalPolicy:
+    model = getattr(settings.roles, role)
+    if not isinstance(model, LocalPolicy):
+        raise undeclared("logits" if role == "policy" else role)
+    return model
 
 
 def _prompts(asked: Asked[PromptRequest]) -> None:
-    tasks: defaultdict[tuple[Cache, int], list[Task]] = defaultdict(list)
+    tasks: defaultdict[tuple[Runner, int], list[Task]] = defaultdict(list)
     for request, settings in asked:
         for cache in settings.roles.readers:
             tasks[cache, request.length].append(request.prefixes[0].task)
@@ -101,7 +104,7 @@ def _with_log_ratios(
     found: Sequence[Options],
     prefixes: Sequence[Prefix],
     query: OptionsQuery,
-    reference: OpenPolicy,
+    reference: LocalPolicy,
     device: torch.device,
 ) -> list[Options]:
     theirs = []
@@ -151,26 +154,12 @@ def _scored(asked: Asked[ScoredRequest]) -> None:
     for group in _grouped(asked, lambda request, settings: (settings, request.k)):
         first, settings = group[0]
         roles = settings.roles
-        models = {"reference": roles.reference, "amateur": roles.amateur}
-        models["policy"] = _open_policy(settings)
         prefixes = _prefixes(group)
-        for model in filter(None, models.values()):
+        for model in filter(None, [roles.reference, roles.amateur, roles.policy]):
             model.read(prefixes)
         found = []
         for part in logit_slices(len(prefixes), roles.device):
-
-            def logits(
-                role: str,
-                own: Sequence[Prefix] = prefixes[part],
-                models: dict[str, OpenPolicy | None] = models,
-                banned: frozenset[int] = settings.banned,
-            ) -> torch.Tensor:
-                model = models[role]
-                if model is None:
-                    raise undeclared(role)
-                return model.logits(own, banned)
-
-            scores = first.scorer(logits)
+            scores = first.scorer(partial(_logits, settings, prefixes[part]))
             if first.seed is None:
                 top, tokens = sampling.best(scores, first.k)
             else:
@@ -178,14 +167,19 @@ def _scored(asked: Asked[ScoredRequest]) -> None:
                 keys = upload(sampling.noise_keys(seeds, np.zeros_like(seeds)), scores.device)
                 tokens, top = sampling.draw(scores, None, keys)
             for ids, values in torch.stack([tokens.float(), top], 1).tolist():
-                possible = values[: count_possible(values)]
-                found.append(dict(zip(map(int, ids), possible, strict=False)))
+                refuse_nan(values)
+                pairs = zip(ids, values, strict=True)
+                found.append({int(token): score for token, score in pairs if score > -inf})
         for request, own in _shares(group, found):
             request.found = own
 
 
+def _logits(settings: JobSettings, prefixes: Sequence[Prefix], role: str) -> torch.Tensor:
+    return _local(settings, role).logits(prefixes, settings.banned)
+
+
 def _likeness(asked: Asked[LikenessRequest]) -> None:
-    [policy] = {_open_policy(settings) for _, settings in asked}
+    [policy] = {_local(settings) for _, settings in asked}
     for request, own in _shares(asked, policy.likeness(_prefixes(asked))):
         request.found = own
 

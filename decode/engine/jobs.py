@@ -7,13 +7,14 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from valuetree.decode.caches import Cache
+from valuetree.decode.backends.runner import Runner
 from valuetree.decode.candidates import RowRule
 from valuetree.decode.critics.base import Critic
 from valuetree.decode.methods.base import Method
-from valuetree.decode.policies.base import OpenPolicy, Policy
+from valuetree.decode.policies.base import Policy
+from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.policies.proxy import ProxyPolicy
-from valuetree.decode.proxies import AnyProxy, Instruction
+from valuetree.decode.proxies import AnyProxy, rereadings
 from valuetree.decode.queries import Choice, Role, Rule
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Prefix
@@ -36,17 +37,17 @@ class Roles:
 
     policy: Policy
     critic: Critic | None = None
-    reference: OpenPolicy | None = None
+    reference: LocalPolicy | None = None
     """What the KL term is charged against."""
-    amateur: OpenPolicy | None = None
+    amateur: LocalPolicy | None = None
     reward: TextScorer | None = None
     ranking: TextScorer | None = None
     """The reward, as `Search.ranks` gives it."""
-    untrained: OpenPolicy | None = None
+    untrained: LocalPolicy | None = None
     """What KL is measured from, where the policy's base has been trained."""
 
     @cached_property
-    def caches(self) -> dict[str, Cache]:
+    def caches(self) -> dict[str, Runner]:
         """The networks that the search itself runs, by name."""
         models = (self.policy, self.critic, self.reference, self.amateur)
         return {name: cache for each in models if each for name, cache in each.caches.items()}
@@ -62,13 +63,12 @@ class Roles:
         return self.policy.proxies if isinstance(self.policy, ProxyPolicy) else ()
 
     @cached_property
-    def stores(self) -> list[Cache]:
+    def stores(self) -> list[Runner]:
         """`caches`, each as often as it keeps a text. An instruction is one more reading."""
-        count = sum(isinstance(each, Instruction) for each in self.proxies)
-        return [*self.caches.values(), *count * list(self.policy.base.caches.values())]
+        return [*self.caches.values(), *rereadings(self.policy.base, self.proxies)]
 
     @cached_property
-    def readers(self) -> list[Cache]:
+    def readers(self) -> list[Runner]:
         """The networks that read the policy's own tokens."""
         own = self.critic.caches if self.critic and self.critic.vocabulary is None else {}
         return [cache for name, cache in self.caches.items() if name not in own]
@@ -99,9 +99,12 @@ class Roles:
 
     def count_guesses(self, role: Role, count: int) -> None:
         """Note positions that were run ahead of need, or with -1 that one has been needed."""
-        for model in [self.critic] if role == "critic" else [self.policy, self.reference]:
-            for cache in model.caches.values() if model else ():
-                cache.counters.speculative += count
+        models = [self.critic] if role == "critic" else [self.policy, self.reference]
+        caches = [cache for model in models if model for cache in model.caches.values()]
+        if role != "critic":
+            caches += rereadings(self.policy.base, self.proxies)
+        for cache in caches:
+            cache.counters.speculative += count
 
 
 @dataclass(frozen=True, eq=False)

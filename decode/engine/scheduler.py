@@ -6,7 +6,7 @@ from random import Random
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from valuetree.decode.caches import Cache
+from valuetree.decode.backends.runner import Runner
 from valuetree.decode.context import Search
 from valuetree.decode.engine.jobs import GB, Job, JobSettings
 from valuetree.decode.engine.sequence import RunningSample, begin
@@ -26,7 +26,7 @@ class Scheduler:
 
     def __init__(self) -> None:
         self.running: dict[RunningSample, None] = {}  # Oldest first.
-        self.caches: dict[Cache, None] = {}
+        self.caches: dict[Runner, None] = {}
         """Of every job since the engine was last idle."""
         self._pending: deque[Pending] = deque()
         self._widths: WeakKeyDictionary[JobSettings, float] = WeakKeyDictionary()
@@ -146,8 +146,8 @@ class Scheduler:
 
     def _reserve(self) -> None:
         """Size each cache once, since growing it copies it."""
-        expected: Counter[Cache] = Counter()
-        most: Counter[Cache] = Counter()
+        expected: Counter[Runner] = Counter()
+        most: Counter[Runner] = Counter()
         for job, count in Counter(each.job for each in self.running).items():
             generated = count * self._widths[job.settings] * job.expected_tokens
             for cache in job.settings.roles.stores:

@@ -18,8 +18,9 @@ from valuetree.decode import sampling
 from valuetree.decode.candidates import RowRule, Shortlister
 from valuetree.decode.critics.base import Critic
 from valuetree.decode.engine.jobs import JobSettings
-from valuetree.decode.policies.base import Policy, is_open
-from valuetree.decode.proxies import AnyProxy, read_together
+from valuetree.decode.policies.base import Policy
+from valuetree.decode.policies.local import LocalPolicy
+from valuetree.decode.proxies import AnyProxy, read_together, rereadings
 from valuetree.decode.queries import Choice, Rule
 from valuetree.decode.requests import Run, RunsRequest
 from valuetree.decode.tree import Prefix
@@ -50,6 +51,7 @@ class _Group:
         self.seeds = np.array([run.seed for run in runs])
         models = list(filter(None, [base, *kind.proxies, kind.critic]))
         self.caches = [cache for model in models for cache in model.caches.values()]
+        self.caches += rereadings(base, kind.proxies)
         self.is_constrained = any(run.node.prefix.task.constraint for run in runs)
         is_steered = len(models) > 1
         self.notes_choices = is_steered and any(run.choices is not None for run in runs)
@@ -77,7 +79,7 @@ class TokenLoop:
         """Draw a token for each run that needs one. Returns the requests whose runs have ended."""
         self._regroup(asked)
         abilities = {cache.runs_ahead for group in self._groups for cache in group.caches}
-        runs_ahead = is_open(self._base) and abilities == {True}
+        runs_ahead = isinstance(self._base, LocalPolicy) and abilities == {True}
         runs_ahead &= not any(group.is_constrained for group in self._groups)
         if self._unread and not runs_ahead:
             self._read_tokens()

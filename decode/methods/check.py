@@ -8,7 +8,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from valuetree.decode.caches import Cache
+from valuetree.decode.backends.runner import Runner
 from valuetree.decode.critics.base import CriticAbility
 from valuetree.decode.engine.jobs import Job, JobSettings, Roles
 from valuetree.decode.engine.threads import SharedEngine
@@ -28,7 +28,7 @@ class _Formula:
     abilities: frozenset[CriticAbility] = frozenset({"token head"})
     weights = (1.0,)
     vocabulary = len(_LETTERS)
-    caches: Mapping[str, Cache] = {}
+    caches: Mapping[str, Runner] = {}
 
     def __init__(self, role: str) -> None:
         self._role = role

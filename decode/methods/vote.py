@@ -6,8 +6,8 @@ from math import exp
 from typing_extensions import override
 
 from valuetree.decode.context import Search
-from valuetree.decode.methods.base import Asks, Method, Need, sample_until
-from valuetree.decode.methods.final_answer import answer_in, answers_in
+from valuetree.decode.methods.base import Asks, Method, Need, ranking_needs, sample_until
+from valuetree.decode.methods.final_answer import answers_in
 from valuetree.decode.queries import BlockQuery, Guide, Rule, SamplingParams
 from valuetree.decode.requests import Steps
 from valuetree.decode.tree import Node
@@ -27,9 +27,8 @@ class Vote(Method, SamplingParams):
 
     def needs(self) -> set[Need]:
         """Only its guide. A reward is normalised, since the weights depend on its scale."""
-        if self.guide == "reward":
-            return {"reward", "scale", "ranking"}
-        return {self.guide} if self.guide else set()
+        needs = ranking_needs(self.guide)
+        return needs | {"scale"} if self.guide == "reward" else needs
 
     @override
     def asks(self) -> Asks:
@@ -54,7 +53,3 @@ class Vote(Method, SamplingParams):
         winner = max(votes, key=lambda answer: (answer is not None, votes[answer]))
         voters = [number for number, answer in enumerate(answers) if answer == winner]
         return samples[max(voters, key=weights.__getitem__)]
-
-    def answer_in(self, text: str) -> str | None:
-        """The answer that one text gives. 1,000 and 1000.0 give the same."""
-        return answer_in(text, self.answer)

@@ -3,13 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol, TypeGuard
 
-from torch import Tensor
-
-from valuetree.decode.caches import Cache
+from valuetree.decode.backends.runner import Runner
 from valuetree.decode.queries import Block, BlockQuery, Options, OptionsQuery
 from valuetree.decode.tree import Prefix
 
-PolicyAbility = Literal["options", "logits", "blocks"]
+PolicyAbility = Literal["options", "blocks"]
 
 
 class Policy(Protocol):
@@ -20,7 +18,7 @@ class Policy(Protocol):
         """What it can do besides sampling. A method that needs more is refused."""
 
     @property
-    def caches(self) -> Mapping[str, Cache]:
+    def caches(self) -> Mapping[str, Runner]:
         """The networks that it runs here, by the names under which their cost is reported."""
 
     @property
@@ -44,24 +42,6 @@ class BlockPolicy(Policy, Protocol):
 
     def send_for(self, prefixes: Sequence[Prefix], queries: Sequence[OptionsQuery]) -> None:
         """Begin on these `options`, so that the caller can do other work until it needs them."""
-
-
-class OpenPolicy(Policy, Protocol):
-    """A policy with the ability `logits`, which can look inside its model."""
-
-    def logits(self, prefixes: Sequence[Prefix], banned: frozenset[int]) -> Tensor:
-        """[prefixes, vocabulary], in fp32."""
-
-    def logits_of(self, prefixes: Sequence[Prefix], tokens: Tensor) -> Tensor:
-        """[prefixes, K]: the logits of K tokens for each prefix."""
-
-    def likeness(self, prefixes: Sequence[Prefix]) -> list[float]:
-        """The largest cosine between a last token's state and an earlier token's."""
-
-
-def is_open(policy: Policy) -> TypeGuard[OpenPolicy]:
-    """Whether it has the ability `logits`."""
-    return "logits" in policy.abilities
 
 
 def is_far(policy: Policy) -> TypeGuard[BlockPolicy]:

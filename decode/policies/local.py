@@ -11,7 +11,6 @@ from torch import Tensor
 
 from valuetree.decode import sampling
 from valuetree.decode.backends.runner import Runner
-from valuetree.decode.caches import Cache
 from valuetree.decode.constraints import constrain
 from valuetree.decode.policies.base import PolicyAbility
 from valuetree.decode.policies.options import as_options, by_query
@@ -24,12 +23,12 @@ from valuetree.runtime.transfers import upload
 class LocalPolicy:
     """The transformer reads a whole batch at once, and its logits are made a slice at a time."""
 
-    abilities: frozenset[PolicyAbility] = frozenset({"options", "logits"})
+    abilities: frozenset[PolicyAbility] = frozenset({"options"})
 
     def __init__(self, runner: Runner, name: str = "policy") -> None:
         self._runner = runner
         self._is_constrained = name != "amateur"  # Its penalties would cancel the expert's.
-        self.caches: Mapping[str, Cache] = {name: runner}
+        self.caches: Mapping[str, Runner] = {name: runner}
 
     @property
     def base(self) -> Self:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from valuetree.decode.caches import Cache
+from valuetree.decode.backends.runner import Runner
 from valuetree.decode.candidates import RowRule, Shortlister
 from valuetree.decode.policies.base import Policy, PolicyAbility
 from valuetree.decode.policies.options import as_options, by_query
@@ -25,7 +25,7 @@ class ProxyPolicy:
     abilities: frozenset[PolicyAbility] = frozenset({"options"})
 
     @property
-    def caches(self) -> Mapping[str, Cache]:
+    def caches(self) -> Mapping[str, Runner]:
         """The large model's, and those of the proxies' small ones."""
         models: list[Policy | AnyProxy] = [self.base, *self.proxies]
         return {name: cache for model in models for name, cache in model.caches.items()}

@@ -3,7 +3,7 @@
 import valuetree
 from tests.support import tiny
 from valuetree.data.prompts import from_memory
-from valuetree.decode.text.cut_off import warn_if_cut_off
+from valuetree.decode.text.cut_off_warning import warn_if_cut_off
 from valuetree.decode.text.task import Task
 
 

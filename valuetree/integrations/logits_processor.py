@@ -6,10 +6,10 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from valuetree.decode.candidates import RowRule
-from valuetree.decode.small_models import SmallModels
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Node
 from valuetree.errors import ValuetreeError
+from valuetree.integrations.small_models import SmallModels
 
 
 class GuidedLogitsProcessor(LogitsProcessor):

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from valuetree.decode.candidates import RowRule
-from valuetree.decode.small_models import SmallModels
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Node
 from valuetree.errors import brief
+from valuetree.integrations.small_models import SmallModels
 
 Texts = Mapping[int, tuple[int, Tensor]]
 """By its row of the logits, each request's slot and its tokens so far."""

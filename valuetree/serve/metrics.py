@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from valuetree.decode.caches import Cache
+from valuetree.decode.backends.runner import Runner
 from valuetree.decode.engine.threads import SharedEngine
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -17,7 +17,7 @@ class Metrics(Collector):
     """One server's figures, in a registry of their own."""
 
     def __init__(
-        self, caches: Mapping[str, Cache], engine: SharedEngine, in_hand: Callable[[], int]
+        self, caches: Mapping[str, Runner], engine: SharedEngine, in_hand: Callable[[], int]
     ) -> None:
         self._caches = caches
         self.registry = CollectorRegistry()

@@ -7,7 +7,7 @@ from functools import cache, partial
 from math import exp, log
 from typing import Self
 
-from valuetree.decode.caches import Cache
+from valuetree.decode.backends.runner import Runner
 from valuetree.decode.policies.base import PolicyAbility
 from valuetree.decode.policies.remote.dialects import Likeliest, Server
 from valuetree.decode.queries import (
@@ -34,7 +34,7 @@ class RemotePolicy(ABC):
     """
 
     abilities: frozenset[PolicyAbility]
-    caches: Mapping[str, Cache] = {}
+    caches: Mapping[str, Runner] = {}
 
     def __init__(self, server: Server) -> None:
         self.server = server

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import decoding
 from tests.support.toy import Toy, counting_critic, spell
+from valuetree.decode.methods.final_answer import answer_in
 from valuetree.decode.methods.vote import Vote
 from valuetree.decode.text.task import Task
 
@@ -34,4 +35,4 @@ def test_vote_takes_the_commonest_answer_or_the_best_valued():
     ],
 )
 def test_an_answer_is_the_last_match(pattern, text, answer):
-    assert Vote(answer=pattern).answer_in(text) == answer
+    assert answer_in(text, pattern) == answer

@@ -8,7 +8,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from valuetree.decode.caches import Cache
+from valuetree.decode.backends.runner import Runner
 from valuetree.decode.candidates import RowRule, Shortlister
 from valuetree.decode.critics.base import Critic
 from valuetree.decode.proxies import AnyProxy, read_together
@@ -33,7 +33,7 @@ class SmallModels:
         return min(cache.window for cache in self.caches)
 
     @property
-    def caches(self) -> list[Cache]:
+    def caches(self) -> list[Runner]:
         """Of all their networks."""
         models = filter(None, [self.critic, *self.proxies])
         return [cache for model in models for cache in model.caches.values()]
