@@ -100,7 +100,7 @@ def test_every_method_takes_an_instruction_and_dial_0_is_off(run, assets, method
 def test_an_instructions_guesses_are_no_part_of_a_searchs_cost(run, assets, monkeypatch):
     def counters():
         decoder = Decoder(assets.llama, proxy="prompt:be brief", critic=run)
-        decoder.generate(["we saw"], "mcts", simulations=8, branching=3, c_puct=0.1)
+        decoder.generate(["we saw"], "mcts", simulations=30, branching=3, ban_eos=True)
         return decoder._models.local_policy("policy").caches["policy"].counters
 
     guessing = counters()

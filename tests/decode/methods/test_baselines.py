@@ -85,6 +85,13 @@ def test_stepwise_value_samples_with_values_as_logits(weight):
     assert shares(found, 4) == pytest.approx([*expected.tolist(), 0], abs=0.02)
 
 
+def test_sample_draws_at_its_temperature_among_its_top_k():
+    policy = Toy(lambda tokens: [log(0.4), log(0.3), log(0.2), log(0.1)])
+    method = Sample(temperature=0.5, top_k=3)
+    found = decoding.decode(decoding.roles(policy), method, [[2]], 1, samples=3000, batch_size=3000)
+    assert shares(found, 4) == pytest.approx([16 / 29, 9 / 29, 4 / 29, 0], abs=0.025)
+
+
 def test_a_banned_token_is_never_sampled():
     found = decoding.decode(
         decoding.roles(Toy(lambda tokens: [9.0, 0.0, 0.0])),
