@@ -97,18 +97,6 @@ def test_every_method_takes_an_instruction_and_dial_0_is_off(run, assets, method
     assert decoder.decode(tiny.PROMPTS, method) != without
 
 
-def test_an_instructions_guesses_are_no_part_of_a_searchs_cost(run, assets, monkeypatch):
-    def counters():
-        decoder = Decoder(assets.llama, proxy="prompt:be brief", critic=run)
-        decoder.generate(["we saw"], "mcts", simulations=30, branching=3, ban_eos=True)
-        return decoder._models.local_policy("policy").caches["policy"].counters
-
-    guessing = counters()
-    monkeypatch.setattr("valuetree.decode.engine.prefetch.choose", lambda batch: [])
-    assert guessing.speculative > 0
-    assert guessing.generated - guessing.speculative == counters().generated
-
-
 def test_proxies_add_their_terms_each_with_its_own_critic_and_dial(run, goal_run, assets):
     proxies = {"first": run, "brief": "prompt:be brief", "second": goal_run}
     dials = {"first": 2, "brief": 0.5, "second": 3}

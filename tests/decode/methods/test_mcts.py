@@ -1,6 +1,7 @@
 """PPO-MCTS against the authors' figures, and against a plain version."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, lru_cache
 from random import Random
 from types import SimpleNamespace
@@ -17,7 +18,9 @@ from valuetree.decode.backends.choose import verified
 from valuetree.decode.context import Search
 from valuetree.decode.engine.prefetch import _upcoming
 from valuetree.decode.methods.mcts import Mcts, as_data
-from valuetree.decode.queries import Options, OptionsQuery
+from valuetree.decode.policies.proxy import ProxyPolicy
+from valuetree.decode.proxies import Instruction
+from valuetree.decode.queries import Options, OptionsQuery, Strengths
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Node
 from valuetree.models.critics import CriticModel
@@ -157,6 +160,21 @@ def test_no_prefix_is_read_twice_the_policy_is_lazy_and_guesses_are_counted_apar
     assert guessed > 0
     no_free_rows(monkeypatch)
     assert decode() == (found, [policy_rows, critic_rows], 0)
+
+
+def test_the_guesses_of_an_instructions_reading_are_counted_apart_too(monkeypatch):
+    def rows():
+        model = Toy()
+        roles = decoding.roles(model, Toy())
+        policy = ProxyPolicy(roles.policy, (Instruction("a"),), (Strengths(2),))
+        task = Task([1, 2], 6, instructed={"a": [3, 1, 2]})
+        decoding.finished(replace(roles, policy=policy), Mcts(c_puct=2), task)
+        return len(model.asked), model.counters.speculative
+
+    asked, wasted = rows()
+    assert wasted > 0
+    no_free_rows(monkeypatch)
+    assert rows() == (asked - wasted, 0)
 
 
 def test_prefetch_foresees_every_request_when_no_value_is_a_surprise():

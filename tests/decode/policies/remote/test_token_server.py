@@ -6,6 +6,7 @@ from tests.support import tiny
 from tests.support.serving import serving
 from valuetree import Decoder
 from valuetree.errors import ValuetreeError
+from valuetree.storage.checkpoints import open_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +33,18 @@ def test_tokens_and_kl_are_the_local_ones(url, assets, run, role, method, settin
     )
     found, expected = (each.decode(tiny.PROMPTS, method, kl=True, **settings) for each in decoders)
     assert found == [row | {"kl": pytest.approx(row["kl"], abs=1e-3)} for row in expected]
+
+
+def test_an_adapter_a_run_and_an_export_steer_it_together(url, assets, run, cli, tmp_path):
+    cli("export", "--checkpoint", run, "--output_dir", tmp_path / "export")
+    proxy = {"adapter": open_checkpoint(run).policy, "run": run, "export": tmp_path / "export"}
+    settings = {"dial": {"adapter": 2, "export": 3}, "kl": True}
+    expected = Decoder(assets.llama, proxy=run).decode(tiny.PROMPTS, "sample", dial=6, kl=True)
+    remote = Decoder(server=url, proxy=proxy)
+    found = remote.decode(tiny.PROMPTS, "sample", **settings)
+    assert found == [row | {"kl": pytest.approx(row["kl"], abs=1e-3)} for row in expected]
+    expected = Decoder(assets.llama, proxy=proxy).generate(tiny.PROMPTS, "guided", **settings)
+    assert remote.generate(tiny.PROMPTS, **settings) == expected
 
 
 @pytest.mark.parametrize("method", ["sample", "best-of-n", "block-search", "vote"])
