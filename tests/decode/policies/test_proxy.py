@@ -66,7 +66,7 @@ def test_every_method_runs_on_top_of_it(run, assets, method):
 def test_an_adapter_and_an_export_are_proxies_too(run, assets, cli, tmp_path):
     def texts(proxy):
         decoder = valuetree.Decoder(assets.llama, proxy=proxy)
-        return decoder.generate(tiny.PROMPTS, proxy_strength=3, max_new_tokens=5)
+        return decoder.generate(tiny.PROMPTS, "sample", proxy_strength=3, max_new_tokens=5)
 
     expected = texts(run)
     assert texts(open_checkpoint(run).policy) == expected
