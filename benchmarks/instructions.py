@@ -19,7 +19,8 @@ SYSTEM = "You are a helpful assistant."
 INSTRUCTIONS = {
     "pirate": "Answer like a pirate.",
     "brief": "Answer in one short sentence.",
-    "never": 'Never say "I" and never apologise.',
+    "never": "Never talk about yourself. "
+    "Write only about the user and their subject, in the second person.",
 }
 _PIRATE = r"(?i)\b(a+r+g*h*r|ahoy|avast|aye|ye|yer|matey?s?|heart(y|ies)|savvy|landlubbers?)\b"
 CHECKS: dict[str, Callable[[str], bool]] = {

@@ -35,4 +35,8 @@ compare:
   baseline: system prompt alone
   methods:
     - {name: system prompt alone, method: sample, top_k: 50}
-    - {name: steered, method: guided, proxy: runs/house-style, strength: 0.625, proxy_strength: 0.938}  # From tune.
+    - name: instruction
+      method: sample
+      system: You are a helpful assistant.
+      proxy: 'prompt:Never say "I" and never apologise.'
+    - {name: steered, method: guided, proxy: runs/house-style, dial: 0.625}  # From tune.
