@@ -240,8 +240,9 @@ def test_a_program_can_capture_and_silence_the_messages(run, caplog, capsys):
     assert capsys.readouterr().err == ""
 
 
-def test_training_reads_the_named_column_of_a_table_in_memory(monkeypatch):
+def test_training_reads_the_named_column_and_rows_of_a_table_in_memory(monkeypatch):
     monkeypatch.setattr("valuetree.api.run_training", lambda _, **given: given["prompts"])
-    table = {"text": ["other"], "query": ["meant"]}
-    [prompt] = valuetree.train_ppo("model", table, tiny.vowels, "run", column="query")
+    table = {"text": ["other"] * 3, "query": ["before", "meant", "after"]}
+    selection = {"column": "query", "offset": 1, "limit": 1}
+    [prompt] = valuetree.train_ppo("model", table, tiny.vowels, "run", **selection)
     assert prompt.content == "meant"

@@ -15,6 +15,7 @@ from valuetree.decoder import Decoder, MethodSpec, method_values
 from valuetree.metrics.evaluator import Evaluator
 from valuetree.metrics.settings import Scoring
 from valuetree.rewards.specs import Spec
+from valuetree.runtime.settings import PromptSelection
 from valuetree.storage.checkpoints import is_run
 from valuetree.storage.generations import GenerationColumns, as_generations
 from valuetree.train.settings import FitSettings, PpoSettings
@@ -75,13 +76,16 @@ def _fit(
     """Names go into the settings, and objects in memory beside them."""
     inputs["eval_prompts"] = values.pop("eval_prompts", None)
     given = {"tokenizer": tokenizer}
-    column = values.get("column")
+    selections = {
+        "prompts": PromptSelection.pick(values),
+        "eval_prompts": PromptSelection(column=values.get("column")),
+    }
     for key, value in inputs.items():
         if isinstance(value, str | PathLike):
             values[key] = value
         elif value is not None:
             values[key] = _IN_MEMORY
-            given[key] = from_memory(value, column) if key.endswith("prompts") else value
+            given[key] = from_memory(value, selections[key]) if key in selections else value
     return run_training(parse(values), **given)
 
 

@@ -107,6 +107,7 @@ class Pool:
         """
         count = length - len(known)
         self.follow(length)
+        self._only_spare -= int(np.count_nonzero(self.users[0][known] == 0)) if len(known) else 0
         self.users[0][known] += 1  # Taking slots must not free these.
         own = self._adjacent(count) if adjacent and count else np.array(self.take(count), np.int64)
         self.users[0][own] += 1

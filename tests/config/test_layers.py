@@ -98,3 +98,10 @@ def test_a_shared_setting_reaches_every_row_whose_method_has_it(source):
     given[source] |= {"top_p": "0.5", "temperature": "0.7"}
     *sampled, _ = [entry.decoding.method for entry in plan_comparison(**given).entries]
     assert [(method.top_p, method.temperature) for method in sampled] == [(0.5, 0.7)] * 3
+
+
+def test_a_named_dial_leaves_a_rows_other_dials_alone():
+    row = {"method": "sample", "proxy": {"a": "prompt:a", "b": "prompt:b"}, "dial": {"a": 0}}
+    config = {"model": "model", "prompt": "text", "output_dir": "out", "methods": [row]}
+    [entry] = plan_comparison(config, {"dial": {"b": 2}}).entries
+    assert entry.decoding.dials == {"a": 0, "b": 2}

@@ -152,7 +152,9 @@ def _values_of(
     if row.get("model") or row.get("checkpoint"):  # It is there to show that other model.
         keys -= {"model", "checkpoint"}
     overrides = {key: value for key, value in flags.items() if key in keys}
+    named_dials = overrides.pop("dial") if isinstance(overrides.get("dial"), dict) else None
     values = complete(layered(defaults, row, overrides))
+    values["flags"] = {"dial": named_dials} if named_dials else {}  # They turn only their own.
     has_a_dial = values.get("proxy") or issubclass(method, Guided) or "dial" in method.options()
     if row.get("dial") is not None and not has_a_dial:
         raise ValuetreeError(f"a row's dial needs a proxy, or the method guided: {dict(row)}")
@@ -170,6 +172,7 @@ def _lists(values: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 def _expand(values: dict[str, Any], settings: CompareSettings) -> list[Entry]:
     title = str(values.pop("name", str(values["method"]).rpartition(":")[2]))
+    flags = values.pop("flags")
     baseline = values.pop("baseline", settings.baseline)
     published = values.pop("published", None) or {}
     if not isinstance(published, dict) or not set(map(type, published.values())) <= {int, float}:
@@ -189,7 +192,7 @@ def _expand(values: dict[str, Any], settings: CompareSettings) -> list[Entry]:
         chosen |= {"output": output, "overwrite": settings.overwrite}
         judge = chosen.pop("judge", None)
         check_judge(judge)
-        decode, decoding = resolve_command(DecodeSettings, {}, chosen, Runs)
+        decode, decoding = resolve_command(DecodeSettings, flags, chosen, Runs)
         entries.append(Entry(name, series, swept, decode, decoding, judge, baseline, published))
     return entries
 

@@ -69,22 +69,23 @@ def read_prompts(source: str, selection: PromptSelection) -> list[Prompt]:
     return prompts
 
 
-def from_memory(given: Any, column: str | None = None) -> list[Prompt]:
+def from_memory(given: Any, selection: PromptSelection | None = None) -> list[Prompt]:
     """Prompts from a path object, or from a container of strings, chats or rows.
 
     A bare string is one prompt, and not the name of a file.
     """
+    selection = selection or PromptSelection()
     if isinstance(given, PathLike):
-        return read_prompts(fspath(given), PromptSelection(column=column))
-    wanted = _wanted(column)
+        return read_prompts(fspath(given), selection)
+    wanted = _wanted(selection.column)
     items = listed(given)
     if chats.is_chat(items) and by_plain_name(items[0]).keys().isdisjoint(wanted):
         items = [items]
     rows = (item if isinstance(item, dict) else {wanted[0]: item} for item in items)
-    prompts = [to_prompt((f"prompt {index}", row), wanted) for index, row in enumerate(rows)]
-    if not prompts:
+    records = [(f"prompt {index}", row) for index, row in enumerate(rows)]
+    if not records:
         raise ValuetreeError("there are no prompts")
-    return prompts
+    return [to_prompt(record, wanted) for record in selected(records, selection, "prompts")]
 
 
 def _shipped(name: str) -> str:

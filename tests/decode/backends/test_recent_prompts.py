@@ -67,3 +67,12 @@ def test_nan_is_not_kept():
     runner = remembering(model, 100)
     tokens_read(runner, [1] * 10 + [9])
     assert tokens_read(runner, [1] * 10) == 10
+
+
+def test_a_remembered_start_counts_as_held_while_a_search_uses_it():
+    runner = remembering(tiny.language_model("gpt2"), 100)
+    tokens_read(runner, [1] * 20)
+    assert runner.pool.positions == 0
+    root = Node.root(Task([1] * 20, 2))
+    runner.run([root.prefix])
+    assert runner.pool.positions == 20
