@@ -154,7 +154,7 @@ def test_the_manuals_completions_come_prompt_by_prompt(manual):
 
 
 def test_the_manuals_proxy_and_stream_give_what_the_command_gives(manual, run, assets, cli):
-    steered = ["--model", assets.gpt2, "--proxy", run, "--proxy_strength", 1.5]
+    steered = ["--model", assets.gpt2, "--proxy", run, "--dial", 1.5]
     assert manual("proxy=").out == f"{[decoded(cli, *steered, '--method', 'guided')]}\n"
     assert manual("decoder.stream").out == decoded(cli, "--checkpoint", run, "--method", "guided")
 

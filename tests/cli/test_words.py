@@ -42,7 +42,7 @@ def test_two_dashes_still_end_the_flags():
     assert (flags["metrics"], flags["files"]) == (["length"], ["--my-file"])
 
 
-@pytest.mark.parametrize("flag", ["--proxy", "--config", "--top_k", "--method"])
+@pytest.mark.parametrize("flag", ["--critic", "--config", "--top_k", "--method"])
 def test_a_flag_that_takes_one_value_is_refused_twice(flag):
     with pytest.raises(ValuetreeError, match=f"{flag} is given twice"):
         build_parser().read(["decode", flag, "1", flag.replace("_", "-"), "2"])

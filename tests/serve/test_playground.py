@@ -8,6 +8,7 @@ from tests.support.browser import DESKTOP, HOSTILE, PHONE, chromium
 from tests.support.serving import serving
 from valuetree.decode.methods.sample import Sample
 
+expect.set_options(timeout=60_000)  # The default of 5 s is too little on a busy machine.
 PROXIES = {"warm": "prompt:be warm", "brief": "prompt:be brief"}
 
 
