@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from valuetree.models.cpu import descending, ranking
+from valuetree.models.cpu import ascending
 
 _BLOCK = 64
 # SplitMix64's constants, as signed numbers.
@@ -48,29 +48,57 @@ def filtered(logits: Tensor, filters: Filters) -> Tensor:
     if filters.temperature is not None:
         logits = logits / filters.temperature
     if filters.top_k is not None:
-        last = filters.top_k.clamp(max=logits.shape[1]).long() - 1
-        logits = logits.masked_fill(logits < descending(logits).gather(1, last), -inf)
+        last = logits.shape[1] - filters.top_k.clamp(max=logits.shape[1]).long()
+        logits = logits.masked_fill(logits < ascending(logits).gather(1, last), -inf)
     if filters.top_p is not None:
-        ordered = descending(logits)
-        last = _last_of_nucleus(ordered.softmax(1), filters.top_p)
-        logits = logits.masked_fill(logits < ordered.gather(1, last), -inf)
+        logits = logits.masked_fill(_outside_nucleus(logits, filters.top_p), -inf)
     if filters.min_p is not None:
         lowest = logits.amax(1, keepdim=True) + filters.min_p.log()
         logits = logits.masked_fill(logits < lowest, -inf)
     if filters.typical_p is not None:
-        logprobs = logits.log_softmax(1)
-        probabilities = logprobs.exp()
-        distances = (logprobs - (logprobs * probabilities).nansum(1, keepdim=True)).abs()
-        order = ranking(distances)
-        last = _last_of_nucleus(probabilities.gather(1, order), filters.typical_p)
-        logits = logits.masked_fill(distances > distances.gather(1, order.gather(1, last)), -inf)
+        logits = logits.masked_fill(_atypical(logits, filters.typical_p), -inf)
     return logits
 
 
-def _last_of_nucleus(probabilities: Tensor, mass: Tensor) -> Tensor:
-    """The column [N, 1] at which the probabilities so far reach the mass. 1 keeps them all."""
-    last = torch.searchsorted(probabilities.cumsum(1), mass.where(mass < 1, inf))
-    return last.clamp_(max=probabilities.shape[1] - 1)
+def _outside_nucleus(logits: Tensor, mass: Tensor) -> Tensor:
+    negated = logits.softmax(1).neg_()
+    torch.minimum(negated, -_negligible(logits, mass), out=negated)
+    ordered = ascending(negated).neg_()
+    return negated > -ordered.gather(1, _reaching(ordered, mass))
+
+
+def _atypical(logits: Tensor, mass: Tensor) -> Tensor:
+    """Tokens are taken by how near their surprise is to the entropy, until they hold `mass`."""
+    logprobs = logits.log_softmax(1)
+    entropy = -logprobs.exp().mul_(logprobs).nansum(1, keepdim=True)
+    farthest = entropy.maximum(-_negligible(logits, mass).log() - entropy)
+    gaps = logprobs.add_(entropy).clamp_(min=-farthest).float().view(torch.int32)
+    # A gap's sign moves to its last bit, so that sorting the distances alone loses nothing.
+    distances = (gaps & 0x7FFFFFFE).sub_(gaps >> 31)
+    ordered = ascending(distances)
+    probabilities = (
+        (ordered << 31).bitwise_or_(ordered & -2).view(torch.float32).sub_(entropy).exp_()
+    )
+    return distances > ordered.gather(1, _reaching(probabilities, mass))
+
+
+def _negligible(logits: Tensor, mass: Tensor) -> Tensor:
+    """The tokens under this probability are never needed. Made equal, they sort much faster."""
+    return (1 - mass) / logits.shape[1]
+
+
+def _reaching(probabilities: Tensor, mass: Tensor) -> Tensor:
+    """The column [N, 1] at which the probabilities so far reach the mass. 1 keeps every column.
+
+    It finds the block first, since a running sum along a whole vocabulary is slow.
+    """
+    mass = mass.where(mass < 1, inf)
+    masses = _per_block(probabilities, _BLOCK, torch.sum)
+    ends = masses.cumsum(1)
+    block = torch.searchsorted(ends, mass).clamp_(max=ends.shape[1] - 1)
+    members, columns = _members(probabilities, block, _BLOCK, 0)
+    within = torch.searchsorted(members.cumsum(1), mass - (ends - masses).gather(1, block))
+    return columns.gather(1, within.clamp_(max=_BLOCK - 1))
 
 
 def draw(logits: Tensor, tokens: Tensor | None, keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,8 +137,8 @@ def noise(keys: Tensor, tokens: Tensor) -> Tensor:
 
 
 def _per_block(scores: Tensor, size: int, reduce: Callable[..., Tensor]) -> Tensor:
-    whole = reduce(scores.unfold(1, size, size), 2)
-    rest = scores.shape[1] % size
+    whole = reduce(scores.unfold(1, min(size, scores.shape[1]), size), 2)
+    rest = max(scores.shape[1] - whole.shape[1] * size, 0)
     return torch.cat([whole, reduce(scores[:, -rest:], 1, keepdim=True)], 1) if rest else whole
 
 

@@ -62,6 +62,16 @@ def test_draws_follow_transformers_warpers(filters):
     torch.testing.assert_close(logprobs.exp(), expected[tokens])
 
 
+@pytest.mark.parametrize("spread", [0.3, 1, 3])
+@pytest.mark.parametrize("name", ["top_p", "typical_p"])
+def test_a_large_vocabulary_keeps_the_tokens_that_transformers_keeps(name, spread):
+    logits = spread * random_logits(6, 5000)
+    filters = [{name: mass} for mass in (0.1, 0.5, 0.9, 0.99, 0.999)] + [{}]
+    found = candidates(logits, filters).logits > -torch.inf
+    expected = torch.stack(list(map(warped, logits, filters))) > 0
+    assert (found != expected).sum(1).max() <= 1  # Rounding may move the last one.
+
+
 def test_rows_with_other_filters_share_a_call():
     logits = random_logits(len(FILTERS), 40)
     found = candidates(logits, FILTERS, branching=40)

@@ -192,20 +192,11 @@ def _fuse_gelu(mlp: Any) -> None:
         mlp.act = nn.Identity()
 
 
-def descending(scores: Tensor) -> Tensor:
-    """Each row's scores, highest first. numpy sorts a vocabulary twenty times as fast as torch."""
+def ascending(scores: Tensor) -> Tensor:
+    """Each row's scores, lowest first. numpy sorts a vocabulary twenty times as fast as torch."""
     if scores.device.type != "cpu":
-        return scores.sort(1, descending=True).values
-    negated = scores.neg()
-    negated.numpy().sort(1)
-    return negated.neg_()
-
-
-def ranking(scores: Tensor) -> Tensor:
-    """Each row's indices, from its lowest score to its highest."""
-    if scores.device.type != "cpu":
-        return scores.argsort(1)
-    return torch.from_numpy(scores.numpy().argsort(1))
+        return scores.sort(1).values
+    return torch.from_numpy(np.sort(scores.numpy(), 1))
 
 
 def reads_in_place(store: Tensor) -> bool:
