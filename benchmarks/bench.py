@@ -133,7 +133,7 @@ class Bench:
         counters = [cache.counters for cache in self.caches.values()]
         rows = sum(each.generated + each.prefill - each.speculative for each in counters)
         policy = self.caches["policy"].counters
-        return 2.0 * (layers * rows + vocabulary * (policy.logits - policy.speculative))
+        return 2.0 * (layers * rows + vocabulary * (policy.generated - policy.speculative))
 
     def search_and_rate(
         self, name: str, search: Callable[[Meanwhile], None]

@@ -128,7 +128,7 @@ def throughput(options: argparse.Namespace, ours: httpx.Client) -> None:
             theirs.append(measure(f"transformers serve {flags}".strip(), client))
     for count, rate in own.items():
         ratio = rate / max(rates[count] for rates in theirs)
-        print(f"Unsteered, {count} client(s), over transformers serve: {ratio:.2f} (1.0 or more)")
+        print(f"Unsteered, {count} client(s), over transformers serve: {ratio:.2f}")
 
 
 def guided(options: argparse.Namespace, ours: httpx.Client) -> None:
@@ -146,7 +146,7 @@ def guided(options: argparse.Namespace, ours: httpx.Client) -> None:
         if turn:
             print(f"  tokens a second: {served:.1f} served, {decoded:.1f} decoded")
             ratios.append(served / decoded)
-    print(f"guided, {options.clients} clients, over decode: {median(ratios):.2f} (0.85 or more)")
+    print(f"guided, {options.clients} clients, over decode: {median(ratios):.2f}")
 
 
 def _first_token_beside(method: str, probes: int, client: httpx.Client) -> float:
@@ -191,7 +191,7 @@ def first_token(options: argparse.Namespace, ours: httpx.Client) -> None:
         _first_token_beside(each, options.probes, ours) for each in ("sample", "mcts")
     )
     print(f"  seconds to a first token: {plain:.3f} beside sample, {searching:.3f} beside mcts")
-    print(f"First token beside mcts, over beside sample: {searching / plain:.2f} (3 or less)")
+    print(f"First token beside mcts, over beside sample: {searching / plain:.2f}")
 
 
 def _mixed_request(client: httpx.Client, number: int) -> str:
