@@ -69,8 +69,10 @@ def print_cost(model: str) -> None:
     times: dict[int, list[float]] = {0: [], 1: []}
     for dial in [0, 1] * 4:
         started = time.perf_counter()
-        settings = only({"pirate": dial}) | {"max_new_tokens": 64, "ban_eos": True}
-        decoder(model).generate(["How do I boil an egg?"], **settings)
+        settings = only({"pirate": dial})
+        decoder(model).generate(
+            ["How do I boil an egg?"], max_new_tokens=64, ban_eos=True, **settings
+        )
         times[dial].append(time.perf_counter() - started)
     print(f"time over plain sampling: {median(times[1][1:]) / median(times[0][1:]):.2f}")
 
