@@ -80,6 +80,8 @@ def test_sigterm_finishes_the_request_in_hand(assets, tmp_path):
                 server.send_signal(signal.SIGTERM)
                 *_, last, done = lines
             assert ('"finish_reason":"length"' in last, done) == (True, "data: [DONE]")
-            assert (server.wait(60), server.stderr.read()) == (0, "")
+            assert server.wait(60) == 0
+            # Triton, where it is installed, reports leaks of its own when Python exits.
+            assert server.stderr.read().partition("nanobind: leaked")[0] == ""
         finally:
             server.kill()

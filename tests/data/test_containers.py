@@ -8,6 +8,7 @@ import pytest
 
 from valuetree import ValuetreeError
 from valuetree.data.prompts import from_memory
+from valuetree.runtime.settings import PromptSelection
 
 TEXTS = ["the cat", "we saw"]
 TABLE = {"prompt": TEXTS, "answer": [1, 2]}
@@ -15,7 +16,7 @@ CHAT = [{"role": "user", "content": "hi"}]
 
 
 def contents(given, column=None):
-    return [prompt.content for prompt in from_memory(given, column)]
+    return [prompt.content for prompt in from_memory(given, PromptSelection(column=column))]
 
 
 def test_a_table_is_read_as_its_rows(tmp_path):

@@ -99,5 +99,7 @@ def test_on_a_phone_names_and_tooltips_stay_apart_and_inside_the_kl_chart(visit,
         )
     for point in page.locator(".point").all():
         point.tap(force=True)
-        tooltip = page.locator(".hovertext").bounding_box()
+        # Plotly draws a tooltip anew, so it is found and measured in one step.
+        measure = "document.querySelector('.hovertext')?.getBoundingClientRect().toJSON()"
+        tooltip = page.wait_for_function(measure).json_value()
         assert 0 <= tooltip["x"] <= 320 - tooltip["width"]
