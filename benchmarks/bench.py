@@ -23,6 +23,7 @@ from valuetree.decode.text.task import Task
 from valuetree.load import Models
 from valuetree.models.critics import CriticModel, linear_head
 from valuetree.models.inference import for_inference
+from valuetree.networks import Networks
 from valuetree.runtime.devices import device_of
 from valuetree.runtime.settings import PromptSelection, Runtime
 
@@ -45,8 +46,9 @@ def load_subject(options: argparse.Namespace, backend: str) -> Subject:
     if options.checkpoint:
         models = Models(ModelSettings.on(runtime, checkpoint=options.checkpoint, backend=backend))
         # `generate` gets the base model, which is as fast as the policy with its adapters merged.
-        policy = models.local_policy("policy")
-        return Subject(models.reference_model, models.tokenizer, policy, models.critic())
+        networks = Networks(models)
+        policy = networks.local_policy("policy")
+        return Subject(models.reference_model, models.tokenizer, policy, networks.critic())
     model = language_model(options.size, options.dtype).to(device_of(runtime))
     weight = torch.randn(1, model.config.hidden_size, generator=torch.Generator().manual_seed(0))
     head = linear_head(weight / weight.norm(), torch.zeros(1), model.device)

@@ -4,7 +4,6 @@ The engine, the logits processor, the vLLM plug-in and training's samplers all c
 """
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from math import inf, log
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from valuetree.decode import sampling, steering
 from valuetree.decode.critics.base import Critic
 from valuetree.decode.critics.mixing import require_token_head
 from valuetree.decode.policies.base import Policy, is_far
-from valuetree.decode.policies.local import LocalPolicy
+from valuetree.decode.policies.local import LocalPolicy, tokens_below
 from valuetree.decode.proxies import AnyProxy, Instruction, Proxy
 from valuetree.decode.queries import OptionsQuery, Rule, Strengths
 from valuetree.decode.tree import Prefix
@@ -196,7 +195,7 @@ class Shortlister:
             places = []
             for number, kind in enumerate(self._kinds):
                 starts = vocabulary * np.flatnonzero(self._kind_of == number)
-                places.append((starts[:, None] + _below(kind.banned, vocabulary)).ravel())
+                places.append((starts[:, None] + tokens_below(kind.banned, vocabulary)).ravel())
             self._bans[vocabulary] = upload(np.concatenate(places), self._device)
         return self._bans[vocabulary]
 
@@ -230,11 +229,6 @@ def _shares(critic: Critic, mix: Sequence[float] | None) -> list[float]:
     require_token_head(critic)
     first, *others = mix or critic.weights
     return [first / critic.weights[0] if "goal" in critic.abilities else first, *others]
-
-
-@lru_cache(maxsize=16)
-def _below(tokens: frozenset[int], limit: int) -> np.ndarray:
-    return np.array([token for token in tokens if token < limit], np.int64)
 
 
 def as_table(

@@ -22,6 +22,7 @@ from valuetree.decode.text.task import Task
 from valuetree.errors import ValuetreeError
 from valuetree.integrations.logits_processor import GuidedLogitsProcessor
 from valuetree.load import Models
+from valuetree.networks import Networks
 from valuetree.plan import Plan, guided_rule, plan_decoding
 from valuetree.rewards.specs import Spec
 from valuetree.runtime.processes import World
@@ -106,6 +107,7 @@ class Decoder:
             runtime = {"device": str(model.device)} | runtime
         models = ModelSettings.parse(runtime | named | {"proxy": proxy}).run_or_model()
         self._models = Models(models, tokenizer=tokenizer, **given)
+        self._networks = Networks(self._models)
         if models.model and not models.server and not Path(models.model).is_dir():
             _ = self._models.tokenizer  # A mistyped run would pass for a hub model with no critic.
         self._models.hold_checkpoints()
@@ -165,8 +167,8 @@ class Decoder:
             )
         models = self._models
         generation = resolve(settings, {"method": "sample"}, models.runs).generation
-        with models.lock:
-            critic = models.critic_in_its_tokens()
+        with self._networks.lock:
+            critic = self._networks.critic_in_its_tokens()
             tokenization = models.critic_tokenization()
         check_mix(generation.mix, len(critic.weights))
         texts = []
@@ -190,9 +192,9 @@ class Decoder:
         Guided.refuse_unknown(
             settings, {*Guided.options(), "mix", "proxy_strength", "dial", "ban_eos"}
         )
-        with self._models.lock:
-            small = self._models.small_models()
-            rule = guided_rule(self._models, settings)
+        with self._networks.lock:
+            small = self._networks.small_models()
+            rule = guided_rule(self._networks, settings)
             tokenizer = self._models.tokenizer
         # Scripts pad with any of these, whatever the tokenizer was saved with.
         pads = {tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id}
@@ -208,4 +210,4 @@ class Decoder:
         if self._amateur and method == "contrastive-decoding":
             config["amateur"] = self._amateur
         decoding = resolve(settings, config, self._models.runs)
-        return plan_decoding(self._models, decoding, from_memory(prompts))
+        return plan_decoding(self._networks, decoding, from_memory(prompts))

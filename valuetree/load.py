@@ -1,6 +1,5 @@
 """The models of a decoding or a training, from runs, the hub, a server or memory."""
 
-import threading
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -8,23 +7,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from valuetree.config.proxies import INSTRUCTION
-from valuetree.config.resolve import Decoding
-from valuetree.config.runs import has_token_head, open_runs
+from valuetree.config.runs import open_runs
 from valuetree.config.settings import ModelSettings
 from valuetree.connection import Connection, connect
-from valuetree.decode.backends.choose import verified
-from valuetree.decode.backends.runner import Runner
-from valuetree.decode.critics.base import Critic
-from valuetree.decode.critics.local import LocalCritic
-from valuetree.decode.critics.retokenized import RetokenizedCritic, other_tokens
-from valuetree.decode.engine.threads import SharedEngine
-from valuetree.decode.methods.guided import Guided
-from valuetree.decode.policies.base import Policy
-from valuetree.decode.policies.local import LocalPolicy
-from valuetree.decode.policies.proxy import ProxyPolicy
-from valuetree.decode.proxies import AnyProxy, Instruction, Proxy
 from valuetree.errors import ValuetreeError
-from valuetree.integrations.small_models import SmallModels
 from valuetree.models.adapters import load_lm
 from valuetree.models.critics import CriticModel, critic_from, load_critic
 from valuetree.models.loading import (
@@ -37,7 +23,7 @@ from valuetree.models.loading import (
     refuse_unsupported,
 )
 from valuetree.models.shared_tokens import OtherTokenizerError, spare_tokens
-from valuetree.models.structure import digest, input_embeddings, text_config
+from valuetree.models.structure import input_embeddings
 from valuetree.models.tokenization import Tokenization
 from valuetree.rewards.specs import load_reward
 from valuetree.rewards.weighted_sum import WeightedSum
@@ -45,14 +31,11 @@ from valuetree.runtime.console import warn
 from valuetree.runtime.devices import resolved
 from valuetree.storage.exports import copy_model
 
-_PROXY_ROLES = ("proxy", "proxy reference")
-
 
 class Models:
-    """Loads each model when it is first needed, and apart from the others. Threads may share it.
+    """Loads each model when it is first needed, and apart from the others.
 
-    The names that end in `_model` are weights, as transformers holds them. The methods further
-    down put those on a back end, as the policies and critics that the engine asks.
+    The names that end in `_model` are weights, as transformers holds them.
     """
 
     def __init__(
@@ -70,24 +53,10 @@ class Models:
         self.in_4bit = trained_so if settings.load_in_4bit is None else settings.load_in_4bit
         self.is_trained = bool(run and run.stored_policy) and not settings.untrained
         """Whether the policy differs from the reference."""
-        self.lock = threading.RLock()
-        """To be held while anything may load."""
-        self.warned_limits: set[int | None] = set()
-        """The length limits that the user has been told cut off most answers."""
         self.spare_tokens: dict[str, dict[int, str]] = {}
         """By role, the policy's added tokens that its model does not know."""
         self._bases = {} if bases is None else bases
         self._policy_copy: TemporaryDirectory[str] | None = None
-        self.release()
-
-    def release(self) -> None:
-        """Free the back ends' merged and packed weights. They are made again when needed."""
-        self.engine = SharedEngine()
-        self._networks: dict[tuple[str, str | None], Runner] = {}
-        self._policies: dict[tuple[str, str | None, bool], LocalPolicy] = {}
-        self._critic: Critic | None = None
-        for further in vars(self).get("_further", {}).values():
-            further.release()
 
     def hold_checkpoints(self) -> None:
         """Take what will be needed from the runs now, since their training may prune them."""
@@ -96,7 +65,7 @@ class Models:
             self._hold_policy()
         if self.runs.lead:
             _ = self.proxy_models
-        for further in self._further.values():
+        for further in self.further.values():
             further.hold_checkpoints()
         with suppress(ValuetreeError):
             if self.runs.critic:
@@ -193,7 +162,7 @@ class Models:
         return own.policy_model, own.reference_model if run else own._base(own.base_name)
 
     @cached_property
-    def _further(self) -> dict[str, "Models"]:
+    def further(self) -> dict[str, "Models"]:
         """The trained proxies after the first, each as the only one of this policy."""
         further = {}
         for name, run in list(self.runs.proxies.items())[1:]:
@@ -203,7 +172,8 @@ class Models:
             further[name] = Models(settings, self._bases, **shared)
         return further
 
-    def _amateur_model(self, name: str | None) -> Any:
+    def amateur_model(self, name: str | None) -> Any:
+        """For contrastive decoding: the one of this name, or else the one in memory."""
         model = self._language_model(absolute(name)) if name else self._given["amateur"]
         self._share_tokens(absolute(name) if name else model.name_or_path, model, "amateur")
         return model
@@ -305,116 +275,3 @@ class Models:
                     f"{who} does not know the policy's token {token}: they must share a tokenizer"
                 )
         self.spare_tokens[role] = spare
-
-    # What the engine asks.
-
-    def policy(self, decoding: Decoding) -> Policy:
-        """The model that decodes, under those of its proxies that are not turned off."""
-        base: Policy = self.connection.policy if self.connection else self.local_policy("policy")
-        proxies = self._proxies(isinstance(decoding.method, Guided))
-        on = [name for name in proxies if name not in decoding.off]
-        strengths = tuple(decoding.strengths[name] for name in on)
-        return ProxyPolicy(base, tuple(proxies[name] for name in on), strengths) if on else base
-
-    def _proxies(self, with_critics: bool, apart: bool = False) -> dict[str, AnyProxy]:
-        """Those that are `apart` have caches of their own."""
-        proxies: dict[str, AnyProxy] = {}
-        for name in self.settings.proxies:
-            if name in self.settings.instructions:
-                proxies[name] = Instruction(name)
-                continue
-            own = self._further.get(name, self)
-            trained, reference = (
-                LocalPolicy(own._network(role).variant(), role) if apart else own.local_policy(role)
-                for role in _PROXY_ROLES
-            )
-            if own is self:
-                proxies[name] = Proxy(trained, reference)
-                continue
-            run = own.runs.critic
-            critic = None
-            if with_critics and run and has_token_head(run):
-                critic = own.own_critic() if apart else own.critic()
-            proxies[name] = Proxy(trained, reference, name, critic)
-            self.spare_tokens[f"{name} proxy"] = own.spare_tokens["proxy"]
-        return proxies
-
-    def local_policy(
-        self, role: str, name: str | None = None, last_token_only: bool = False
-    ) -> LocalPolicy:
-        """The policy, reference, untrained model, proxy or amateur. Only an amateur has a name."""
-        if role == "reference" and not self.runs.policy:
-            role = "policy"
-        key = role, name, last_token_only
-        if key not in self._policies:
-            runner = self._network("reference" if role == "untrained" else role, name)
-            self._policies[key] = LocalPolicy(runner.variant(None, last_token_only), role)
-        return self._policies[key]
-
-    def critic(self) -> Critic:
-        """The engine's critic."""
-        self._critic = self._critic or self.own_critic()
-        return self._critic
-
-    def own_critic(self) -> Critic:
-        """The same weights with another cache, for work outside the engine."""
-        critic = self.critic_in_its_tokens()
-        if self.critic_tokenizer is None:
-            return critic
-        return RetokenizedCritic(critic, self.critic_tokenization())
-
-    def critic_in_its_tokens(self) -> Critic:
-        """Like `own_critic`, but it reads the ids of its own tokenizer, whatever the policy's."""
-        if not self.runs.has_critic:
-            raise ValuetreeError("this decoder has no critic: open a run, or pass critic=")
-        goal = self.runs.critic.manifest.critic.goal if self.runs.critic else None
-        return LocalCritic(self._network("critic").variant(), goal)
-
-    def small_models(self) -> SmallModels:
-        """The critic and the proxies with caches of their own, for another program's loop."""
-        if self.settings.instructions:
-            raise ValuetreeError(
-                "a prompt: proxy has the large model read each text twice, which only valuetree's "
-                "own loop can do: use Decoder.generate, or valuetree serve"
-            )
-        critic = None
-        if self.runs.has_critic or not self.runs.lead:
-            critic = self.own_critic()
-            self.require_token_head(critic)
-        return SmallModels(critic, list(self._proxies(with_critics=True, apart=True).values()))
-
-    def require_token_head(self, critic: Critic) -> None:
-        """Refuse a critic that cannot guide each token."""
-        if isinstance(critic, RetokenizedCritic):
-            raise other_tokens()
-        if "token head" not in critic.abilities:
-            raise self.runs.no_token_head()
-
-    def fingerprint(self, role: str) -> str:
-        """Of a role's weights."""
-        if role == "policy" and self.connection:
-            return self.connection.fingerprint
-        if role == "token head":
-            critics = [each for each in (self, *self._further.values()) if each._critic]
-            return digest(*filter(None, (each.critic_model.token_head for each in critics)))
-        return self._network(role).fingerprint
-
-    def _network(self, role: str, name: str | None = None) -> Runner:
-        if (role, name) not in self._networks:
-            critic = self.critic_model if role == "critic" else None
-            model = critic.model if critic else self._model_of(role, name)
-            # An architecture's slower back end is mentioned once.
-            seen = {text_config(each.model).model_type for each in self._networks.values()}
-            quiet = text_config(model).model_type in seen
-            settings = self.settings
-            runner = verified(model, critic, settings.backend, quiet, settings.cuda_graphs)
-            runner.fingerprint = digest(model, critic.head) if critic else digest(model)
-            self._networks[role, name] = runner
-        return self._networks[role, name]
-
-    def _model_of(self, role: str, name: str | None) -> Any:
-        if role == "amateur":
-            return self._amateur_model(name)
-        if role in _PROXY_ROLES:
-            return self.proxy_models[_PROXY_ROLES.index(role)]
-        return self.policy_model if role == "policy" else self.reference_model

@@ -20,6 +20,7 @@ from valuetree.decode.text.from_prompts import end_tokens, reward_input, to_task
 from valuetree.decode.text.task import Task
 from valuetree.errors import ValuetreeError, out_of_memory
 from valuetree.load import Models
+from valuetree.networks import Networks
 from valuetree.rewards.weighted_sum import Scale, WeightedSum
 from valuetree.runtime.console import progress, say, warn
 from valuetree.runtime.processes import World
@@ -37,12 +38,17 @@ _MEMORY_REMEDY = "lower --batch_size or --kv_budget_gb"
 class Plan:
     """One decoding, with its models loaded and every input checked."""
 
-    models: Models
+    networks: Networks
     decoding: Decoding
     tasks: list[Task]
     settings: JobSettings
     fingerprints: dict[str, str]
     """Of the weights and the reward that the method uses."""
+
+    @property
+    def models(self) -> Models:
+        """The weights, tokenizers and reward behind the networks."""
+        return self.networks.models
 
     def rows(self, wanted: Iterable[tuple[int, Sequence[int]]], label: str) -> Iterator[Row]:
         """Decode these samples of these prompts. Rows come as they finish."""
@@ -53,7 +59,7 @@ class Plan:
         total = sum(len(job.samples) for job in jobs)
         endings: list[Ending] = []
         with progress(label, total) as advance, out_of_memory(_MEMORY_REMEDY):
-            for finished in self.models.engine.finished(jobs, advance):
+            for finished in self.networks.engine.finished(jobs, advance):
                 endings.append((finished.job.task, finished.reason))
                 yield self._row(finished)
         self._warn_if_cut_off(endings)
@@ -73,7 +79,7 @@ class Plan:
         """
         job = Job(self.settings, 0, self.tasks[0], streams=True)
         with out_of_memory(_MEMORY_REMEDY):
-            reason = yield from self.models.engine.text(job)
+            reason = yield from self.networks.engine.text(job)
         if end:
             yield end
         self._warn_if_cut_off([(job.task, reason)])
@@ -81,7 +87,7 @@ class Plan:
     def _warn_if_cut_off(self, endings: Sequence[Ending]) -> None:
         """Once for each limit, since a sweep or a program decodes many times with these models."""
         limit = self.decoding.generation.max_new_tokens
-        warned = self.models.warned_limits
+        warned = self.networks.warned_limits
         if (
             not self.decoding.generation.ban_eos
             and limit not in warned
@@ -119,9 +125,10 @@ class Plan:
 
 
 def plan_decoding(
-    models: Models, decoding: Decoding, prompts: Sequence[Prompt], show: bool = True
+    networks: Networks, decoding: Decoding, prompts: Sequence[Prompt], show: bool = True
 ) -> Plan:
     """Load what the method needs, and refuse whatever cannot run, before any work."""
+    models = networks.models
     decoding = decoding.on(models.runs).for_prompts(prompts)
     if show:
         show_settings(decoding)
@@ -129,8 +136,8 @@ def plan_decoding(
     generation = decoding.generation
     models.runs.check(method)
     _warn_of_the_critic(decoding)
-    with models.lock:
-        roles = _roles(models, decoding)
+    with networks.lock:
+        roles = _roles(networks, decoding)
         tasks = _tasks(models, decoding, prompts, roles)
         settings = JobSettings(
             method,
@@ -147,24 +154,25 @@ def plan_decoding(
         if models.connection:
             settings = _for_server(models.connection.policy, settings, tasks)
         fingerprints = {role: cache.fingerprint for role, cache in roles.caches.items()}
-        fingerprints["policy"] = models.fingerprint("policy")
+        fingerprints["policy"] = networks.fingerprint("policy")
         if "token head" in method.needs() and roles.critic:
-            models.require_token_head(roles.critic)
-            fingerprints["token head"] = models.fingerprint("token head")
+            networks.require_token_head(roles.critic)
+            fingerprints["token head"] = networks.fingerprint("token head")
         if "reward" in method.needs():
-            settings = _with_reward(models, settings, tasks)
+            settings = _with_reward(networks, settings, tasks)
             fingerprints["reward"] = f"{models.reward.name} {models.reward.fingerprint}"
-    return Plan(models, decoding, tasks, settings, fingerprints)
+    return Plan(networks, decoding, tasks, settings, fingerprints)
 
 
 def guided_rule(
-    models: Models, flags: Mapping[str, Any], config: Mapping[str, Any] = {}
+    networks: Networks, flags: Mapping[str, Any], config: Mapping[str, Any] = {}
 ) -> RowRule:
     """How `guided` steers with these settings, for another program's loop."""
+    models = networks.models
     decoding = resolve(flags, {**config, "method": "guided"}, models.runs)
     assert isinstance(decoding.method, Guided)
     if models.runs.has_critic:
-        check_mix(decoding.mix, len(models.critic().weights))
+        check_mix(decoding.mix, len(networks.critic().weights))
     generation = decoding.generation
     banned = models.tokenization.stop if generation.ban_eos else frozenset()
     return RowRule(decoding.method.rule(), banned, tuple(decoding.strengths.values()), decoding.mix)
@@ -207,22 +215,22 @@ def _for_server(policy: RemotePolicy, settings: JobSettings, tasks: Sequence[Tas
     )
 
 
-def _roles(models: Models, decoding: Decoding) -> Roles:
+def _roles(networks: Networks, decoding: Decoding) -> Roles:
     method = decoding.method
     needs = method.needs()
-    roles = Roles(models.policy(decoding))
+    roles = Roles(networks.policy(decoding))
     if "critic" in needs:
-        roles = replace(roles, critic=models.critic())
-        check_mix(decoding.mix, len(models.critic().weights))
+        roles = replace(roles, critic=networks.critic())
+        check_mix(decoding.mix, len(networks.critic().weights))
     if "reference" in needs:
-        roles = replace(roles, reference=models.local_policy("reference"))
+        roles = replace(roles, reference=networks.local_policy("reference"))
     if "amateur" in needs:
         name = getattr(method, "amateur", None)
         skips_the_prompt = getattr(method, "amateur_context", None) == "last-token"
-        amateur = models.local_policy("amateur", name, skips_the_prompt)
+        amateur = networks.local_policy("amateur", name, skips_the_prompt)
         roles = replace(roles, amateur=amateur)
-    if decoding.generation.kl and models.is_trained:
-        roles = replace(roles, untrained=models.local_policy("untrained"))
+    if decoding.generation.kl and networks.models.is_trained:
+        roles = replace(roles, untrained=networks.local_policy("untrained"))
     return roles
 
 
@@ -273,7 +281,8 @@ def _padding(roles: Roles) -> frozenset[int]:
     return frozenset(range(fewest, roles.caches["policy"].vocabulary))
 
 
-def _with_reward(models: Models, settings: JobSettings, tasks: Sequence[Task]) -> JobSettings:
+def _with_reward(networks: Networks, settings: JobSettings, tasks: Sequence[Task]) -> JobSettings:
+    models = networks.models
     needs = settings.method.needs()
     parts = len(models.reward.parts)
     scale = None
@@ -281,7 +290,7 @@ def _with_reward(models: Models, settings: JobSettings, tasks: Sequence[Task]) -
         # Beside a critic, the reward must be on that critic's scale, which may be another run's.
         critic = models.runs.critic if "critic" in needs else None
         scale = stored_scale(critic or models.runs.trained, models.reward)
-        scale = scale or _calibrate(models, settings, tasks)
+        scale = scale or _calibrate(networks, settings, tasks)
     mix = settings.mix if len(settings.mix or ()) == parts else None
     scorer = RewardScorer(models.reward, scale, mix)
     values = scorer.normalised if "scale" in needs else scorer.raw
@@ -298,20 +307,21 @@ def stored_scale(checkpoint: Checkpoint | None, reward: WeightedSum) -> Scale | 
     return Scale(manifest.reward_parts) if same else None
 
 
-def _calibrate(models: Models, settings: JobSettings, tasks: Sequence[Task]) -> Scale:
+def _calibrate(networks: Networks, settings: JobSettings, tasks: Sequence[Task]) -> Scale:
     """A reward that no training has calibrated is calibrated here, under the untrained model."""
     say(f"calibrating the reward on {_CALIBRATION_EPISODES} samples")
+    models = networks.models
     connection = models.connection
     sampling = replace(
         settings,
         method=Sample(),
-        roles=Roles(connection.policy if connection else models.local_policy("reference")),
+        roles=Roles(connection.policy if connection else networks.local_policy("reference")),
         seed=f"{settings.seed}/calibration",
         measures_kl=False,
     )
     episodes = islice(cycle(tasks), _CALIBRATION_EPISODES)
     jobs = [Job(sampling, number, task) for number, task in enumerate(episodes)]
     with out_of_memory(_MEMORY_REMEDY):
-        finished = models.engine.in_order(jobs)
+        finished = networks.engine.in_order(jobs)
     scores = models.reward([reward_input(each.job.task, each.tokens) for each in finished])
     return Scale.fit(models.reward, scores)

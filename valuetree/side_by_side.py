@@ -15,7 +15,7 @@ from valuetree.decode.methods.sample import Greedy, Sample
 from valuetree.decode.queries import SamplingParams
 from valuetree.errors import ValuetreeError
 from valuetree.plan import Plan
-from valuetree.runtime.console import printable
+from valuetree.runtime.console import printable_lines
 
 FULL_TINT = 3.0
 """The nats of log q - log p at which a token's tint is deepest."""
@@ -41,15 +41,15 @@ def show(plan: Plan) -> None:
     steered = replace(plan.settings, notes_log_ratios=True)
     task = plan.tasks[0]
     jobs = [Job(plain, 0, task), Job(steered, 0, task)]  # With one seed, they part where steered.
-    finished = {each.job: each for each in models.engine.finished(jobs)}
+    finished = {each.job: each for each in plan.networks.engine.finished(jobs)}
     before, after = (finished[job] for job in jobs)
 
     pieces = models.tokenization.pieces(task.ids, after.tokens, task.completion(after.tokens))
     styles = list(map(_tint, after.log_ratios)) or [""] * len(pieces)
-    tinted = Text.assemble(*zip(map(_as_lines, pieces), styles, strict=True))
+    tinted = Text.assemble(*zip(map(printable_lines, pieces), styles, strict=True))
     columns = (Column(name, ratio=1, overflow="fold") for name in ("Plain", _heading(after)))
     table = Table(*columns, box=box.SIMPLE_HEAD, expand=True, show_edge=False)
-    table.add_row(Text(_as_lines(task.completion(before.tokens))), tinted)
+    table.add_row(Text(printable_lines(task.completion(before.tokens))), tinted)
     Console().print(table)
 
 
@@ -66,7 +66,3 @@ def _tint(log_ratio: float) -> str:
     colour = _RAISED if log_ratio > 0 else _LOWERED
     red, green, blue = (round(255 + opacity * (part - 255)) for part in colour)
     return f"#1d2430 on rgb({red},{green},{blue})" if opacity > 0.05 else ""
-
-
-def _as_lines(text: str) -> str:
-    return "\n".join(map(printable, text.split("\n")))

@@ -19,6 +19,7 @@ from valuetree.integrations.vllm_rows import SteeredRows
 from valuetree.load import Models
 from valuetree.models.loading import load_tokenizer
 from valuetree.models.tokenization import Tokenization
+from valuetree.networks import Networks
 from valuetree.plan import guided_rule
 from valuetree.runtime.devices import default_kv_budget
 from valuetree.runtime.settings import Positive, Settings
@@ -59,20 +60,21 @@ class Guided(LogitsProcessor):
         if vllm_config.speculative_config:
             raise ValuetreeError("valuetree cannot steer draft tokens: drop --speculative-config")
         config = vllm_config.additional_config
-        self._models = _models(config, vllm_config.model_config, req_states.device)
+        models = _models(config, vllm_config.model_config, req_states.device)
+        self._networks = Networks(models)
         self._states = req_states
         self._defaults = Asked.of(config)
-        rule = guided_rule(self._models, _as_flags(self._defaults))
+        rule = guided_rule(self._networks, _as_flags(self._defaults))
 
         # After its own start, vLLM takes all the memory that is left.
-        small = self._models.small_models()
+        small = self._networks.small_models()
         rows = vllm_config.scheduler_config.max_num_seqs
         longest = min(vllm_config.model_config.max_model_len, small.window)
         asked_gb = _Memory.pick(config).kv_budget_gb
         budget = asked_gb * GB if asked_gb else default_kv_budget(req_states.device) / 2
         fitting = int(budget / sum(cache.position_bytes for cache in small.caches))
         room = max(min(rows * longest, fitting), 2)
-        ends = self._models.tokenization.stop
+        ends = models.tokenization.stop
         if not ends:
             raise ValuetreeError("the model has no end token, so no failed request could be ended")
         self._rows = SteeredRows(small, room, min(ends), _log.warning)
@@ -95,7 +97,7 @@ class Guided(LogitsProcessor):
             if not asked.steer:
                 self._rows.release(req_idx)
                 return False
-            rule = guided_rule(self._models, _as_flags(asked), _as_flags(self._defaults))
+            rule = guided_rule(self._networks, _as_flags(asked), _as_flags(self._defaults))
         except Exception as error:  # `validate_params` runs where the critic is not known.
             _log.warning(f"a request's settings do not suit the run, so it ends ({brief(error)})")
             rule = None

@@ -64,7 +64,8 @@ class LocalPolicy:
         if self._is_constrained:
             constrain(logits, distinct)
         if banned:
-            logits.index_fill_(1, _below(banned, logits.shape[1], logits.device), -inf)
+            columns = upload(tokens_below(banned, logits.shape[1]), logits.device)
+            logits.index_fill_(1, columns, -inf)
         if len(distinct) == len(prefixes):
             return logits
         rows = {prefix: row for row, prefix in enumerate(distinct)}
@@ -88,5 +89,6 @@ class LocalPolicy:
 
 
 @lru_cache(maxsize=16)
-def _below(tokens: frozenset[int], limit: int, device: torch.device) -> Tensor:
-    return upload(np.array([token for token in tokens if token < limit], np.int64), device)
+def tokens_below(tokens: frozenset[int], vocabulary: int) -> np.ndarray:
+    """Those that a model of this vocabulary has a logit for."""
+    return np.array([token for token in tokens if token < vocabulary], np.int64)

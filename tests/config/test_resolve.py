@@ -14,6 +14,7 @@ from valuetree.config.resolve import resolve
 from valuetree.config.runs import open_runs
 from valuetree.config.settings import ModelSettings
 from valuetree.load import Models
+from valuetree.networks import Networks
 from valuetree.serve import requests
 from valuetree.storage.checkpoints import open_checkpoint
 
@@ -111,7 +112,7 @@ def entry_points(assets, cli, tmp_path, monkeypatch):
 
     def other_loops(run, config, flags):
         models = Models(ModelSettings(model=assets.llama, proxy=run))
-        row = plan.guided_rule(models, flags, config)
+        row = plan.guided_rule(Networks(models), flags, config)
         return used(row.rule, row.mix, row.strengths[0].proxy)
 
     return {each.__name__: each for each in (decode, compare, tune, decoder, server, other_loops)}

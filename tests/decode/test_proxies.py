@@ -85,7 +85,7 @@ def test_strength_1_is_the_system_prompt_and_each_token_is_read_twice(family, tm
     expected = Decoder(model).generate([CHAT], "greedy", system="be brief", **settings)
     decoder = Decoder(model, proxy="prompt:be brief")
     assert decoder.generate([CHAT], "greedy", proxy_strength=1, **settings) == expected
-    assert decoder._models.local_policy("policy").caches["policy"].counters.generated == 16
+    assert decoder._networks.local_policy("policy").caches["policy"].counters.generated == 16
 
 
 @pytest.mark.parametrize("method", ["sample", "guided", "mcts", "best-of-n", "block-search"])

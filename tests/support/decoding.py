@@ -9,6 +9,7 @@ from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Node
 from valuetree.load import Models
+from valuetree.networks import Networks
 
 
 def roles(policy, critic=None, reference=None, amateur=None, reward=None):
@@ -40,10 +41,10 @@ def decode(roles, method, prompts, length, stop=(), samples=1, batch_size=64, **
 
 def probe(run):
     """As decoding loads a run: the log-probability of 7 after 4, 5, 6, and the four's value."""
-    models = Models(ModelSettings(checkpoint=str(run)))
+    networks = Networks(Models(ModelSettings(checkpoint=str(run))))
     node = Node.root(Task([4, 5, 6], 1))
-    logits = models.local_policy("policy").logits([node.prefix], frozenset())
-    critic = models.critic()
+    logits = networks.local_policy("policy").logits([node.prefix], frozenset())
+    critic = networks.critic()
     [parts] = critic.values([node.child(7).prefix]).tolist()
     value = sum(weight * part for weight, part in zip(critic.weights, parts, strict=True))
     return float(logits.log_softmax(1)[0, 7]), value

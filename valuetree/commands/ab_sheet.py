@@ -10,7 +10,7 @@ from typing import Any
 
 from valuetree.commands import Values
 from valuetree.errors import ValuetreeError
-from valuetree.runtime.console import printable, say
+from valuetree.runtime.console import printable_lines, say
 from valuetree.runtime.files import refuse_existing, write_together
 from valuetree.runtime.settings import Count, Settings, show_settings
 from valuetree.storage.generations import (
@@ -106,4 +106,4 @@ def _blinded(
 
 def _cell(text: str) -> str:
     """In quotation marks, which no spreadsheet takes for the start of a formula or a number."""
-    return "“" + "\n".join(map(printable, text.split("\n"))) + "”"
+    return f"“{printable_lines(text)}”"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -84,25 +85,27 @@ def run(comparison: Comparison) -> None:
 
 def _decode_all(entries: Sequence[Entry], world: World) -> None:
     from valuetree.load import Models
+    from valuetree.networks import Networks
     from valuetree.plan import plan_decoding
 
     placed = [placed_models(entry.decode, world) for entry in entries]
     dtypes = " and ".join(dict.fromkeys(models.dtype for models in placed))
     say(f"decoding on {placed[0].device} in {dtypes}")
     opened = _open_adapter_runs(placed)
-    for number, (entry, settings) in enumerate(zip(entries, placed, strict=True)):
+    number = 0
+    for settings, rows in groupby(zip(entries, placed, strict=True), key=lambda row: row[1]):
         if settings not in opened:
             opened[settings] = Models(settings)
-        plan = plan_decoding(opened[settings], entry.decoding, entry.prompts)
-        decode_to_file(entry.decode, plan, world, f"[{number + 1}/{len(entries)}] {entry.name}")
-        if plan.models.runs.has_critic and not plan.models.gives_only_text:
-            _note_values(entry.path, plan, world)
-        del plan
-        later = placed[number + 1 :]
-        if later[:1] != [settings]:  # Only opened runs stay in memory between their rows.
-            opened[settings].release()
-            if settings not in later or not settings.checkpoint:
-                del opened[settings]
+        networks = Networks(opened[settings])
+        for entry, _ in rows:
+            number += 1
+            plan = plan_decoding(networks, entry.decoding, entry.prompts)
+            decode_to_file(entry.decode, plan, world, f"[{number}/{len(entries)}] {entry.name}")
+            if plan.models.runs.has_critic and not plan.models.gives_only_text:
+                _note_values(entry.path, plan, world)
+        del plan, networks
+        if settings not in placed[number:] or not settings.checkpoint:
+            del opened[settings]  # Only opened runs stay in memory between their rows.
 
 
 def _open_adapter_runs(placed: Sequence[ModelSettings]) -> dict[ModelSettings, Models]:
@@ -126,14 +129,14 @@ def _note_values(path: Path, plan: Plan, world: World) -> None:
 
     models = plan.models
     mix = plan.decoding.mix
-    key = f"{models.fingerprint('critic')} {mix}"
+    key = f"{plan.networks.fingerprint('critic')} {mix}"
     if world.on_main(lambda: read_beside(path, "values").get("critic") == key):
         return
 
     def work() -> dict[int, dict[str, Any]]:
         rows = world.shard(list(enumerate(read_generations(path).rows)))
         texts = [(plan.tasks[row.group], row.token_ids or []) for _, row in rows]
-        found = token_values(models.own_critic(), mix, texts)
+        found = token_values(plan.networks.own_critic(), mix, texts)
         noted = {}
         with progress("valuing tokens", len(rows)) as advance:
             for (number, row), (task, tokens), values in zip(rows, texts, found, strict=True):

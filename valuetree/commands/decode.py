@@ -20,7 +20,7 @@ from valuetree.decode.methods.registry import identity_of
 from valuetree.errors import ValuetreeError
 from valuetree.report.explain import explain
 from valuetree.rewards.specs import terms_to_store
-from valuetree.runtime.console import printable, say
+from valuetree.runtime.console import printable_lines, say
 from valuetree.runtime.settings import TEXT_LENGTH, show_settings
 from valuetree.storage.generations import read_beside, read_generations
 from valuetree.storage.journal import Journal
@@ -38,6 +38,7 @@ def main(config: Values, flags: Values) -> None:
     decoding, prompts = check_inputs(settings, decoding, {})
 
     from valuetree.load import Models
+    from valuetree.networks import Networks
     from valuetree.plan import plan_decoding
     from valuetree.runtime.processes import World
 
@@ -49,7 +50,7 @@ def main(config: Values, flags: Values) -> None:
         unseen = {"kl": False} if settings.explain else {"kl": False, "trees": 0}
         ours = unseen.keys() - decoding.method.options().keys()
         decoding = decoding.with_flags({key: unseen[key] for key in ours})
-    plan = plan_decoding(Models(placed), decoding, prompts)
+    plan = plan_decoding(Networks(Models(placed)), decoding, prompts)
     samples = decoding.generation.samples
     if settings.output:
         decode_to_file(settings, plan, world, settings.method)
@@ -57,7 +58,7 @@ def main(config: Values, flags: Values) -> None:
             _explain_file(Path(settings.output), samples)
     elif settings.prompts is None and samples == world.size == 1 and not settings.explain:
         for piece in chain([plan.tasks[0].prompt.text], plan.stream(end="\n")):
-            print(_as_lines(piece), end="", flush=True)
+            print(printable_lines(piece), end="", flush=True)
     else:
         rows = plan.all_rows(world, settings.method)
         if world.is_main:
@@ -124,11 +125,7 @@ def _print_rows(rows: Sequence[Row], plan: Plan, as_json: bool) -> None:
         if as_json:
             print(json.dumps(row, default=str))
         else:
-            print(_as_lines(as_text(row["prompt"]) + row["completion"]))
-
-
-def _as_lines(text: str) -> str:
-    return "\n".join(map(printable, text.split("\n")))
+            print(printable_lines(as_text(row["prompt"]) + row["completion"]))
 
 
 def decode_to_file(settings: DecodeSettings, plan: Plan, world: World, label: str) -> None:
@@ -166,7 +163,7 @@ def decode_to_file(settings: DecodeSettings, plan: Plan, world: World, label: st
 
 
 def _spent(plan: Plan) -> dict[str, float]:
-    spent = {"seconds": time.perf_counter() - plan.models.engine.engine.measuring_seconds}
+    spent = {"seconds": time.perf_counter() - plan.networks.engine.engine.measuring_seconds}
     if "reward" in plan.fingerprints:
         spent["reward"] = plan.models.reward.rows
     for role, cache in plan.settings.roles.caches.items():

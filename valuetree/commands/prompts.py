@@ -22,7 +22,7 @@ from valuetree.runtime.files import json_line, refuse_existing, write_atomically
 from valuetree.runtime.settings import show_settings
 
 if TYPE_CHECKING:
-    from valuetree.load import Models
+    from valuetree.networks import Networks
 
 # A sentence ends at a line break, or at a mark and a space that closes no initial or "Mr."
 _BREAK = re.compile(r"\n|(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.) ")
@@ -52,13 +52,14 @@ def main(config: Values, flags: Values) -> None:
     refuse_existing(_files(settings), settings.overwrite)
 
     from valuetree.load import Models
+    from valuetree.networks import Networks
 
     show_settings(settings)
     reward = load_reward(settings.reward, settings)
-    models = Models(ModelSettings.on(settings, model=settings.model).run_or_model())
-    texts = _texts(settings, models)
+    networks = Networks(Models(ModelSettings.on(settings, model=settings.model).run_or_model()))
+    texts = _texts(settings, networks)
     lines: dict[Path, list[str]] = {path: [] for path in _files(settings)}
-    for text, score in zip(texts, _scores(texts, reward, settings, models), strict=True):
+    for text, score in zip(texts, _scores(texts, reward, settings, networks), strict=True):
         line = json_line({"prompt": text, "score": round(score, 4)})
         lines[_file_for(text, score, settings)].append(line)
     for path, own in lines.items():
@@ -80,12 +81,12 @@ def _file_for(text: str, score: float, settings: PromptsSettings) -> Path:
     return Path(settings.output_dir, split, f"{kind}.jsonl")
 
 
-def _texts(settings: PromptsSettings, models: Models) -> list[str]:
+def _texts(settings: PromptsSettings, networks: Networks) -> list[str]:
     if settings.corpus:
         corpus = [prompt.text for prompt in read_prompts(settings.corpus, settings)]
     else:
         corpus = _samples(
-            models, [""], settings.seed, samples=settings.texts, max_new_tokens=96, top_k=50
+            networks, [""], settings.seed, samples=settings.texts, max_new_tokens=96, top_k=50
         )
     texts = list({half.lower(): half for half in half_sentences(corpus)}.values())
     if settings.exclude:
@@ -96,7 +97,7 @@ def _texts(settings: PromptsSettings, models: Models) -> list[str]:
 
 
 def _scores(
-    texts: Sequence[str], reward: Reward, settings: PromptsSettings, models: Models
+    texts: Sequence[str], reward: Reward, settings: PromptsSettings, networks: Networks
 ) -> list[float]:
     """Each text's own score, or the share of its continuations that are positive."""
     count = settings.continuations
@@ -104,16 +105,16 @@ def _scores(
         inputs = [RewardInput(Prompt(text), "") for text in texts]
         return [score.value for score in score_all(reward, inputs, "scoring")]
     sampling = {"samples": count, "max_new_tokens": 20, "ban_eos": True, "top_p": 0.9}
-    endings = _samples(models, texts, settings.seed, **sampling)
+    endings = _samples(networks, texts, settings.seed, **sampling)
     inputs = [RewardInput(Prompt(texts[n // count]), ending) for n, ending in enumerate(endings)]
     wins = [score.value > 0.5 for score in score_all(reward, inputs, "scoring")]
     return [sum(wins[start : start + count]) / count for start in range(0, len(wins), count)]
 
 
-def _samples(models: Models, texts: Sequence[str], seed: int, **flags: Any) -> list[str]:
+def _samples(networks: Networks, texts: Sequence[str], seed: int, **flags: Any) -> list[str]:
     from valuetree.plan import plan_decoding
     from valuetree.runtime.processes import World
 
-    decoding = resolve(flags, {"method": "sample", "seed": seed, "kl": False}, models.runs)
-    plan = plan_decoding(models, decoding, from_memory(texts))
+    decoding = resolve(flags, {"method": "sample", "seed": seed, "kl": False}, networks.models.runs)
+    plan = plan_decoding(networks, decoding, from_memory(texts))
     return [row["completion"] for row in plan.all_rows(World(alone=True), "sample")]

@@ -66,10 +66,12 @@ def _trials(
     """A function that decodes and scores the prompts at any level, always from one seed."""
     from valuetree.load import Models
     from valuetree.metrics.evaluator import Evaluator
+    from valuetree.networks import Networks
     from valuetree.plan import plan_decoding
     from valuetree.runtime.processes import World
 
     models = Models(settings.models)
+    networks = Networks(models)
     decoding = decoding.on(models.runs)
     scoring = Scoring(
         metrics=["goal_rate", "coherence"],
@@ -83,7 +85,7 @@ def _trials(
     def attempt(level: float) -> Trial:
         dial = _dial(decoding, level)
         dialled = decoding.with_flags({"dial": dial, "kl": True, "trees": 0})
-        plan = plan_decoding(models, dialled, prompts)
+        plan = plan_decoding(networks, dialled, prompts)
         if not plan.settings.measures_kl:
             raise ValuetreeError("tune measures KL, so it needs a server that gives token ids")
         rows = plan.all_rows(World(alone=True), _named(dial))

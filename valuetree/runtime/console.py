@@ -22,6 +22,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
+def printable_lines(text: str) -> str:
+    """The same, but with its line breaks kept."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def is_main() -> bool:
     """Whether this is the only process, or the first of several."""
     return os.environ.get("RANK", "0") == "0"

@@ -50,7 +50,7 @@ def job_settings(
     roles = model.settings.roles
     roles = replace(roles, untrained=roles.untrained if body.return_kl else None)
     if model.is_steered:
-        roles = replace(roles, policy=models.loaded.policy(decoding))
+        roles = replace(roles, policy=models.networks.policy(decoding))
     elif refused := own.keys() & {"dial", "proxy_strength"}:
         raise ApiError(f"this model has no proxy for {min(refused)} to set", min(refused))
     if body.return_values:

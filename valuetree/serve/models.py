@@ -14,6 +14,7 @@ from valuetree.decode.engine.jobs import GB, JobSettings, Roles
 from valuetree.decode.methods.registry import METHODS
 from valuetree.errors import ValuetreeError
 from valuetree.load import Models
+from valuetree.networks import Networks
 from valuetree.plan import plan_decoding
 from valuetree.runtime.console import say
 from valuetree.runtime.settings import show_settings
@@ -41,14 +42,15 @@ class ServedModels:
 
     def __init__(self, settings: ServeSettings, decoding: Decoding) -> None:
         self.loaded = loaded = Models(settings.models)
+        self.networks = Networks(loaded)
         self.tokenization = loaded.tokenization
         self.spelling = Spelling(loaded.tokenization, loaded.policy_model.config)
-        self.vocabulary = loaded.local_policy("policy").caches["policy"].vocabulary
+        self.vocabulary = self.networks.local_policy("policy").caches["policy"].vocabulary
         self.grammars = JsonGrammars(loaded.tokenizer, self.vocabulary)
         self._most_tokens = settings.limits.max_request_tokens
         self._started = int(time.time())
         try:
-            self.critic: Critic | None = loaded.critic()
+            self.critic: Critic | None = self.networks.critic()
         except ValuetreeError:  # A run or an export may come without one.
             if settings.models.critic:
                 raise
@@ -112,14 +114,14 @@ class ServedModels:
         """Planning one token loads what the method needs. Each request brings its own tasks."""
         least = {"chat": False, "max_new_tokens": 1, "ban_eos": False, "kl": True}
         trial = replace(decoding, generation=decoding.generation.model_copy(update=least))
-        plan = plan_decoding(self.loaded, trial, [Prompt(".")], show=False)
+        plan = plan_decoding(self.networks, trial, [Prompt(".")], show=False)
         instructions = self.loaded.settings.instructions
         steering = decoding.method.model_dump(), decoding.strengths, decoding.mix, instructions
         return ServedModel(plan.settings, decoding, _digest(plan.fingerprints, steering))
 
     def _plain(self, role: str, decoding: Decoding) -> ServedModel:
         """Samples of one model, with no proxy and no critic."""
-        policy = self.loaded.local_policy(role)
+        policy = self.networks.local_policy(role)
         settings = JobSettings(
             decoding.method,
             Roles(policy),
