@@ -23,8 +23,8 @@ from valuetree.decode.methods.mcts import Mcts
 from valuetree.decode.methods.sample import Sample
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.policies.proxy import ProxyPolicy
-from valuetree.decode.proxies import Proxy
-from valuetree.decode.queries import Strengths
+from valuetree.decode.proxy_kinds import Proxy
+from valuetree.decode.rule import Strengths
 from valuetree.decode.text.task import Task
 from valuetree.models.critics import CriticModel, linear_head
 from valuetree.models.heads import TokenHead

@@ -8,34 +8,26 @@ from math import exp
 from random import Random
 from typing import Any
 
-from valuetree.decode.queries import (
-    KL_CANDIDATES,
-    BlockQuery,
-    Choice,
-    Guide,
-    Options,
-    OptionsQuery,
-    Role,
-    Rule,
-    SamplingParams,
-    Scorer,
-    nan_error,
-)
+from valuetree.decode.next_tokens import KL_CANDIDATES, BlockQuery, Options, OptionsQuery
 from valuetree.decode.requests import (
     AdvantagesRequest,
     BlocksRequest,
+    Guide,
     LikenessRequest,
     OptionsRequest,
     Pause,
     RecordsRequest,
+    Role,
     Run,
     RunsRequest,
     ScoredRequest,
+    Scorer,
     Steps,
     ValuesRequest,
 )
+from valuetree.decode.rule import Choice, Rule, SamplingParams
 from valuetree.decode.tree import Node, Prefix
-from valuetree.errors import ValuetreeError
+from valuetree.errors import ValuetreeError, nan_error
 
 
 @dataclass

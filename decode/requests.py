@@ -6,13 +6,24 @@ answer in the request's `found`.
 
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from typing_extensions import override
 
-from valuetree.decode.queries import Block, BlockQuery, Choice, OptionsQuery, Role, Rule, Scorer
+from valuetree.decode.next_tokens import Block, BlockQuery, OptionsQuery
+from valuetree.decode.rule import Choice, Rule
 from valuetree.decode.tree import Node, Prefix
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Guide = Literal["critic", "reward"]
+Role = Literal["policy", "critic", "reward", "ranking"]
+"""Who answers a request."""
+Logits = Callable[[Literal["policy", "reference", "amateur"]], "Tensor"]
+"""Gives a model's logits [prefixes, vocabulary] for the batch in hand."""
+Scorer = Callable[[Logits], "Tensor"]
+"""Turns logits into the scores [prefixes, vocabulary] by which the next token is chosen."""
 Pause = Callable[[Node, int], bool]
 """Given a node and the number of tokens that led to it, whether to stop there."""
 

@@ -1,9 +1,10 @@
 """The one exception that users are meant to see."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
+from math import isnan
 
 _OUT_OF_MEMORY = re.compile("out of memory|allocate memory|bad_alloc")
 
@@ -44,3 +45,16 @@ def out_of_memory(remedy: str) -> Iterator[None]:
             raise
         notes = "".join(f"; {note}" for note in getattr(error, "__notes__", ()))
         raise ValuetreeError(f"out of memory: {remedy} ({brief(error)}){notes}") from error
+
+
+def nan_error() -> ValuetreeError:
+    """NaN ends a job, which would otherwise go on at random."""
+    return ValuetreeError(
+        "a model returned NaN: check its weights, or try --dtype float32 or bfloat16"
+    )
+
+
+def refuse_nan(numbers: Sequence[float]) -> None:
+    """Raise `nan_error` if there is one among the numbers."""
+    if isnan(sum(numbers)):
+        raise nan_error()

@@ -16,7 +16,7 @@ from valuetree.decode.methods.guided import Guided
 from valuetree.decode.policies.base import Policy
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.policies.proxy import ProxyPolicy
-from valuetree.decode.proxies import AnyProxy, Instruction, Proxy
+from valuetree.decode.proxy_kinds import AnyProxy, Instruction, Proxy
 from valuetree.errors import ValuetreeError
 from valuetree.integrations.small_models import SmallModels
 from valuetree.load import Models

@@ -6,9 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from valuetree.decode.critics.base import Critic
-from valuetree.decode.queries import refuse_nan
 from valuetree.decode.tree import Prefix
-from valuetree.errors import ValuetreeError
+from valuetree.errors import ValuetreeError, refuse_nan
 from valuetree.runtime.transfers import upload
 
 Mixes = Sequence[Sequence[float] | None]

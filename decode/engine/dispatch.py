@@ -17,9 +17,9 @@ from valuetree.decode.critics.mixing import mixed_advantages, mixed_values
 from valuetree.decode.engine import divergence
 from valuetree.decode.engine.explanations import records
 from valuetree.decode.engine.jobs import JobSettings, undeclared
+from valuetree.decode.next_tokens import Options, OptionsQuery
 from valuetree.decode.policies.base import is_far
 from valuetree.decode.policies.local import LocalPolicy
-from valuetree.decode.queries import Options, OptionsQuery, refuse_nan
 from valuetree.decode.requests import (
     AdvantagesRequest,
     BlocksRequest,
@@ -34,6 +34,7 @@ from valuetree.decode.requests import (
 )
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Prefix
+from valuetree.errors import refuse_nan
 from valuetree.runtime.batching import logit_slices, padded
 from valuetree.runtime.transfers import upload
 

@@ -11,7 +11,7 @@ from valuetree.decode import sampling
 from valuetree.decode.candidates import Shortlister
 from valuetree.decode.critics.mixing import mixed_advantages, mixed_values
 from valuetree.decode.engine.jobs import JobSettings
-from valuetree.decode.queries import Rule
+from valuetree.decode.rule import Rule
 from valuetree.decode.tree import Prefix
 
 

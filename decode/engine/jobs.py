@@ -14,8 +14,9 @@ from valuetree.decode.methods.base import Method
 from valuetree.decode.policies.base import Policy
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.policies.proxy import ProxyPolicy
-from valuetree.decode.proxies import AnyProxy, rereadings
-from valuetree.decode.queries import Choice, Role, Rule
+from valuetree.decode.proxy_kinds import AnyProxy, rereadings
+from valuetree.decode.requests import Role
+from valuetree.decode.rule import Choice, Rule
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Prefix
 from valuetree.errors import ValuetreeError

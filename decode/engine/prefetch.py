@@ -9,8 +9,8 @@ from typing_extensions import override
 from valuetree.decode.context import Search
 from valuetree.decode.engine.jobs import JobSettings
 from valuetree.decode.engine.sequence import RunningSample
-from valuetree.decode.queries import NO_OPTIONS, Guide, Options, OptionsQuery
-from valuetree.decode.requests import OptionsRequest, Request, Steps, ValuesRequest
+from valuetree.decode.next_tokens import NO_OPTIONS, Options, OptionsQuery
+from valuetree.decode.requests import Guide, OptionsRequest, Request, Steps, ValuesRequest
 from valuetree.decode.tree import Node, Prefix
 from valuetree.runtime.batching import sizes_for
 

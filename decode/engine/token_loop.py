@@ -20,9 +20,9 @@ from valuetree.decode.critics.base import Critic
 from valuetree.decode.engine.jobs import JobSettings
 from valuetree.decode.policies.base import Policy
 from valuetree.decode.policies.local import LocalPolicy
-from valuetree.decode.proxies import AnyProxy, read_together, rereadings
-from valuetree.decode.queries import Choice, Rule
+from valuetree.decode.proxy_kinds import AnyProxy, read_together, rereadings
 from valuetree.decode.requests import Run, RunsRequest
+from valuetree.decode.rule import Choice, Rule
 from valuetree.decode.tree import Prefix
 from valuetree.runtime.batching import logit_slices
 from valuetree.runtime.transfers import Download, upload

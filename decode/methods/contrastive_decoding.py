@@ -12,8 +12,7 @@ from typing_extensions import override
 
 from valuetree.decode.context import Search
 from valuetree.decode.methods.base import Method, Need
-from valuetree.decode.queries import Logits
-from valuetree.decode.requests import Steps
+from valuetree.decode.requests import Logits, Steps
 from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Fraction, Positive, Width
 

@@ -10,8 +10,9 @@ from typing_extensions import override
 
 from valuetree.decode.context import Search
 from valuetree.decode.methods.base import Asks, Method, Need
-from valuetree.decode.queries import CONFIDENCE, Mass, OptionsQuery, Rule
+from valuetree.decode.next_tokens import OptionsQuery
 from valuetree.decode.requests import Steps
+from valuetree.decode.rule import CONFIDENCE, Mass, Rule
 from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Fraction, Positive, Weight, Width
 

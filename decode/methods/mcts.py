@@ -12,8 +12,8 @@ from typing_extensions import override
 
 from valuetree.decode.context import Search
 from valuetree.decode.methods.base import Asks, Method, Need
-from valuetree.decode.queries import NO_OPTIONS, Guide, Options, OptionsQuery
-from valuetree.decode.requests import Steps
+from valuetree.decode.next_tokens import NO_OPTIONS, Options, OptionsQuery
+from valuetree.decode.requests import Guide, Steps
 from valuetree.decode.tree import Node
 from valuetree.runtime.settings import NonNegative, Positive, Width
 

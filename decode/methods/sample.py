@@ -4,8 +4,9 @@ from typing_extensions import override
 
 from valuetree.decode.context import Search
 from valuetree.decode.methods.base import Asks, Method, sample_until
-from valuetree.decode.queries import BlockQuery, OptionsQuery, Rule, SamplingParams
+from valuetree.decode.next_tokens import BlockQuery, OptionsQuery
 from valuetree.decode.requests import Steps
+from valuetree.decode.rule import Rule, SamplingParams
 from valuetree.decode.tree import Node
 
 

@@ -4,7 +4,7 @@ from typing_extensions import override
 
 from valuetree.decode.context import Search
 from valuetree.decode.methods.base import Asks, Method, Need
-from valuetree.decode.queries import OptionsQuery
+from valuetree.decode.next_tokens import OptionsQuery
 from valuetree.decode.requests import Steps
 from valuetree.decode.tree import Node
 from valuetree.runtime.settings import NonNegative, Positive, Width

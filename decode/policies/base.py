@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol, TypeGuard
 
 from valuetree.decode.backends.runner import Runner
-from valuetree.decode.queries import Block, BlockQuery, Options, OptionsQuery
+from valuetree.decode.next_tokens import Block, BlockQuery, Options, OptionsQuery
 from valuetree.decode.tree import Prefix
 
 PolicyAbility = Literal["options", "blocks"]

@@ -12,9 +12,9 @@ from torch import Tensor
 from valuetree.decode import sampling
 from valuetree.decode.backends.runner import Runner
 from valuetree.decode.constraints import constrain
+from valuetree.decode.next_tokens import Options, OptionsQuery
 from valuetree.decode.policies.base import PolicyAbility
 from valuetree.decode.policies.options import as_options, by_query
-from valuetree.decode.queries import Options, OptionsQuery
 from valuetree.decode.tree import Prefix
 from valuetree.runtime.batching import logit_slices
 from valuetree.runtime.transfers import upload

@@ -7,8 +7,9 @@ from math import inf
 import numpy as np
 from torch import Tensor
 
-from valuetree.decode.queries import Options, OptionsQuery, nan_error
+from valuetree.decode.next_tokens import Options, OptionsQuery
 from valuetree.decode.tree import Prefix
+from valuetree.errors import nan_error
 
 
 def by_query(

@@ -25,8 +25,8 @@ from valuetree.decode.methods.mcts import Mcts
 from valuetree.decode.methods.registry import METHODS
 from valuetree.decode.methods.sample import Greedy, Sample
 from valuetree.decode.policies.proxy import ProxyPolicy
-from valuetree.decode.proxies import Instruction, Proxy
-from valuetree.decode.queries import Strengths
+from valuetree.decode.proxy_kinds import Instruction, Proxy
+from valuetree.decode.rule import Strengths
 from valuetree.decode.text.task import Constraint, Task
 from valuetree.models.critics import CriticModel, linear_head
 from valuetree.models.heads import TokenHead

@@ -12,8 +12,8 @@ from valuetree.decode.backends.choose import verified
 from valuetree.decode.policies.base import Policy
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.policies.proxy import ProxyPolicy
-from valuetree.decode.proxies import Proxy
-from valuetree.decode.queries import Strengths
+from valuetree.decode.proxy_kinds import Proxy
+from valuetree.decode.rule import Strengths
 from valuetree.errors import ValuetreeError
 from valuetree.models.adapters import save_adapter
 from valuetree.models.cpu import PackedWeight

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.processes import World
+from valuetree.storage import upgrade
 from valuetree.train.models.network import Network
 from valuetree.train.models.sharding import clip_gradients, is_sharded, placed_like, unsharded
 from valuetree.train.rollouts import Episode
@@ -143,8 +144,8 @@ class Optimizer:
         return state
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Format 1 has no all-token head, which then starts afresh."""
-        lacking = () if "token_head.up" in state else ("token_head.",)
+        """Go on from what `state` gave."""
+        lacking = upgrade.unsaved_modules(state)
         for name, buffer in self._buffers.items():
             if not name.startswith(lacking):
                 buffer.copy_(state[name])

@@ -15,7 +15,7 @@ from typing_extensions import override
 
 from valuetree.decode import steering
 from valuetree.decode.kl import kl
-from valuetree.decode.queries import CANDIDATES
+from valuetree.decode.rule import CANDIDATES
 from valuetree.runtime.transfers import upload
 from valuetree.storage.manifest import CriticRecord
 from valuetree.train import losses

@@ -21,7 +21,8 @@ from valuetree.errors import ValuetreeError
 from valuetree.report.explain import explain
 from valuetree.rewards.specs import terms_to_store
 from valuetree.runtime.console import printable_lines, say
-from valuetree.runtime.settings import TEXT_LENGTH, show_settings
+from valuetree.runtime.settings import show_settings
+from valuetree.storage import upgrade
 from valuetree.storage.generations import read_beside, read_generations
 from valuetree.storage.journal import Journal
 from valuetree.version import __version__
@@ -93,8 +94,9 @@ def check_inputs(
         prompts = [to_prompt(("--prompt", {"prompt": settings.prompt}))]
     else:
         prompts = read[key] = read.get(key) or read_prompts(settings.prompts, settings.selection)
-    if decoding.has_usual_length and _begun_with(settings).get("max_new_tokens") == TEXT_LENGTH:
-        decoding = decoding.with_flags({"max_new_tokens": TEXT_LENGTH})  # Even if it holds chats.
+    length = decoding.has_usual_length and upgrade.length_to_go_on_at(_begun_with(settings))
+    if length:
+        decoding = decoding.with_flags({"max_new_tokens": length})
     return decoding.for_prompts(prompts), prompts
 
 

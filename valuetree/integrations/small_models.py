@@ -11,7 +11,7 @@ from torch import Tensor
 from valuetree.decode.backends.runner import Runner
 from valuetree.decode.candidates import RowRule, Shortlister
 from valuetree.decode.critics.base import Critic
-from valuetree.decode.proxies import AnyProxy, read_together
+from valuetree.decode.proxy_kinds import AnyProxy, read_together
 from valuetree.decode.tree import Prefix
 
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from valuetree.decode.policies.local import LocalPolicy
-from valuetree.decode.queries import refuse_nan
 from valuetree.decode.sampling import best
 from valuetree.decode.text.streaming import TextStream
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Prefix
+from valuetree.errors import refuse_nan
 from valuetree.runtime.batching import logit_slices
 from valuetree.serve.schemas import Json
 from valuetree.serve.spelling import Spelling

@@ -101,6 +101,11 @@ def _following_its_run(model: str, refit: Path) -> str:
     return f"../../../{path.name}" if has_moved else model
 
 
+def unsaved_modules(trainer_state: Mapping[str, Any]) -> tuple[str, ...]:
+    """The prefixes of the tensors that start afresh: format 1 had no all-token head."""
+    return () if "token_head.up" in trainer_state else ("token_head.",)
+
+
 def may_be_a_runs_only_base(export: Path) -> bool:
     """Runs took no copy of an export that they started from, when exports had format 2."""
     return read_json(export / "manifest.json").get("format_version") in (1, 2)
@@ -141,6 +146,12 @@ def identity(stored: Stored, current: Mapping[str, Any]) -> Stored:
         new["method"] = current["method"]  # It has become examples/steer.py.
         new = dict(item for item in new.items() if item not in _FILTERS_THAT_STEER_HAD)
     return new
+
+
+def length_to_go_on_at(stored_identity: Stored) -> int | None:
+    """In format 1, chats too had 20 tokens by default."""
+    was_default = stored_identity.get("max_new_tokens") == 20
+    return 20 if was_default and stored_identity.get("format_version", 1) == 1 else None
 
 
 def _is_false_bound(kl: float | None, holder: Stored) -> bool:

@@ -8,9 +8,7 @@ from math import exp, log
 from typing import Self
 
 from valuetree.decode.backends.runner import Runner
-from valuetree.decode.policies.base import PolicyAbility
-from valuetree.decode.policies.remote.dialects import Likeliest, Server
-from valuetree.decode.queries import (
+from valuetree.decode.next_tokens import (
     KL_CANDIDATES,
     Block,
     BlockQuery,
@@ -18,6 +16,8 @@ from valuetree.decode.queries import (
     OptionsQuery,
     Query,
 )
+from valuetree.decode.policies.base import PolicyAbility
+from valuetree.decode.policies.remote.dialects import Likeliest, Server
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Prefix
 from valuetree.errors import ValuetreeError

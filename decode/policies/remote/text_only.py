@@ -7,12 +7,12 @@ from typing import Any
 
 from valuetree.data.chats import as_openai
 from valuetree.data.prompts import Prompt
+from valuetree.decode.next_tokens import Block, BlockQuery, Options, OptionsQuery, Query
 from valuetree.decode.policies.base import PolicyAbility
 from valuetree.decode.policies.remote import pieces
 from valuetree.decode.policies.remote.dialects import Server
 from valuetree.decode.policies.remote.policy import RemotePolicy
 from valuetree.decode.policies.remote.responses import OllamaCompletion, has_ended
-from valuetree.decode.queries import Block, BlockQuery, Options, OptionsQuery, Query
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Prefix
 from valuetree.errors import ValuetreeError

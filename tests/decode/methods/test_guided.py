@@ -17,8 +17,8 @@ from valuetree.decode.engine.jobs import Roles
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.policies.proxy import ProxyPolicy
-from valuetree.decode.proxies import Proxy
-from valuetree.decode.queries import Strengths
+from valuetree.decode.proxy_kinds import Proxy
+from valuetree.decode.rule import Strengths
 from valuetree.decode.text.task import Task
 
 

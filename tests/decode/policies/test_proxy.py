@@ -17,8 +17,8 @@ from valuetree.decode.methods.mcts import Mcts
 from valuetree.decode.methods.sample import Greedy, Sample
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.policies.proxy import ProxyPolicy
-from valuetree.decode.proxies import Proxy
-from valuetree.decode.queries import Strengths
+from valuetree.decode.proxy_kinds import Proxy
+from valuetree.decode.rule import Strengths
 from valuetree.storage.checkpoints import open_checkpoint
 
 IDS = tiny.tokenizer()("we").input_ids
