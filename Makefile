@@ -15,6 +15,9 @@ RESUME = $(if $(filter --overwrite,$(ARGS)),,--resume)
 # torchrun would kill its processes 30 s after a signal, in the middle of a long step.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT ?= 600
 
+# Libraries are compiled on first use, not at install. Unless that is kept, every process pays for it.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo install train proxy critic decode test test-families test-servers gpu-check lint bench
 
 demo: install

@@ -162,9 +162,12 @@ def test_a_chat_gets_all_the_room_that_there_is_and_a_text_20_tokens(assets):
     assert decoding.for_prompts([plan.Prompt("hi")]).generation.max_new_tokens == 512
 
 
-def test_a_file_of_chats_that_was_made_at_20_tokens_keeps_that_length(assets, cli, tmp_path):
+def test_a_file_of_chats_in_format_1_keeps_its_20_tokens(assets, cli, tmp_path):
     decode = ["decode", "--model", assets.llama, "--method", "sample", "--chat", "--prompt", "a"]
     cli(*decode, "--output", tmp_path / "out.jsonl", "--max_new_tokens", 20)
+    assert "different max_new_tokens" in cli.fails(*decode, "--output", tmp_path / "out.jsonl")
+    meta = tmp_path / "out.jsonl.meta.json"
+    meta.write_text(json.dumps(json.loads(meta.read_text()) | {"format_version": 1}))
     assert "already finished" in cli(*decode, "--output", tmp_path / "out.jsonl").err
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -30,6 +31,9 @@ def twin(model: Any) -> Any:
         else:
             shared[id(weight)] = nn.Parameter(weight.data, requires_grad=False)
     for module in model.modules():
+        # Each has a dozen empty tables of hooks, over which deepcopy would take most of its time.
+        tables = [each for each in vars(module).values() if type(each) is OrderedDict]
+        shared |= {id(table): OrderedDict() for table in tables if not table}
         if isinstance(module, LoraLayer):  # One that is tied keeps views, which cannot be copied.
             views = module.kwargs.get("tied_adapter") or {}
             shared |= {id(view): view for view in views.values()}
