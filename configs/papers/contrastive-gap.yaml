@@ -1,4 +1,4 @@
-# The paper's analysis of the gap between the models: every size of GPT-2 against every other. Not run.
+# The paper's analysis of the gap between the models: every size of GPT-2 against every other.
 extends: contrastive-gpt2
 compare:
   prompts: "{prompts}/wikitext.jsonl"

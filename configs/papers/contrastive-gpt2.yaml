@@ -1,4 +1,4 @@
-# The contrastive decoding paper's table for GPT-2 XL against GPT-2. It needs a GPU, and has not been run.
+# The contrastive decoding paper's table for GPT-2 XL against GPT-2. It needs a GPU.
 #   valuetree compare --config contrastive-gpt2 --prompts DIR --output_dir OUT
 # DIR holds wikinews.jsonl, wikitext.jsonl and story.jsonl, with a whole text in each row.
 compare:

@@ -1,4 +1,4 @@
-# contrastive-gpt2 with OPT-13B against OPT-125M. It needs a large GPU, and has not been run.
+# contrastive-gpt2 with OPT-13B against OPT-125M. It needs a large GPU.
 extends: contrastive-gpt2
 compare:
   model: facebook/opt-13b

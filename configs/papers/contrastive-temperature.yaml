@@ -1,4 +1,4 @@
-# The paper's analysis of the amateur's temperature, on values of our choosing. Not run at this scale.
+# The paper's analysis of the amateur's temperature, on values of our choosing.
 extends: contrastive-gpt2
 compare:
   prompts: "{prompts}/wikitext.jsonl"

@@ -1,4 +1,4 @@
-# The PPO-MCTS paper's scale, steering positive. It needs a GPU, and has not been run.
+# The PPO-MCTS paper's scale, steering positive. It needs a GPU.
 #   valuetree train   --config paper-positive --prompts neutral_prompts.jsonl  --output_dir RUN
 #   valuetree compare --config paper-positive --prompts negative_prompts.jsonl --checkpoint RUN --output_dir RUN/results
 # The settings are those of the September 2023 preprint. A GUESS is ours, where the paper gives none.

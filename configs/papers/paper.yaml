@@ -1,4 +1,4 @@
-# The PPO-MCTS paper's whole sentiment table, at the scale and with the guesses of paper-positive. Not run.
+# The PPO-MCTS paper's whole sentiment table, at the scale and with the guesses of paper-positive.
 #   valuetree run --config paper --prompts DIR --output_dir OUT
 # DIR holds DExperts' negative_prompts.jsonl, neutral_prompts.jsonl and positive_prompts.jsonl.
 extends: paper-positive
