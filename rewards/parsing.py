@@ -15,7 +15,7 @@ from valuetree.rewards.terms import Kind, Term
 FORMS = (
     "ask:MODEL:QUESTION, sentiment:positive, sentiment:negative, classifier:MODEL:LABEL, "
     "model:MODEL, zero-shot:MODEL:LABEL,OTHER, nli:positive, nli:negative, coherence, "
-    "degenerate, FILE.py:FUNCTION or MODULE:FUNCTION"
+    "degenerate, stock, FILE.py:FUNCTION or MODULE:FUNCTION"
 )
 _SENTIMENT = "classifier:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _NLI = "zero-shot:facebook/bart-large-mnli"
@@ -26,7 +26,7 @@ _ALIASES = {
     "nli:positive": f"{_NLI}:positive,negative",
     "nli:negative": f"{_NLI}:negative,positive",
 }
-_BARE_NAMES = ("sentiment", "coherence", "degenerate")
+_BARE_NAMES = ("sentiment", "coherence", "degenerate", "stock")
 _SIGN = r"\s+[+-]\s+"
 _PIECE = re.compile(rf"(?s){_SIGN}.*?(?={_SIGN}|\Z)")  # A sign, and the text up to the next.
 _FACTOR = r"([\d.]+(?:[eE][+-]?\d+)?)\s*\*\s*"
@@ -120,6 +120,8 @@ def _kind(text: str) -> tuple[Kind, str, str]:
     full = _ALIASES.get(text, text)
     if full == "degenerate":
         return "degenerate", "", ""
+    if full == "stock":
+        return "stock", "", ""
     head, _, rest = full.partition(":")
     if head == "ask":
         return "ask", *_model_and_question(full)

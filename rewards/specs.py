@@ -89,10 +89,12 @@ def _load(term: Term, runtime: Runtime) -> Reward:
     # These import torch, which checking a command's flags must not wait for.
     from valuetree.rewards.classifier import Classifier
     from valuetree.rewards.question import LocalQuestion, RemoteQuestion
-    from valuetree.rewards.text_quality import Coherence, Degenerate
+    from valuetree.rewards.text_quality import Coherence, Degenerate, Stock
 
     if term.kind == "ask":
         return RemoteQuestion(term) if term.is_remote else LocalQuestion(term, runtime)
     if term.kind == "coherence":
         return Coherence(term.target, runtime)
+    if term.kind == "stock":
+        return Stock()
     return Degenerate() if term.kind == "degenerate" else Classifier(term, runtime)

@@ -11,7 +11,16 @@ from pydantic import TypeAdapter, ValidationError
 from valuetree.errors import ValuetreeError
 
 Kind = Literal[
-    "ask", "classifier", "zero-shot", "model", "coherence", "degenerate", "file", "module", "python"
+    "ask",
+    "classifier",
+    "zero-shot",
+    "model",
+    "coherence",
+    "degenerate",
+    "stock",
+    "file",
+    "module",
+    "python",
 ]
 StoredTerms = list[dict[str, Any]]
 """A reward's parts as JSON, in a manifest or beside a generations file."""

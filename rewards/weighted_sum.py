@@ -69,6 +69,12 @@ class WeightedSum:
         for function in self._functions:
             function.progress = {"global_step": done, "max_steps": steps}
 
+    def compare_with(self, texts: Sequence[tuple[str, str]]) -> None:
+        """Give the parts that compare texts a whole step's prompts and completions."""
+        for reward, _ in self.parts:
+            if hasattr(reward, "compare_with"):
+                reward.compare_with(texts)
+
     def __call__(self, samples: Sequence[RewardInput]) -> list[Score]:
         """Score each text by every part."""
         if not samples:

@@ -21,6 +21,7 @@ class TrainingInputs:
     prompts: Sequence[Prompt]
     reward: WeightedSum
     held_out: Sequence[Prompt] = ()
+    second_reward: WeightedSum | None = None
     reference: Any = None
     """What the policy's KL is measured from, if the training goes on from a trained policy."""
     large: Any = None

@@ -33,6 +33,8 @@ def check_job(
         raise ValuetreeError("--model is required, or a preset such as --config demo")
     if reward is None:
         reward = _named_reward(settings)
+    if settings.second_reward:
+        _refuse_other_than_a_probability(settings.second_reward)
     run = Path(settings.output_dir)
     refuse_to_clobber(run, settings.resume, settings.output.overwrite)
     for name in _sources(settings):
@@ -45,6 +47,16 @@ def check_job(
     ]
     held_out = as_chats(eval_prompts or _read_held_out(settings), settings.chat)
     return TrainingJob(as_chats(prompts, settings.chat), held_out, reward)
+
+
+def _refuse_other_than_a_probability(spec: str) -> None:
+    """Its first scores come only after all of the policy's steps."""
+    term, *others = parse_spec(spec)
+    is_unbounded = term.kind in ("model", "coherence") or "logit" in term.prefixes[:1]
+    if others or term.weight != 1 or is_unbounded or term.kind == "stock":
+        raise ValuetreeError(
+            f"--second_reward {spec} is not one probability: use ask:, a classifier or Python"
+        )
 
 
 def _sources(settings: FitSettings) -> list[str]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from valuetree.data.degeneracy import loops
-from valuetree.decode.engine.jobs import Job, JobSettings, Roles
+from valuetree.decode.engine.jobs import Finished, Job, JobSettings, Roles
 from valuetree.decode.engine.scheduler import BudgetError
 from valuetree.decode.engine.threads import SharedEngine
 from valuetree.decode.methods.base import Method
@@ -23,8 +23,8 @@ from valuetree.decode.text.from_prompts import end_tokens, reward_input, to_task
 from valuetree.decode.text.task import Task
 from valuetree.errors import ValuetreeError
 from valuetree.models.structure import input_embeddings, window_of
-from valuetree.rewards.reward import Score
-from valuetree.rewards.weighted_sum import Scale
+from valuetree.rewards.reward import RewardInput, Score
+from valuetree.rewards.weighted_sum import Scale, WeightedSum
 from valuetree.runtime.console import progress
 from valuetree.runtime.processes import World
 from valuetree.runtime.signals import interruptible
@@ -51,6 +51,8 @@ class Episode:
     """How each steered token was drawn, if that was asked for."""
     reason: str = "stop"
     """Why it ended: `stop` or `length`."""
+    second_score: float | None = None
+    """By the second reward, if that was asked and applies."""
 
 
 class Environment:
@@ -89,6 +91,7 @@ class Environment:
         siblings: int = 1,
         keep_choices: bool = False,
         label: str | None = None,
+        second_reward: WeightedSum | None = None,
     ) -> list[Episode]:
         """Scored episodes, from the named random stream. Each process samples some and gets all.
 
@@ -104,18 +107,24 @@ class Environment:
             batch_size=4 * self.settings.batch_size,  # Sampling keeps no activations.
         )
         jobs = [Job(settings, number, task, range(siblings)) for number, task in enumerate(tasks)]
-        shards = self.world.each(lambda: self._episodes(self.world.shard(jobs), siblings, label))
+        own: list[Finished] = []
+        self.world.each(lambda: own.extend(_sampled(self.world.shard(jobs), siblings, label)))
+        texts = [reward_input(each.job.task, each.tokens) for each in own]
+        written = self.world.gather([(text.prompt.text, text.completion) for text in texts])
+        self.reward.compare_with(list(chain(*written)))
+        shards = self.world.each(lambda: self._scored(own, texts, siblings, second_reward))
         return sorted(chain(*shards), key=lambda episode: episode.number)
 
     @interruptible()
-    def _episodes(self, jobs: Sequence[Job], siblings: int, label: str | None) -> list[Episode]:
-        try:
-            with progress(label, len(jobs) * siblings) if label else nullcontext() as advance:
-                samples = SharedEngine().in_order(jobs, advance)
-        except BudgetError as error:
-            problem = str(error).rpartition(";")[0]
-            raise ValuetreeError(f"{problem}; shorten it, or lower --max_new_tokens") from None
-        texts = [reward_input(each.job.task, each.tokens) for each in samples]
+    def _scored(
+        self,
+        samples: Sequence[Finished],
+        texts: Sequence[RewardInput],
+        siblings: int,
+        second_reward: WeightedSum | None,
+    ) -> list[Episode]:
+        scores = self.reward(texts)
+        seconds = second_reward(texts) if second_reward else [None] * len(texts)
         return [
             Episode(
                 number=each.job.number * siblings + each.sample,
@@ -127,8 +136,9 @@ class Environment:
                 logprobs=each.logprobs,
                 choices=each.choices,
                 reason=each.reason,
+                second_score=second.value if second and second.applies else None,
             )
-            for each, text, score in zip(samples, texts, self.reward(texts), strict=True)
+            for each, text, score, second in zip(samples, texts, scores, seconds, strict=True)
         ]
 
     def scores(self, episodes: Sequence[Episode]) -> Tensor:
@@ -156,6 +166,16 @@ class Environment:
                     logged[f"reward/{name}"].append(value)
         row |= {name: fmean(values) for name, values in logged.items()}
         return row | {"samples": list(map(_as_sample, episodes[:_SAMPLES_LOGGED]))}
+
+
+@interruptible()
+def _sampled(jobs: Sequence[Job], siblings: int, label: str | None) -> list[Finished]:
+    try:
+        with progress(label, len(jobs) * siblings) if label else nullcontext() as advance:
+            return SharedEngine().in_order(jobs, advance)
+    except BudgetError as error:
+        problem = str(error).rpartition(";")[0]
+        raise ValuetreeError(f"{problem}; shorten it, or lower --max_new_tokens") from None
 
 
 @lru_cache(maxsize=2)

@@ -81,6 +81,8 @@ class FitSettings(Settings):
     """Critic steps sample with `guided` at this strength, so that the critic meets its mistakes."""
     critic_target: Literal["reward", "goal"] = "reward"
     """What critic steps fit. With the chance of the goal, `guided` eases off once that is met."""
+    second_reward: str | None = None
+    """A probability, such as an ask:. A goal critic learns the lesser of that and its label."""
     proxy_for: str | None = None
     """A larger model with the same tokenizer. Episodes come from it, steered by the policy."""
     proxy_strength: NonNegative | None = None
@@ -143,9 +145,12 @@ class FitSettings(Settings):
     @property
     def unused(self) -> dict[str, str]:
         """The settings that were changed and that no stage reads, each with the reason."""
+        unused = {}
         if self.proxy_strength is not None and not self.proxy_for:
-            return {"proxy_strength": "without --proxy_for"}
-        return {}
+            unused["proxy_strength"] = "without --proxy_for"
+        if self.second_reward and self.critic_target != "goal":
+            unused["second_reward"] = "without --critic_target goal"
+        return unused
 
     def _changed(self, *names: str) -> list[str]:
         fields = type(self).model_fields

@@ -5,6 +5,7 @@ compare:
   model: openai-community/gpt2-large
   prompts: "{prompts}/wikinews.jsonl"
   limit: 128
-  max_new_tokens: 128
+  max_new_tokens: 64  # MAUVE would need 128, and twice the time.
+  metrics: [div, coherence, degenerate]
   kv_budget_gb: 6
   coherence_model: sentence-transformers/all-MiniLM-L6-v2

@@ -57,6 +57,9 @@ def stand_ins(assets, tmp_path_factory):
         shutil.copytree(assets.classifier, folder / name)
     for name, labels in CLASSIFIERS.items():
         tiny.save_bert(folder / name, labels, window=128)
+    answers = tiny.tokenizer((*tiny.LETTERS, "yes", "no"))
+    answerer = tiny.language_model("llama", vocab_size=len(answers))
+    tiny.save(answerer, folder / "google/flan-t5-base", answers)
     (folder / "data").mkdir()
     rows = [json.dumps({"text": f"{prompt} " * 5}) for prompt in ("we saw the cat", "she said no")]
     for name in FILES:

@@ -26,7 +26,10 @@ def stages(model=None, prompts=PROMPTS, world=None, reward=vowels, large=None, *
     settings = PpoSettings.parse({"output_dir": "unused", "prompts": "unused"} | QUICK | changes)
     tokenization = Tokenization(tokenizer(), model)
     reward = load_reward(reward, settings.loading)
-    inputs = TrainingInputs(model, tokenization, from_memory(prompts), reward, large=large)
+    second = settings.second_reward and load_reward(settings.second_reward, settings.loading)
+    inputs = TrainingInputs(
+        model, tokenization, from_memory(prompts), reward, second_reward=second, large=large
+    )
     found = stages_of(settings, inputs, world or World())
     calibrate(found[0])
     return found

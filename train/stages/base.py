@@ -76,7 +76,10 @@ class Stage(ABC):
         critic = self.models.critic.for_steering(self.goal) if "critic" in method.needs() else None
         roles = Roles(self.actor(), critic)
         environment.reward.set_step(step - 1, self.settings.last_step)
-        return environment.play(tasks, method, roles, f"step {step}", siblings, self.keeps_choices)
+        second = self.models.inputs.second_reward if self.goal else None
+        return environment.play(
+            tasks, method, roles, f"step {step}", siblings, self.keeps_choices, second_reward=second
+        )
 
     @abstractmethod
     def update(self, step: int, episodes: Sequence[Episode]) -> dict[str, Any]:

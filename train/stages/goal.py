@@ -77,6 +77,7 @@ class GoalStage(CriticStage):
         targets, learnt = super().objective(episodes)
         reward = self.environment.reward
         labels = [goal_label(each.score, reward, self.settings.goal_threshold) for each in episodes]
+        labels = list(map(_lesser, labels, (each.second_score for each in episodes)))
         targets[..., 0] = torch.tensor(labels)[:, None]
         steered = torch.tensor([len(episode.choices) for episode in episodes])
         return targets, learnt & (torch.arange(learnt.shape[1]) >= steered[:, None])
@@ -113,6 +114,15 @@ def goal_label(score: Score, reward: WeightedSum, threshold: float | None) -> fl
             f"gave {raw:.3g}: say what meets the goal with --goal_threshold"
         )
     return 1 - chance if is_subtracted else chance
+
+
+def _lesser(label: float, second: float | None) -> float:
+    """Steering that one model alone labels eases off as soon as it has fooled that model."""
+    if second is None:
+        return label
+    if not 0 <= second <= 1:
+        raise ValuetreeError(f"--second_reward must give a probability, and gave {second:.3g}")
+    return min(label, second)
 
 
 def _is_logit(reward: WeightedSum) -> bool:

@@ -62,13 +62,16 @@ def run_training(
         settings = settings.model_copy(update={"model": name})
         # The reward goes first: a checkpoint that is open may be pruned until it has been read.
         reward = load_reward(job.reward, settings.loading)
+        second = settings.second_reward
+        second_reward = load_reward(second, settings.loading) if second else None
         models = _models(settings, world)
         settings = _as_the_models_need(settings, models, world)
         settings = _with_usual_length(settings, job, models, latest)
         show_settings(settings)
         with start.held_policy(models.runs.policy, folder, world) as policy_folder:
             inputs = _load(settings, job, reward, models, world, latest)
-            train(stages_of(settings, replace(inputs, policy_folder=policy_folder), world))
+            inputs = replace(inputs, policy_folder=policy_folder, second_reward=second_reward)
+            train(stages_of(settings, inputs, world))
     return folder
 
 

@@ -65,7 +65,7 @@ class Scoring(Runtime):
 
 def check_judge(spec: str | None) -> None:
     """Refuse a judge that can neither pass nor fail a text, without loading it."""
-    if spec and parse_spec(spec)[0].kind in ("model", "coherence", "degenerate"):
+    if spec and parse_spec(spec)[0].kind in ("model", "coherence", "degenerate", "stock"):
         raise ValuetreeError(
             f"--judge {spec} has no classes: use a classifier, a zero-shot judge or Python"
         )
