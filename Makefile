@@ -18,7 +18,7 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT ?= 600
 # Libraries are compiled on first use, not at install. Unless that is kept, every process pays for it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install train proxy critic decode test test-families test-servers gpu-check lint bench
+.PHONY: demo install train proxy critic decode test test-slow test-families test-servers gpu-check lint bench
 
 demo: install
 	$(MAKE) train
@@ -46,8 +46,16 @@ critic: install
 decode: install
 	$(VALUETREE) compare --config $(CONFIG) --checkpoint $(RUN) --output_dir $(RUN)/results $(ARGS)
 
+# These start other processes or a browser, or go through every preset or family of models.
+SLOW := tests/end_to_end tests/runtime/test_simulated_gpu.py tests/decode/backends/test_triton.py \
+	tests/decode/backends/test_families.py tests/report/test_page.py tests/report/test_charts.py \
+	tests/serve/test_playground.py
+
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(addprefix --ignore=,$(SLOW)) $(ARGS)
+
+test-slow: install
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(SLOW) $(ARGS)
 
 test-families: install
 	FAMILIES=all $(BIN)/pytest --numprocesses 2 --dist loadgroup tests/decode/backends/test_families.py tests/runtime/test_simulated_gpu.py $(ARGS)
