@@ -8,6 +8,7 @@ os.environ |= {
     "TOKENIZERS_PARALLELISM": "false",
 }
 
+import atexit
 import gc
 import json
 from pathlib import Path
@@ -23,6 +24,7 @@ from valuetree.cli import main
 from valuetree.decode.methods import registry
 
 gc.freeze()  # Or each full collection would visit all of torch and transformers.
+atexit.register(gc.unfreeze)  # Or Triton reports its frozen objects as leaks, over the summary.
 collect_ignore = ["servers"]  # `make test-servers` installs what those need, and runs them.
 
 hypothesis.settings.register_profile(
