@@ -59,8 +59,7 @@ class Stock:
             return [Score(0.0, applies=False)] * len(samples)
         scores = []
         for sample in samples:
-            own = {sample.prompt.text}
-            shared = [bool(self._prompts_with[each] - own) for each in _trigrams(sample.completion)]
+            shared = [len(self._prompts_with[each]) > 1 for each in _trigrams(sample.completion)]
             scores.append(Score(fmean(shared or [0])))
         return scores
 
