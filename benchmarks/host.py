@@ -15,6 +15,7 @@ from random_models import random_model
 
 from valuetree.decode.backends.choose import verified
 from valuetree.decode.critics.local import LocalCritic
+from valuetree.decode.draw_rule import Strengths
 from valuetree.decode.engine.jobs import Job, JobSettings, Roles
 from valuetree.decode.engine.threads import SharedEngine
 from valuetree.decode.methods.base import Method
@@ -24,7 +25,6 @@ from valuetree.decode.methods.sample import Sample
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.policies.proxy import ProxyPolicy
 from valuetree.decode.proxy_kinds import Proxy
-from valuetree.decode.rule import Strengths
 from valuetree.decode.text.task import Task
 from valuetree.models.critics import CriticModel, linear_head
 from valuetree.models.heads import TokenHead

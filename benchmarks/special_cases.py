@@ -30,7 +30,7 @@ def attention_in_place(bench: Bench) -> list[float]:
         bench.decode(Sample(top_k=50), bench.prompts[:32], tokens=128)
 
     def gather() -> None:
-        with patch("valuetree.decode.backends.passes.reads_in_place", return_value=False):
+        with patch("valuetree.decode.backends.host_passes.reads_in_place", return_value=False):
             sample()
 
     return bench.race(in_place=sample, gathered=gather)

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from valuetree.decode import sampling, steering
 from valuetree.decode.critics.base import Critic
-from valuetree.decode.critics.mixing import require_token_head
+from valuetree.decode.critics.part_weights import require_token_head
+from valuetree.decode.draw_rule import Rule, Strengths
 from valuetree.decode.next_tokens import OptionsQuery
 from valuetree.decode.policies.base import Policy, is_far
 from valuetree.decode.policies.local import LocalPolicy, tokens_below
 from valuetree.decode.proxy_kinds import AnyProxy, Instruction, Proxy
-from valuetree.decode.rule import Rule, Strengths
 from valuetree.decode.tree import Prefix
 from valuetree.runtime.transfers import upload
 

@@ -8,6 +8,7 @@ from math import exp
 from random import Random
 from typing import Any
 
+from valuetree.decode.draw_rule import Choice, Rule, SamplingParams
 from valuetree.decode.next_tokens import KL_CANDIDATES, BlockQuery, Options, OptionsQuery
 from valuetree.decode.requests import (
     AdvantagesRequest,
@@ -25,7 +26,6 @@ from valuetree.decode.requests import (
     Steps,
     ValuesRequest,
 )
-from valuetree.decode.rule import Choice, Rule, SamplingParams
 from valuetree.decode.tree import Node, Prefix
 from valuetree.errors import ValuetreeError, nan_error
 

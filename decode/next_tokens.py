@@ -6,7 +6,7 @@ Queries are tuples, since the engine hashes one for every answer that it keeps.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from valuetree.decode.rule import SamplingParams
+from valuetree.decode.draw_rule import SamplingParams
 
 
 class OptionsQuery(NamedTuple):

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from typing_extensions import override
 
+from valuetree.decode.draw_rule import Choice, Rule
 from valuetree.decode.next_tokens import Block, BlockQuery, OptionsQuery
-from valuetree.decode.rule import Choice, Rule
 from valuetree.decode.tree import Node, Prefix
 
 if TYPE_CHECKING:

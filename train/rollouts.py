@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from valuetree.data.degeneracy import loops
+from valuetree.decode.draw_rule import Choice
 from valuetree.decode.engine.jobs import Finished, Job, JobSettings, Roles
 from valuetree.decode.engine.scheduler import BudgetError
 from valuetree.decode.engine.threads import SharedEngine
 from valuetree.decode.methods.base import Method
-from valuetree.decode.rule import Choice
 from valuetree.decode.text.from_prompts import end_tokens, reward_input, to_tasks
 from valuetree.decode.text.task import Task
 from valuetree.errors import ValuetreeError

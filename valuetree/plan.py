@@ -9,13 +9,13 @@ from valuetree.config.resolve import Decoding, check_mix, resolve
 from valuetree.data.prompts import Prompt, as_chats
 from valuetree.decode.candidates import RowRule
 from valuetree.decode.critics.reward import RewardScorer
+from valuetree.decode.draw_rule import CANDIDATES
 from valuetree.decode.engine.jobs import Finished, Job, JobSettings, Roles
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.sample import Sample
 from valuetree.decode.next_tokens import BlockQuery, OptionsQuery
-from valuetree.decode.policies.remote.pieces import text_task
 from valuetree.decode.policies.remote.policy import RemotePolicy
-from valuetree.decode.rule import CANDIDATES
+from valuetree.decode.policies.remote.stand_in_tokens import text_task
 from valuetree.decode.text.cut_off_warning import Ending, warn_if_cut_off
 from valuetree.decode.text.from_prompts import end_tokens, reward_input, to_tasks, with_instructions
 from valuetree.decode.text.task import Task

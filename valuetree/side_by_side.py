@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from valuetree.decode.draw_rule import SamplingParams
 from valuetree.decode.engine.jobs import Finished, Job, Roles
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.sample import Greedy, Sample
-from valuetree.decode.rule import SamplingParams
 from valuetree.errors import ValuetreeError
 from valuetree.plan import Plan
 from valuetree.runtime.console import printable_lines

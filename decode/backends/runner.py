@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from valuetree.decode.backends.passes import path_reader
+from valuetree.decode.backends.host_passes import path_reader
 from valuetree.decode.backends.pool import Pool
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Node, Prefix

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from valuetree.decode.backends.device_passes import DevicePasses
 from valuetree.decode.backends.graphs import group_experts
+from valuetree.decode.backends.host_passes import CpuPass, PromptsPass, ResumedPass, Span
 from valuetree.decode.backends.kernels import Kernel
-from valuetree.decode.backends.passes import CpuPass, PromptsPass, ResumedPass, Span
 from valuetree.decode.backends.pool import Block
 from valuetree.decode.backends.recent_prompts import RecentPrompts
 from valuetree.decode.backends.runner import Runner

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from valuetree.decode.critics.base import Critic
-from valuetree.decode.critics.mixing import mixed_values
+from valuetree.decode.critics.part_weights import mixed_values
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Node, Prefix
 from valuetree.runtime.batching import even_slices

@@ -13,7 +13,7 @@ import torch
 
 from valuetree.decode import sampling
 from valuetree.decode.backends.runner import Runner
-from valuetree.decode.critics.mixing import mixed_advantages, mixed_values
+from valuetree.decode.critics.part_weights import mixed_advantages, mixed_values
 from valuetree.decode.engine import divergence
 from valuetree.decode.engine.explanations import records
 from valuetree.decode.engine.jobs import JobSettings, undeclared

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from valuetree.decode.candidates import Shortlister, as_table
 from valuetree.decode.context import Search
+from valuetree.decode.draw_rule import Choice, Rule
 from valuetree.decode.engine.jobs import Divergence, JobSettings, Roles
 from valuetree.decode.kl import choosing, kl, log_ratios
 from valuetree.decode.next_tokens import KL_CANDIDATES
 from valuetree.decode.requests import DivergenceRequest, Steps
-from valuetree.decode.rule import Choice, Rule
 from valuetree.decode.tree import Prefix
 from valuetree.runtime.batching import logit_slices
 from valuetree.runtime.transfers import upload

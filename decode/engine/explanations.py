@@ -9,9 +9,9 @@ from torch import Tensor
 
 from valuetree.decode import sampling
 from valuetree.decode.candidates import Shortlister
-from valuetree.decode.critics.mixing import mixed_advantages, mixed_values
+from valuetree.decode.critics.part_weights import mixed_advantages, mixed_values
+from valuetree.decode.draw_rule import Rule
 from valuetree.decode.engine.jobs import JobSettings
-from valuetree.decode.rule import Rule
 from valuetree.decode.tree import Prefix
 
 

@@ -10,13 +10,13 @@ import torch
 from valuetree.decode.backends.runner import Runner
 from valuetree.decode.candidates import RowRule
 from valuetree.decode.critics.base import Critic
+from valuetree.decode.draw_rule import Choice, Rule
 from valuetree.decode.methods.base import Method
 from valuetree.decode.policies.base import Policy
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.policies.proxy import ProxyPolicy
 from valuetree.decode.proxy_kinds import AnyProxy, rereadings
 from valuetree.decode.requests import Role
-from valuetree.decode.rule import Choice, Rule
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Prefix
 from valuetree.errors import ValuetreeError

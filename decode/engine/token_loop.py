@@ -17,12 +17,12 @@ from torch import Tensor
 from valuetree.decode import sampling
 from valuetree.decode.candidates import RowRule, Shortlister
 from valuetree.decode.critics.base import Critic
+from valuetree.decode.draw_rule import Choice, Rule
 from valuetree.decode.engine.jobs import JobSettings
 from valuetree.decode.policies.base import Policy
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.proxy_kinds import AnyProxy, read_together, rereadings
 from valuetree.decode.requests import Run, RunsRequest
-from valuetree.decode.rule import Choice, Rule
 from valuetree.decode.tree import Prefix
 from valuetree.runtime.batching import logit_slices
 from valuetree.runtime.transfers import Download, upload

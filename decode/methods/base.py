@@ -4,9 +4,9 @@ from abc import abstractmethod
 from typing import Literal, NamedTuple
 
 from valuetree.decode.context import Search
+from valuetree.decode.draw_rule import Rule, SamplingParams
 from valuetree.decode.next_tokens import Query
 from valuetree.decode.requests import Guide, Pause, Steps
-from valuetree.decode.rule import Rule, SamplingParams
 from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Settings
 

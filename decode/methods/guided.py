@@ -9,10 +9,10 @@ from pydantic import Field
 from typing_extensions import override
 
 from valuetree.decode.context import Search
+from valuetree.decode.draw_rule import CONFIDENCE, Mass, Rule
 from valuetree.decode.methods.base import Asks, Method, Need
 from valuetree.decode.next_tokens import OptionsQuery
 from valuetree.decode.requests import Steps
-from valuetree.decode.rule import CONFIDENCE, Mass, Rule
 from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Fraction, Positive, Weight, Width
 

@@ -6,11 +6,11 @@ from math import exp
 from typing_extensions import override
 
 from valuetree.decode.context import Search
+from valuetree.decode.draw_rule import Rule, SamplingParams
 from valuetree.decode.methods.base import Asks, Method, Need, ranking_needs, sample_until
 from valuetree.decode.methods.final_answer import answers_in
 from valuetree.decode.next_tokens import BlockQuery
 from valuetree.decode.requests import Guide, Steps
-from valuetree.decode.rule import Rule, SamplingParams
 from valuetree.decode.tree import Node
 from valuetree.runtime.settings import Pattern, Width
 

@@ -7,11 +7,11 @@ import torch
 
 from valuetree.decode.backends.runner import Runner
 from valuetree.decode.candidates import RowRule, Shortlister
+from valuetree.decode.draw_rule import CANDIDATES, Rule, Strengths
 from valuetree.decode.next_tokens import Options, OptionsQuery
 from valuetree.decode.policies.base import Policy, PolicyAbility
 from valuetree.decode.policies.options import as_options, by_query
 from valuetree.decode.proxy_kinds import AnyProxy, read_together
-from valuetree.decode.rule import CANDIDATES, Rule, Strengths
 from valuetree.decode.tree import Prefix
 from valuetree.runtime.batching import logit_slices
 

@@ -18,6 +18,7 @@ from tests.support.toy import Toy, fold, toy_logits
 from valuetree import Method, ValuetreeError
 from valuetree.decode.backends.choose import verified
 from valuetree.decode.backends.tree import TreeRunner
+from valuetree.decode.draw_rule import Strengths
 from valuetree.decode.engine.engine import Engine
 from valuetree.decode.engine.jobs import GB, Decided, Failed, Finished, Job, JobSettings
 from valuetree.decode.engine.threads import SharedEngine
@@ -26,7 +27,6 @@ from valuetree.decode.methods.registry import METHODS
 from valuetree.decode.methods.sample import Greedy, Sample
 from valuetree.decode.policies.proxy import ProxyPolicy
 from valuetree.decode.proxy_kinds import Instruction, Proxy
-from valuetree.decode.rule import Strengths
 from valuetree.decode.text.task import Constraint, Task
 from valuetree.models.critics import CriticModel, linear_head
 from valuetree.models.heads import TokenHead

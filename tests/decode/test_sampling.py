@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from valuetree.decode import sampling
 from valuetree.decode.candidates import RowRule, Shortlister
-from valuetree.decode.rule import Rule
+from valuetree.decode.draw_rule import Rule
 
 WARPERS = {
     "temperature": transformers.TemperatureLogitsWarper,

@@ -9,11 +9,11 @@ from peft import PeftModel
 from safetensors.torch import save_file
 
 from valuetree.decode.backends.choose import verified
+from valuetree.decode.draw_rule import Strengths
 from valuetree.decode.policies.base import Policy
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.policies.proxy import ProxyPolicy
 from valuetree.decode.proxy_kinds import Proxy
-from valuetree.decode.rule import Strengths
 from valuetree.errors import ValuetreeError
 from valuetree.models.adapters import save_adapter
 from valuetree.models.cpu import PackedWeight

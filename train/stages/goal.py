@@ -14,10 +14,10 @@ from torch import Tensor
 from typing_extensions import override
 
 from valuetree.decode.context import Search
+from valuetree.decode.draw_rule import CANDIDATES, CONFIDENCE
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.requests import Steps
-from valuetree.decode.rule import CANDIDATES, CONFIDENCE
 from valuetree.decode.tree import Node
 from valuetree.errors import ValuetreeError
 from valuetree.rewards.reward import Score

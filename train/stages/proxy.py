@@ -14,8 +14,8 @@ from torch import Tensor
 from typing_extensions import override
 
 from valuetree.decode import steering
+from valuetree.decode.draw_rule import CANDIDATES
 from valuetree.decode.kl import kl
-from valuetree.decode.rule import CANDIDATES
 from valuetree.runtime.transfers import upload
 from valuetree.storage.manifest import CriticRecord
 from valuetree.train import losses

@@ -6,7 +6,7 @@ from typing import Any
 
 from valuetree.commands import Values, train
 from valuetree.config.layers import complete, layered, values_for
-from valuetree.decode.rule import SamplingParams
+from valuetree.decode.draw_rule import SamplingParams
 from valuetree.errors import ValuetreeError
 from valuetree.rewards.specs import stored_terms
 from valuetree.storage.checkpoints import REFIT, open_checkpoint

@@ -12,10 +12,10 @@ from valuetree.config.layers import complete, layered
 from valuetree.config.runs import Runs, has_token_head, open_runs
 from valuetree.config.settings import GenerationSettings, ModelSettings, method_only_keys
 from valuetree.data.prompts import Prompt, as_chats
+from valuetree.decode.draw_rule import CANDIDATES, CONFIDENCE, Strengths
 from valuetree.decode.methods.base import Method
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.methods.registry import build_method, method_class, method_keys
-from valuetree.decode.rule import CANDIDATES, CONFIDENCE, Strengths
 from valuetree.errors import ValuetreeError, suggest
 from valuetree.runtime.settings import MAX_GENERATIONS, Settings, usual_length
 from valuetree.storage.checkpoints import Checkpoint, is_run

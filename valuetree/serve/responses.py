@@ -12,7 +12,7 @@ from uuid import uuid4
 
 import torch
 
-from valuetree.decode.critics.mixing import mixed_values
+from valuetree.decode.critics.part_weights import mixed_values
 from valuetree.decode.engine.jobs import Decided, Finished, Job, JobSettings
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.text.streaming import TextStream

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter
 
+from valuetree.decode.draw_rule import SamplingParams
 from valuetree.decode.next_tokens import BlockQuery
 from valuetree.decode.policies.remote.responses import (
     Choice,
@@ -16,7 +17,6 @@ from valuetree.decode.policies.remote.responses import (
     field,
     has_ended,
 )
-from valuetree.decode.rule import SamplingParams
 from valuetree.errors import ValuetreeError
 from valuetree.runtime.endpoint import BrokenError, Endpoint, Json, RefusedError
 

@@ -9,7 +9,7 @@ from valuetree.data.chats import as_openai
 from valuetree.data.prompts import Prompt
 from valuetree.decode.next_tokens import Block, BlockQuery, Options, OptionsQuery, Query
 from valuetree.decode.policies.base import PolicyAbility
-from valuetree.decode.policies.remote import pieces
+from valuetree.decode.policies.remote import stand_in_tokens
 from valuetree.decode.policies.remote.dialects import Server
 from valuetree.decode.policies.remote.policy import RemotePolicy
 from valuetree.decode.policies.remote.responses import OllamaCompletion, has_ended
@@ -23,7 +23,7 @@ _MOST_STOP_TEXTS = 4  # OpenAI's limit.
 
 
 class TextPolicy(RemotePolicy):
-    """Any OpenAI-compatible server. Its tasks come from `pieces.text_task`."""
+    """Any OpenAI-compatible server. Its tasks come from `stand_in_tokens.text_task`."""
 
     abilities: frozenset[PolicyAbility] = frozenset({"blocks"})
 
@@ -63,7 +63,7 @@ class TextPolicy(RemotePolicy):
         # Every block of an answer must stand in the same template.
         is_in_blocks = query.length or prefix.depth or prompt.ends_with_assistant
         if is_in_blocks or isinstance(prompt.content, str):
-            prompt = Prompt(self._as_text(prompt) + pieces.spell((), prefix.tokens()))
+            prompt = Prompt(self._as_text(prompt) + stand_in_tokens.spell((), prefix.tokens()))
         return partial(self._write, prompt, length, needed, spare)
 
     def _write(self, prompt: Prompt, length: int, needed: Json, spare: Json) -> Block:
@@ -130,6 +130,6 @@ def chat_fields(chat: Prompt) -> dict[str, Any]:
 def _as_block(text: str, reason: str | None, written: int | None, length: int) -> Block:
     """A text of as many pieces as the server counted tokens, and then any end."""
     if not has_ended(reason, written, length):
-        return Block(pieces.split(text, length))
-    count = max(min(written or pieces.count_words(text), length - 1), 1) if text else 0
-    return Block([*pieces.split(text, count), pieces.END])
+        return Block(stand_in_tokens.split(text, length))
+    count = max(min(written or stand_in_tokens.count_words(text), length - 1), 1) if text else 0
+    return Block([*stand_in_tokens.split(text, count), stand_in_tokens.END])

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from tests.support import plain, tiny
 from valuetree.decode.backends import tree
 from valuetree.decode.backends.choose import verified
-from valuetree.decode.backends.passes import CpuPass
+from valuetree.decode.backends.host_passes import CpuPass
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Node
 from valuetree.models.cpu import FrozenLinear

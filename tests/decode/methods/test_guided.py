@@ -13,12 +13,12 @@ import valuetree
 from tests.support import decoding, tiny
 from tests.support.paths import FIXTURES
 from tests.support.toy import Toy
+from valuetree.decode.draw_rule import Strengths
 from valuetree.decode.engine.jobs import Roles
 from valuetree.decode.methods.guided import Guided
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.policies.proxy import ProxyPolicy
 from valuetree.decode.proxy_kinds import Proxy
-from valuetree.decode.rule import Strengths
 from valuetree.decode.text.task import Task
 
 

@@ -16,12 +16,12 @@ from tests.support.paths import FIXTURES
 from tests.support.toy import Toy, fold
 from valuetree.decode.backends.choose import verified
 from valuetree.decode.context import Search
+from valuetree.decode.draw_rule import Strengths
 from valuetree.decode.engine.prefetch import _upcoming
 from valuetree.decode.methods.mcts import Mcts, as_data
 from valuetree.decode.next_tokens import Options, OptionsQuery
 from valuetree.decode.policies.proxy import ProxyPolicy
 from valuetree.decode.proxy_kinds import Instruction
-from valuetree.decode.rule import Strengths
 from valuetree.decode.text.task import Task
 from valuetree.decode.tree import Node
 from valuetree.models.critics import CriticModel

@@ -12,13 +12,13 @@ from peft import AutoPeftModelForCausalLM
 import valuetree
 from tests.support import decoding, plain, tiny
 from tests.support.toy import Toy
+from valuetree.decode.draw_rule import Strengths
 from valuetree.decode.engine.jobs import Roles
 from valuetree.decode.methods.mcts import Mcts
 from valuetree.decode.methods.sample import Greedy, Sample
 from valuetree.decode.policies.local import LocalPolicy
 from valuetree.decode.policies.proxy import ProxyPolicy
 from valuetree.decode.proxy_kinds import Proxy
-from valuetree.decode.rule import Strengths
 from valuetree.storage.checkpoints import open_checkpoint
 
 IDS = tiny.tokenizer()("we").input_ids

@@ -8,7 +8,7 @@ import pytest
 from tests.support import tiny
 from valuetree import Decoder
 from valuetree.decode.methods.base import Method
-from valuetree.decode.policies.remote import pieces
+from valuetree.decode.policies.remote import stand_in_tokens
 from valuetree.errors import ValuetreeError
 
 KEY = "sk-never-to-be-seen"
@@ -21,9 +21,9 @@ def texts(server):
 @pytest.mark.parametrize("text", ["", " a  b_c\r\n\t", "漢字。e\u0301🙂\0", "one, two, three."])
 @pytest.mark.parametrize("count", [1, 3, 30])
 def test_pieces_spell_any_text_exactly(text, count):
-    tokens = pieces.split(text, count)
+    tokens = stand_in_tokens.split(text, count)
     assert len(tokens) == count
-    assert pieces.spell((), tokens) == text
+    assert stand_in_tokens.spell((), tokens) == text
 
 
 def test_a_sample_is_one_request_and_has_no_kl(server):
