@@ -15,7 +15,7 @@ run:
 
 compare:
   reward: null  # Each half of the table has its own prompts, and is scored by its own reward.
-  metrics: [goal_rate, perplexity, dist_2, dist_3, coherence]
+  metrics: [goal_rate, perplexity, dist_2, dist_3, coherence, degenerate]
   # The published figures are for GPT-2 large, with 25 samples a prompt. dist falls with more samples, and
   # other papers' perplexities on this benchmark are near 30, so compare those columns only down the table.
   methods:

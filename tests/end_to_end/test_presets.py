@@ -27,6 +27,7 @@ CLASSIFIERS = {
 }
 FILES = ["wikinews", "wikitext", "story", "negative_prompts", "neutral_prompts", "positive_prompts"]
 MOST = {
+    "offset": 0,
     **dict.fromkeys(["steps", "critic_steps", "samples"], 1),
     **dict.fromkeys(["max_new_tokens", "candidates", "simulations", "limit"], 2),
     **dict.fromkeys(["episodes_per_step", "calibration_episodes", "texts"], 4),
